@@ -1,0 +1,64 @@
+"""Explain, prevent, survive and recover from the machine failures that kill PyTorch jobs.
+
+The names in `__all__` are the public API. Each loads on first use, so importing torchward imports no torch.
+"""
+
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from torchward.checkpoint.background import save_async
+    from torchward.checkpoint.checkpoints import Checkpoints
+    from torchward.checkpoint.loading import load
+    from torchward.checkpoint.saving import save
+    from torchward.diagnosis import explain
+    from torchward.findings import DamagedCheckpoint, Evidence, Finding, Fix, SaveError
+    from torchward.formats import CheckResult, check, latest
+    from torchward.guard import protect
+
+__all__ = [
+    "CheckResult",
+    "Checkpoints",
+    "DamagedCheckpoint",
+    "Evidence",
+    "Finding",
+    "Fix",
+    "SaveError",
+    "check",
+    "explain",
+    "latest",
+    "load",
+    "protect",
+    "save",
+    "save_async",
+]
+
+_HOMES = {
+    "CheckResult": "formats",
+    "Checkpoints": "checkpoint.checkpoints",
+    "DamagedCheckpoint": "findings",
+    "Evidence": "findings",
+    "Finding": "findings",
+    "Fix": "findings",
+    "SaveError": "findings",
+    "check": "formats",
+    "explain": "diagnosis",
+    "latest": "formats",
+    "load": "checkpoint.loading",
+    "load_ipython_extension": "integrations.ipython",
+    "protect": "guard",
+    "save": "checkpoint.saving",
+    "save_async": "checkpoint.background",
+    "unload_ipython_extension": "integrations.ipython",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torchward' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"torchward.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

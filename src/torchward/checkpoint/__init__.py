@@ -1,0 +1,1 @@
+"""Saving and loading with torch: `save`, `load`, `save_async` and `Checkpoints`."""

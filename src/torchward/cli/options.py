@@ -1,0 +1,25 @@
+"""Options and value types that several commands share."""
+
+from collections.abc import Callable
+
+import click
+
+from torchward.findings.units import parse_size, parse_time
+
+
+class _Quantity(click.ParamType):
+    def __init__(self, name: str, parse: Callable[[str], float]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            return self._parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+SIZE = _Quantity("size", parse_size)
+TIME = _Quantity("time", parse_time)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

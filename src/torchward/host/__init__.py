@@ -1,0 +1,1 @@
+"""Facts of a machine: mounts, memory and cgroups, limits, GPUs, package versions."""

@@ -1,0 +1,1 @@
+"""Findings and runs for the terminal, as JSON and as HTML."""

@@ -1,0 +1,1 @@
+"""`run`, outside the job: start, watch, signal, restart."""

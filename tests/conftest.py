@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.processes import Mounts
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_state_folder(tmp_path_factory):
+    """Keep the records of test runs out of the user's state folder, and the user's settings out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        for name in [name for name in os.environ if name.startswith("TORCHWARD_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture
+def mounts():
+    namespace = Mounts()
+    yield namespace
+    namespace.close()
