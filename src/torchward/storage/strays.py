@@ -1,0 +1,87 @@
+"""Names for temporary files, and the sweep of those that a killed process left behind."""
+
+import functools
+import os
+import re
+import sys
+import time
+import zlib
+from contextlib import suppress
+
+from torchward.storage import syscalls
+
+# Nothing of the target's name is in it, so that neither `model*` nor `*.pt` matches.
+_NAME = re.compile(r"\.torchward-([0-9a-f]{8})-[0-9a-f]{16}~")
+
+ABANDONED_AFTER_SECONDS = 3600
+"""Locks may not reach across machines (Lustre's `localflock`, NFS's `nolock`), so another's file must also be old."""
+
+# A folder is listed again only after this many times as long as its last listing took: 1% of a loop of tiny saves.
+_REST_FACTOR = 100
+_REMEMBERED_FOLDERS = 1024
+_next_sweep: dict[str, float] = {}
+
+
+def temporary_path(folder: str) -> str:
+    return os.path.join(folder, f".torchward-{_machine()}-{os.urandom(8).hex()}~")
+
+
+def is_temporary(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def claim(fd: int) -> bool:
+    """Lock a file until it is closed or this process dies. False if another holds it; OSError if there are no locks."""
+    if sys.platform == "win32":
+        return True  # Windows refuses to delete a file that is open, which serves as well.
+    import fcntl
+
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def sweep(folder: str) -> None:
+    """Delete the temporary files in `folder` whose writers are dead."""
+    started = time.monotonic()
+    if started < _next_sweep.get(folder, 0):
+        return
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if name.startswith(".torchward-") and (match := _NAME.fullmatch(name)):
+                with suppress(OSError):
+                    _remove_if_abandoned(os.path.join(folder, name), ours=match[1] == _machine())
+    if len(_next_sweep) >= _REMEMBERED_FOLDERS:
+        _next_sweep.clear()
+    _next_sweep[folder] = started + (time.monotonic() - started) * _REST_FACTOR
+
+
+def _remove_if_abandoned(path: str, *, ours: bool) -> None:
+    abandoned = time.time() - os.lstat(path).st_mtime > ABANDONED_AFTER_SECONDS
+    if sys.platform == "win32":
+        if abandoned:
+            syscalls.unlink(path)
+        return
+    fd = syscalls.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        with suppress(OSError):
+            abandoned = claim(fd) and (ours or abandoned)
+        if abandoned:
+            syscalls.unlink(path)
+    finally:
+        syscalls.close(fd)
+
+
+@functools.cache
+def _machine() -> str:
+    """Names the running kernel, which containers share even as their host names change."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            identity = file.read()
+    except OSError:
+        import platform
+
+        identity = os.fsencode(platform.node())
+    return f"{zlib.crc32(identity):08x}"

@@ -1,0 +1,71 @@
+"""Every system call that changes a disk. All of `storage` goes through these names, so tests can fail each in turn."""
+
+import errno
+import functools
+import os
+import sys
+from collections.abc import Callable
+from os import close, ftruncate, mkdir, open, rename, replace, rmdir, unlink, write
+
+__all__ = [
+    "UNSUPPORTED",
+    "close",
+    "fallocate",
+    "fsync",
+    "ftruncate",
+    "link",
+    "mkdir",
+    "open",
+    "pwrite",
+    "rename",
+    "replace",
+    "rmdir",
+    "unlink",
+    "write",
+]
+
+UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
+"""How file systems say that they lack a feature."""
+
+
+def pwrite(fd: int, data: bytes | memoryview, offset: int) -> int:
+    return os.pwrite(fd, data, offset)
+
+
+def link(fd: int, path: str) -> None:
+    """Give a name to a file that was opened with `O_TMPFILE`."""
+    # Without a folder descriptor, Python before 3.13 calls link(2), which does not follow the link in /proc.
+    os.link(f"/proc/self/fd/{fd}", path, src_dir_fd=fd, follow_symlinks=True)
+
+
+def fsync(fd: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # Plain fsync stops at the drive's cache.
+        except OSError as error:
+            if error.errno not in UNSUPPORTED | {errno.ENOTTY}:
+                raise
+        else:
+            return
+    os.fsync(fd)
+
+
+def fallocate(fd: int, size: int) -> None:
+    """fallocate(2). Where a file system lacks it, `os.posix_fallocate` would write to every block instead of failing."""
+    while (code := _libc_fallocate()(fd, size)) == errno.EINTR:
+        pass
+    if code:
+        raise OSError(code, os.strerror(code))
+
+
+@functools.cache
+def _libc_fallocate() -> Callable[[int, int], int]:
+    if sys.platform != "linux" or sys.maxsize < 2**32:
+        return lambda fd, size: errno.ENOTSUP
+    import ctypes
+
+    call = ctypes.CDLL(None, use_errno=True).fallocate
+    call.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    return lambda fd, size: ctypes.get_errno() if call(fd, 0, 0, size) else 0
