@@ -7,7 +7,7 @@ import click
 from torchward.findings.units import parse_size, parse_time
 
 
-class _Quantity(click.ParamType):
+class _Quantity(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases of click.
     def __init__(self, name: str, parse: Callable[[str], float]) -> None:
         self.name = name
         self._parse = parse

@@ -53,7 +53,7 @@ def fsync(fd: int) -> None:
 
 
 def fallocate(fd: int, size: int) -> None:
-    """fallocate(2). Where a file system lacks it, `os.posix_fallocate` would write to every block instead of failing."""
+    """fallocate(2). Where a file system lacks it, `os.posix_fallocate` would write to every block, not fail."""
     while (code := _libc_fallocate()(fd, size)) == errno.EINTR:
         pass
     if code:
