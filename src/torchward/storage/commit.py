@@ -106,8 +106,8 @@ def _commit(
 
 
 def _open_target(target: Target) -> Draft:
-    create = os.O_CREAT if target.old is None else 0
-    return Draft(target, syscalls.open(target.path, _WRITE | create, 0o666), target.path)
+    flags = _WRITE | os.O_CREAT | (os.O_TRUNC if target.is_special else 0)
+    return Draft(target, syscalls.open(target.path, flags, 0o666), target.path)
 
 
 def _open_draft(target: Target, *, named: bool) -> Draft:
