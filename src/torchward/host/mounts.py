@@ -1,20 +1,93 @@
-"""File systems: which one holds a path, and how much room it has."""
+"""File systems: which one holds a path, what kind it is, and how much room it has."""
 
 import os
-import shutil
+import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from torchward.host.procfs import read_text
+
+SHM = "/dev/shm"
+
+_IN_MEMORY = frozenset({"tmpfs", "ramfs", "devtmpfs", "hugetlbfs"})
+_MOUNTINFO_LINE = re.compile(r"^(\d+) (\d+) \S+ ([^ ]+) ([^ ]+) (\S+) (?:\S+ )*?- (\S+) ([^ ]*) (.*)$", re.M | re.A)
+_ESCAPE = re.compile(r"\\([0-7]{3})")
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A line of Linux's mountinfo. `root` is the folder of the file system that appears at `point`."""
+
+    id: int
+    parent_id: int
+    root: str
+    point: str
+    type: str
+    source: str
+    options: frozenset[str]
+
+    @property
+    def in_memory(self) -> bool:
+        return self.type in _IN_MEMORY
 
 
 @dataclass(frozen=True)
 class Space:
-    """The room on one file system, for a user who is not root. Inodes are None where it has no fixed number."""
+    """The room on one file system, for a user who is not root. Inodes are None where it has no fixed number.
+
+    `total` is 0, and `free` means nothing, where it reports no size: ramfs, an unlimited tmpfs, many FUSE mounts.
+    """
 
     mount: str
     total: int
     free: int
     total_inodes: int | None
     free_inodes: int | None
+
+
+def read_mounts(root: str = "/") -> list[Mount]:
+    """This process's mounts; none on other systems than Linux."""
+    return [
+        Mount(
+            int(number),
+            int(parent),
+            _unescape(folder),
+            _unescape(point),
+            kind,
+            _unescape(source),
+            frozenset(f"{options},{shared_options}".split(",")),
+        )
+        for number, parent, folder, point, options, kind, source, shared_options in _MOUNTINFO_LINE.findall(
+            read_text(root, "proc/self/mountinfo")
+        )
+    ]
+
+
+def mount_holding(real_path: str, mounts: Iterable[Mount]) -> Mount | None:
+    """The mount that a look-up of `real_path` ends in: not one that a later mount has covered."""
+    on_the_way = sorted((mount for mount in mounts if is_within(real_path, mount.point)), key=lambda m: len(m.point))
+    ids = {mount.id for mount in on_the_way}
+    found = next((m for m in on_the_way if m.parent_id not in ids - {m.id}), None)
+    while found and (inner := next((m for m in on_the_way if m.parent_id == found.id != m.id), None)):
+        found = inner
+    return found
+
+
+def mount_at(path: str) -> Mount | None:
+    """The mount where `path` is, or would be. None on other systems than Linux."""
+    return mount_holding(nearest_existing(path), read_mounts())
+
+
+def in_memory(path: str) -> bool:
+    """Whether a file at `path` takes memory, and is gone after a reboot."""
+    mount = mount_at(path)
+    return mount is not None and mount.in_memory
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether the absolute POSIX `path` is `folder` or lies under it."""
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def nearest_existing(path: str) -> str:
@@ -31,8 +104,14 @@ def space_at(path: str) -> Space:
     while not os.path.ismount(mount) and mount != os.path.dirname(mount):
         mount = os.path.dirname(mount)
     if sys.platform == "win32":
+        import shutil
+
         usage = shutil.disk_usage(path)
         return Space(mount, usage.total, usage.free, None, None)
     info = os.statvfs(path)
-    inodes = (info.f_files, info.f_favail) if info.f_files else (None, None)
+    inodes = (info.f_files, info.f_favail) if info.f_files > 0 and info.f_favail >= 0 else (None, None)
     return Space(mount, info.f_blocks * info.f_frsize, info.f_bavail * info.f_frsize, *inodes)
+
+
+def _unescape(field: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 8)), field)

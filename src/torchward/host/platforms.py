@@ -2,16 +2,33 @@
 
 import os
 import sys
+from collections.abc import Mapping
 
 from torchward.causes import Platform
 
 
 def current_platforms() -> frozenset[Platform]:
+    return platforms_of(os.environ, sys.platform)
+
+
+def platforms_of(environ: Mapping[str, str], system: str, root: str = "/") -> frozenset[Platform]:
+    """Podman counts as Docker, whose flags it takes. Compose leaves no sign inside its containers."""
+
+    def exists(*paths: str) -> bool:
+        return any(os.path.exists(os.path.join(root, path)) for path in paths)
+
     signs: dict[Platform, bool] = {
-        "docker": os.path.exists("/.dockerenv"),
-        "kubernetes": "KUBERNETES_SERVICE_HOST" in os.environ,
-        "slurm": "SLURM_JOB_ID" in os.environ,
-        "windows": sys.platform == "win32",
-        "macos": sys.platform == "darwin",
+        "kubernetes": "KUBERNETES_SERVICE_HOST" in environ or exists("var/run/secrets/kubernetes.io"),
+        "kaggle": "KAGGLE_KERNEL_RUN_TYPE" in environ,
+        "slurm": "SLURM_JOB_ID" in environ,
+        "lsf": "LSB_JOBID" in environ,
+        "notebook": "JPY_PARENT_PID" in environ,
+        "windows": system == "win32",
+        "macos": system == "darwin",
     }
+    # Kaggle's image is built on Colab's, and keeps its variables.
+    signs["colab"] = "COLAB_RELEASE_TAG" in environ and not signs["kaggle"]
+    # On these, somebody else starts the container, so Docker's flags would be of no use.
+    hosted = signs["kubernetes"] or signs["colab"] or signs["kaggle"]
+    signs["docker"] = not hosted and exists(".dockerenv", "run/.containerenv")
     return frozenset(name for name, seen in signs.items() if seen)

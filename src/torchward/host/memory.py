@@ -1,0 +1,54 @@
+"""The machine's memory, apart from any cgroup's limit."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+from torchward.host.procfs import read_number, read_table
+
+_STRICT_OVERCOMMIT = 2
+
+
+@dataclass(frozen=True)
+class Memory:
+    """`available` can be had without swapping. It and `swap_free` are None where the system does not say.
+
+    `commit_limit` and `commit_free` are set only where allocations are refused beyond them, whether or not their pages
+    are ever touched: on Windows (memory plus the page file), and on Linux with `vm.overcommit_memory=2`.
+    """
+
+    total: int
+    available: int | None = None
+    swap_free: int | None = None
+    commit_limit: int | None = None
+    commit_free: int | None = None
+
+
+def machine_memory(root: str = "/") -> Memory:
+    if info := read_table(root, "proc/meminfo"):
+        strict = read_number(root, "proc/sys/vm/overcommit_memory") == _STRICT_OVERCOMMIT
+        commit = (info["CommitLimit"], max(0, info["CommitLimit"] - info["Committed_AS"])) if strict else (None, None)
+        return Memory(info["MemTotal"], info.get("MemAvailable"), info.get("SwapFree"), *commit)
+    if sys.platform == "win32":
+        return _windows_memory()
+    return Memory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+
+def machine_oom_kills(root: str = "/") -> int | None:
+    """How many processes Linux has killed for memory since it booted, in all cgroups. None before Linux 4.13."""
+    return read_table(root, "proc/vmstat").get("oom_kill")
+
+
+if sys.platform == "win32":
+
+    def _windows_memory() -> Memory:
+        import ctypes
+        import struct
+
+        # MEMORYSTATUSEX. Its "page file" fields are really the commit limit, and what is left of it.
+        layout = struct.Struct("=II7Q")
+        status = ctypes.create_string_buffer(layout.pack(layout.size, *[0] * 8), layout.size)
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        total, available, commit_limit, commit_free = layout.unpack(status.raw)[2:6]
+        return Memory(total, available, None, commit_limit, commit_free)
