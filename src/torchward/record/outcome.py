@@ -1,0 +1,97 @@
+"""`report.json`, which has to be written just when the job may have filled the disk."""
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from torchward.record.folders import REPORT, stamp
+from torchward.storage import strays, syscalls
+from torchward.storage.sync import write_all
+
+RESERVED_BYTES = 64 * 1024
+
+_LARGEST_REPORT = 64 << 20
+_KEYS = frozenset({"schema", "findings", "exit_code"})
+_ABRIDGED_ITEMS = 3
+
+
+class Reserve:
+    """A file and its blocks, taken while there are some. The report is written over it, and it is then renamed."""
+
+    def __init__(self, folder: str, size: int = RESERVED_BYTES) -> None:
+        self.folder = folder
+        self._path = strays.temporary_path(folder)
+        self._fd = syscalls.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600)
+        with suppress(OSError):
+            strays.claim(self._fd)
+        with suppress(OSError):
+            write_all(self._fd, os.urandom(size))  # Zeros would take no room on a file system that compresses.
+
+    def publish(self, report: dict[str, Any]) -> str:
+        """Turn the reserve into the report, and return its path. The reserve is gone even if this raises."""
+        try:
+            try:
+                self._write(report)
+            except OSError:
+                self._write(abridged(report))
+            finally:
+                syscalls.close(self._fd)
+            path = os.path.join(self.folder, REPORT)
+            if not retire_report(self.folder):
+                path = _dated_path(self.folder, os.stat(self._path).st_mtime)
+            syscalls.replace(self._path, path)
+        except OSError:
+            with suppress(OSError):
+                syscalls.unlink(self._path)
+            raise
+        return path
+
+    def _write(self, report: dict[str, Any]) -> None:
+        data = json.dumps(report, indent=2).encode() + b"\n"
+        os.lseek(self._fd, 0, os.SEEK_SET)
+        try:
+            write_all(self._fd, data)
+        except OSError:  # A copy-on-write file system overwrites nothing until the old blocks are free.
+            syscalls.ftruncate(self._fd, 0)
+            os.lseek(self._fd, 0, os.SEEK_SET)
+            write_all(self._fd, data)
+        syscalls.ftruncate(self._fd, len(data))
+
+
+def retire_report(folder: str) -> bool:
+    """Rename an earlier run's report. False if the name is taken by a file that is no report, which is left alone."""
+    path = os.path.join(folder, REPORT)
+    try:
+        if _is_report(path):
+            syscalls.rename(path, _dated_path(folder, os.stat(path).st_mtime))
+    except OSError:  # Another node was quicker, or the file is another user's.
+        pass
+    return not os.path.lexists(path)
+
+
+def abridged(report: dict[str, Any]) -> dict[str, Any]:
+    """`report` with the gist of its findings, for a disk that has no room for the whole."""
+
+    def gist(findings: list[dict[str, Any]], items: int) -> list[dict[str, Any]]:
+        lists = ("evidence", "details", "fixes")
+        return [finding | {key: finding.get(key, [])[:items] for key in lists} for finding in findings[: items or 1]]
+
+    attempts = [attempt | {"findings": gist(attempt["findings"], 0)} for attempt in report["attempts"]]
+    return report | {"findings": gist(report["findings"], _ABRIDGED_ITEMS), "attempts": attempts}
+
+
+def _is_report(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        data = file.read(_LARGEST_REPORT)
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(document, dict) and document.keys() >= _KEYS
+
+
+def _dated_path(folder: str, when: float) -> str:
+    return os.path.join(folder, f"report-{stamp(when)}.json")

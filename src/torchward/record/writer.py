@@ -1,0 +1,176 @@
+"""Writing a run's record. Once it is open, nothing that goes wrong with it reaches the caller."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torchward.record import SCHEMA, folders
+from torchward.record.bounds import LONGEST_LIST, LONGEST_STACKS, LONGEST_TEXT, Entry, bounded, shortened
+from torchward.record.journal import Journal
+from torchward.record.masking import Masker
+from torchward.record.outcome import Reserve, retire_report
+from torchward.record.tail import Tail
+from torchward.storage import strays
+from torchward.storage.failure import NO_SPACE
+
+# These kinds come in floods, so they are written in batches: often in a young run, less so in an old one.
+_BATCHED = frozenset({"sample", "checkpoint"})
+_SHORTEST_BATCH, _LONGEST_BATCH, _BATCHES_PER_AGE = 0.5, 5.0, 100
+_VOCABULARY = frozenset({"kind", "cause", "confidence", "severity", "gauges"})  # Ours, whatever a password is.
+
+
+class RecordWriter:
+    """The record of one run: in `folder`, or in a new one under the user's state folder.
+
+    Raises OSError if the folder cannot be made or written. A disk that is merely full may have room later.
+    """
+
+    def __init__(self, folder: str | None, command: Sequence[str]) -> None:
+        self._begin(command)
+        self.folder = self._new_default_folder() if folder is None else _made(os.path.abspath(folder))
+        strays.sweep(self.folder)
+        retire_report(self.folder)
+        self._journal = Journal(os.path.join(self.folder, folders.journal_name(self._run)), self._header())
+        try:
+            self._reserve = Reserve(self.folder)
+            self._journal.flush()
+        except OSError as error:
+            if error.errno not in NO_SPACE:
+                raise OSError(error.errno, error.strerror, self.folder) from None
+
+    @classmethod
+    def nowhere(cls, command: Sequence[str]) -> "RecordWriter":
+        """A record that keeps nothing."""
+        record = cls.__new__(cls)
+        record._begin(command)
+        return record
+
+    def _begin(self, command: Sequence[str]) -> None:
+        self.folder: str | None = None
+        self._started, self._clock_at_start = time.time(), time.monotonic()
+        self._run = folders.stamp(self._started)
+        self._masker = Masker(command, os.environ)
+        self._journal: Journal | None = None
+        self._reserve: Reserve | None = None
+        self._tail = Tail()
+        self._fresh: list[Entry] = []
+        self._next_batch = 0.0
+        self._lock = threading.RLock()
+
+    def note(self, kind: str, **keys: object) -> None:
+        """Add an entry, with the time."""
+        with self._harmless():
+            if self._journal is not None:
+                self._fresh.append({"kind": kind, "time": self._now(), **keys})
+                if kind in _BATCHED:
+                    self.tick()
+                else:
+                    self._flush(self._journal)
+
+    def log(self, data: bytes) -> None:
+        """Add to the job's standard error."""
+        with self._harmless():
+            self._tail.add(data)
+            self.tick()
+
+    def tick(self) -> None:
+        """Write what has been waiting, if it is time to. Call it often, or a quiet job's last words wait for ever."""
+        with self._harmless():
+            if self._journal is not None and time.monotonic() >= self._next_batch:
+                self._flush(self._journal)
+
+    def finish(self, report: Mapping[str, Any]) -> str | None:
+        """End the record, and return the path of its report. If `folder` has no room, the record moves elsewhere."""
+        path = None
+        with self._harmless():
+            journal, self._journal = self._journal, None
+            if journal is None:
+                return None
+            masked = self._masked(report)
+            journal.add([*self._take(final=True), {"kind": "finished", "time": self._now(), "report": masked}])
+            path = self._publish(masked)
+            self.folder = os.path.dirname(path or journal.path)
+            journal.close(self.folder)
+        return path
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        with self._lock, suppress(Exception):
+            yield
+
+    def _now(self) -> float:
+        """The time, by a clock that is never set back."""
+        return round(self._started + time.monotonic() - self._clock_at_start, 3)
+
+    def _header(self) -> Entry:
+        folder = None
+        with suppress(OSError):
+            folder = self._masker.mask(os.getcwd())
+        return {
+            "kind": "run",
+            "schema": SCHEMA,
+            "time": round(self._started, 3),
+            "command": [shortened(argument, LONGEST_TEXT) for argument in self._masker.command[: 5 * LONGEST_LIST]],
+            "directory": folder,
+            "host": socket.gethostname(),
+            "platform": sys.platform,
+        }
+
+    def _flush(self, journal: Journal) -> None:
+        now = time.monotonic()
+        age = now - self._clock_at_start
+        self._next_batch = now + min(max(age / _BATCHES_PER_AGE, _SHORTEST_BATCH), _LONGEST_BATCH)
+        journal.add(self._take())
+        journal.flush()
+
+    def _take(self, *, final: bool = False) -> list[Entry]:
+        fresh, self._fresh = self._fresh, []
+        entries = [self._masked(e, LONGEST_STACKS if e["kind"] == "stacks" else LONGEST_TEXT) for e in bounded(fresh)]
+        if lines := self._tail.take(final=final):
+            lines = self._masker.mask("\n".join(lines)).split("\n")
+            text = "\n".join(shortened(line, LONGEST_TEXT) for line in lines)
+            entries.append({"kind": "log", "time": self._now(), "text": text})
+        return entries
+
+    def _masked(self, value: Any, longest: int = LONGEST_TEXT) -> Any:
+        """`value` as JSON can hold it, with every text masked, and only then cut short."""
+        if isinstance(value, Mapping):
+            return {key: item if key in _VOCABULARY else self._masked(item, longest) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            half = LONGEST_LIST // 2
+            return [self._masked(item, longest) for item in (*value[:half], *value[half:][-half:])]
+        if value is None or isinstance(value, int | float):
+            return value
+        return shortened(self._masker.mask(str(value)), longest)
+
+    def _new_default_folder(self) -> str:
+        root = _made(folders.default_root())
+        with suppress(OSError):
+            folders.prune(root)
+        return _made(os.path.join(root, self._run))
+
+    def _publish(self, report: dict[str, Any]) -> str | None:
+        if self._reserve is not None:
+            with suppress(OSError):
+                return self._reserve.publish(report)
+        folder = self.folder or ""
+        for place in (lambda: _made(folder), self._new_default_folder, _new_temporary_folder):
+            with suppress(OSError):
+                return Reserve(place(), size=0).publish(report)
+        return None
+
+
+def _made(folder: str) -> str:
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    return folder
+
+
+def _new_temporary_folder() -> str:
+    import tempfile
+
+    return tempfile.mkdtemp(prefix="torchward-")
