@@ -1,0 +1,117 @@
+"""Reading a file by position, in bounded memory: small reads share cached blocks, and large ones share threads."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
+
+from torchward.formats.crc import crc32, crc32_combine
+
+_LOCAL_BLOCK = 64 << 10
+_REMOTE_BLOCK = 8 << 20  # Each is a request.
+_CACHED_BLOCKS = 4
+_CHUNK = 512 << 10  # Still in the processor's cache when its checksum is taken.
+_BYTES_PER_TASK = 16 << 20
+_MAX_THREADS = 8
+
+Span = tuple[int, int]
+"""An offset and a length."""
+
+
+class Source:
+    """A seekable file, or a part of one. `advance` is told of bytes as they are read, on the caller's thread."""
+
+    def __init__(self, file: BinaryIO, advance: Callable[[int], None] = lambda count: None) -> None:
+        self.size = file.seek(0, os.SEEK_END)
+        self._start = 0
+        self._advance = advance
+        self._fd = _descriptor(file)
+        self._block_size = block_size = _REMOTE_BLOCK if self._fd is None else _LOCAL_BLOCK
+
+        @functools.lru_cache(_CACHED_BLOCKS)
+        def block(index: int) -> bytes:
+            file.seek(index * block_size)
+            data = file.read(block_size)
+            advance(len(data))
+            return data
+
+        self._block = block
+
+    def part(self, offset: int, size: int) -> "Source":
+        part = copy.copy(self)
+        part._start, part.size = self._start + offset, max(0, min(size, self.size - offset))
+        return part
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Fewer than `length` bytes only where the file ends."""
+        if offset + length <= self.size:
+            index, at = divmod(self._start + offset, self._block_size)
+            if at + length <= self._block_size:
+                return self._block(index)[at : at + length]
+        return b"".join(self.chunks(offset, length))
+
+    def chunks(self, offset: int, length: int) -> Iterator[bytes]:
+        position, end = self._start + offset, self._start + min(offset + length, self.size)
+        while position < end:
+            index, at = divmod(position, self._block_size)
+            if not (chunk := self._block(index)[at : at + end - position]):
+                return
+            position += len(chunk)
+            yield chunk
+
+    def find(self, pattern: bytes, offset: int) -> Iterator[int]:
+        """Each place from `offset` on where `pattern` starts."""
+        tail = b""
+        for chunk in self.chunks(offset, self.size):
+            data, at = tail + chunk, -1
+            while (at := data.find(pattern, at + 1)) >= 0:
+                yield offset - len(tail) + at
+            offset += len(chunk)
+            tail = data[1 - len(pattern) :]
+
+    def is_slow(self, length: int) -> bool:
+        """Whether so many bytes are better left to `crcs`, with others, than taken by `crc` in passing."""
+        return self._fd is not None and length > 2 * _LOCAL_BLOCK
+
+    def crc(self, offset: int, length: int) -> int:
+        if length <= _LOCAL_BLOCK:
+            return crc32(self.read(offset, length))
+        return functools.reduce(lambda crc, chunk: crc32(chunk, crc), self.chunks(offset, length), 0)
+
+    def crcs(self, spans: Sequence[Span]) -> list[int]:
+        """The CRC-32 of each span of a local file."""
+        pieces = [
+            (number, offset + at, min(_BYTES_PER_TASK, length - at))
+            for number, (offset, length) in enumerate(spans)
+            for at in range(0, length, _BYTES_PER_TASK)
+        ]
+        crcs = [0] * len(spans)
+        for (number, _, length), crc in zip(pieces, self._piece_crcs([piece[1:] for piece in pieces]), strict=True):
+            crcs[number] = crc32_combine(crcs[number], crc, length)
+            self._advance(length)
+        return crcs
+
+    def _piece_crcs(self, pieces: list[Span]) -> Iterator[int]:
+        if sum(length for _, length in pieces) <= _BYTES_PER_TASK:
+            yield from map(self._piece_crc, pieces)
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+            yield from pool.map(self._piece_crc, pieces)
+
+    def _piece_crc(self, piece: Span) -> int:
+        assert self._fd is not None
+        position, end, crc = self._start + piece[0], self._start + sum(piece), 0
+        while position < end and (chunk := os.pread(self._fd, min(_CHUNK, end - position), position)):
+            crc = crc32(chunk, crc)
+            position += len(chunk)
+        return crc
+
+
+def _descriptor(file: BinaryIO) -> int | None:
+    try:
+        return file.fileno() if hasattr(os, "pread") else None
+    except (AttributeError, OSError):
+        return None

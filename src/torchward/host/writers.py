@@ -1,0 +1,96 @@
+"""Whether a live process is writing a file or a checkpoint folder."""
+
+import os
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+_LOCK_TRIES = 3
+_LOCK_PAUSE_SECONDS = 0.01
+
+_marks: set[int] = set()
+
+
+@contextmanager
+def writing(folder: str) -> Iterator[None]:
+    """Mark `folder` as in progress until the block ends or this process dies. It is made if it is not there.
+
+    The mark is a shared lock on the folder itself: any number of ranks may hold it, it follows a rename, and it leaves
+    no file. Where there can be no such lock (Windows, a full disk, some network mounts), the block runs without one.
+    """
+    fd = None
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            _marks.add(fd)
+            _lock(fd, fcntl.LOCK_SH)
+    try:
+        yield
+    finally:
+        if fd in _marks:
+            _marks.remove(fd)
+            os.close(fd)
+
+
+def is_marked(folder: str) -> bool:
+    """Whether a process is inside `writing(folder)`."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    with suppress(OSError):
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return not _lock(fd, fcntl.LOCK_EX)
+        finally:
+            os.close(fd)
+    return False
+
+
+def any_open_for_writing(paths: Collection[str]) -> bool:
+    """Whether a process holds one of these files open to write. Only Linux tells, and only of this user's processes."""
+    real_paths = {os.path.realpath(path) for path in paths}
+    names = {os.path.basename(path) for path in real_paths}
+    for link in _descriptors():
+        with suppress(OSError):
+            # A link's own mode is its descriptor's. Names come first, since a stat could hang on another's dead mount.
+            if os.path.basename(os.readlink(link)) in names and os.lstat(link).st_mode & 0o200:
+                held = os.stat(link)
+                if any(os.path.exists(path) and os.path.samestat(held, os.stat(path)) for path in real_paths):
+                    return True
+    return False
+
+
+def _descriptors() -> Iterator[str]:
+    for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" and os.path.isdir("/proc") else ()):
+        with suppress(OSError):
+            yield from [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
+
+
+def _lock(fd: int, kind: int) -> bool:
+    """Tries more than once, because a process that only asks holds the lock too, for an instant."""
+    assert sys.platform != "win32"
+    import fcntl
+
+    for _ in range(_LOCK_TRIES):
+        try:
+            fcntl.flock(fd, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(_LOCK_PAUSE_SECONDS)
+        else:
+            return True
+    return False
+
+
+def _drop_marks() -> None:
+    """A DataLoader worker that outlives its parent must not keep the mark alive."""
+    while _marks:
+        os.close(_marks.pop())
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_drop_marks)
