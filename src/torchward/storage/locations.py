@@ -1,12 +1,18 @@
 """Reading from a local path or an fsspec URL through the same few calls. fsspec is imported only for a URL."""
 
+import errno
 import os
 import re
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import BinaryIO
+from datetime import datetime
+from typing import Any, BinaryIO
+
+from torchward.storage import remote
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::[A-Za-z0-9+.:-]+://)")
+_TIME_KEYS = ("LastModified", "mtime", "last_modified", "created")  # Of s3fs; gcsfs and most others; adlfs; memory.
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,17 @@ def join(folder: str, name: str) -> str:
 
 def entry(path: str) -> Entry:
     """What is at `path`. Raises `OSError`."""
+    if is_url(path):
+        with remote.connect(path) as (system, inner):
+            return _remote_entry(path, system.info(inner))
     info = os.stat(path)
     return Entry(path, stat.S_ISDIR(info.st_mode), info.st_size, info.st_mtime)
 
 
 def entries(folder: str) -> list[Entry]:
     """What `folder` holds. A broken symlink is an empty file, which fails to open."""
+    if is_url(folder):
+        return _remote_entries(folder)
     found = []
     for name in os.listdir(folder):
         path = join(folder, name)
@@ -52,4 +63,21 @@ def entries(folder: str) -> list[Entry]:
 
 def open_read(path: str) -> BinaryIO:
     """A seekable file. Only a local one has a `fileno`."""
-    return open(path, "rb")
+    return remote.download(path) if is_url(path) else open(path, "rb")
+
+
+def _remote_entries(folder: str) -> list[Entry]:
+    with remote.connect(folder) as (system, inner):
+        listed = [(info["name"].rstrip("/"), info) for info in system.ls(inner, detail=True)]
+        # A file lists as itself, and so does the empty object by which a store's console marks a folder.
+        inside = [(name, info) for name, info in listed if name != inner.rstrip("/")]
+        if listed and not inside and system.isfile(inner):
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        return [_remote_entry(join(folder, name.rpartition("/")[2]), info) for name, info in inside]
+
+
+def _remote_entry(url: str, info: Mapping[str, Any]) -> Entry:
+    """A prefix has no time of its own, so a folder's is 0."""
+    time = next((info[key] for key in _TIME_KEYS if isinstance(info.get(key), datetime | float | int)), 0)
+    modified = time.timestamp() if isinstance(time, datetime) else float(time)
+    return Entry(url, info["type"] == "directory", info.get("size") or 0, modified)
