@@ -1,0 +1,75 @@
+"""Running code just after a module is imported.
+
+`boot/sitecustomize.py` loads this file by its path into every Python process of a job, so it imports next to nothing.
+"""
+
+import sys
+from _thread import get_ident
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_waiting: "dict[str, list[Callable[[ModuleType], None]]]" = {}
+_searching: "set[tuple[str, int]]" = set()
+
+
+def when_imported(name: str, action: "Callable[[ModuleType], None]") -> None:
+    """Call `action` once with the module: now if it is loaded, else before whoever imports it can see it."""
+    if (module := sys.modules.get(name)) is not None:
+        action(module)
+        return
+    _waiting.setdefault(name, []).append(action)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def is_searching(name: str) -> bool:
+    """Whether a finder is being asked for `name` by `find_elsewhere`, and so should leave it to the others."""
+    return (name, get_ident()) in _searching
+
+
+def find_elsewhere(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
+    """What the import system would find, were the guard not there."""
+    _searching.add(search := (name, get_ident()))
+    try:
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        return next((spec for finder in finders if (spec := finder.find_spec(name, path)) is not None), None)
+    finally:
+        _searching.discard(search)
+
+
+class _Finder:
+    """Stays installed: libraries look a module up, to see whether it is there, long before they import it."""
+
+    def find_spec(self, name: str, path: "Sequence[str] | None" = None, target: object = None) -> "ModuleSpec | None":
+        if name not in _waiting or is_searching(name):
+            return None
+        spec: Any = find_elsewhere(name, path)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(name, spec.loader)
+        return spec  # type: ignore[no-any-return]
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs, and leaves no trace on it."""
+
+    def __init__(self, name: str, loader: "Any") -> None:
+        self._name = name
+        self._loader = loader
+
+    def __getattr__(self, attribute: str) -> object:
+        return getattr(object.__getattribute__(self, "_loader"), attribute)
+
+    def exec_module(self, module: "Any") -> None:
+        if module.__spec__.loader is self:
+            module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        for action in _waiting.pop(self._name, ()):
+            action(sys.modules.get(self._name, module))
+
+
+_finder = _Finder()

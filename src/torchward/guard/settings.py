@@ -1,0 +1,47 @@
+"""What the guard is asked to do. It travels in the same `TORCHWARD_*` variables that `run` reads."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from torchward.findings.units import parse_time
+
+PROTECTIONS = ("saves", "shm", "stacks", "frameworks")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`wait_for_space` is in seconds, and `without` holds names from `PROTECTIONS`."""
+
+    checkpoint_dir: str | None = None
+    spill_dir: str | None = None
+    wait_for_space: float = 0.0
+    without: Collection[str] = frozenset()
+
+    def to_environment(self) -> dict[str, str]:
+        """Every variable, empty where it is not set. Paths are made absolute, since a job may change its folder."""
+        return {
+            "TORCHWARD_CHECKPOINT_DIR": _absolute(self.checkpoint_dir) or "",
+            "TORCHWARD_SPILL_DIR": _absolute(self.spill_dir) or "",
+            "TORCHWARD_WAIT_FOR_SPACE": f"{self.wait_for_space:f}s" if self.wait_for_space else "",
+            "TORCHWARD_WITHOUT": " ".join(sorted(self.without)),
+        }
+
+    @classmethod
+    def from_environment(cls, environ: Mapping[str, str]) -> "Settings":
+        """Raises `ValueError` for a value that makes no sense."""
+        without = frozenset(environ.get("TORCHWARD_WITHOUT", "").replace(",", " ").split())
+        if unknown := without.difference(PROTECTIONS):
+            raise ValueError(f"TORCHWARD_WITHOUT: {min(unknown)!r} is not one of {', '.join(PROTECTIONS)}")
+        try:
+            wait = parse_time(environ.get("TORCHWARD_WAIT_FOR_SPACE") or "0")
+        except ValueError as error:
+            raise ValueError(f"TORCHWARD_WAIT_FOR_SPACE: {error}") from None
+        folders = (_absolute(environ.get(f"TORCHWARD_{name}_DIR")) for name in ("CHECKPOINT", "SPILL"))
+        return cls(next(folders), next(folders), wait, without)
+
+
+def _absolute(path: str | None) -> str | None:
+    if not path:
+        return None
+    return os.fspath(path) if "://" in os.fspath(path) else os.path.realpath(path)
