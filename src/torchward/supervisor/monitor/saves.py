@@ -1,0 +1,153 @@
+"""How many more checkpoints a disk will take, judged by what the earlier ones did to its free space.
+
+Until it first deletes one, a job that keeps its last N checkpoints looks like a job that keeps them all. So the
+warning comes as late as is still of use, and only after the job has had the time to delete.
+"""
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+_SAVES_AHEAD = 2
+_COMMON_KEEP = 3  # Up to this many checkpoints, rotation is so likely that the warning waits for one more.
+_LONG_RUN_PART = 5  # A long run is warned with this part of its checkpoints to go.
+_HURRIED_SECONDS = 0.5  # Saves this close can outrun the warning, so it comes one sooner.
+
+_SETTLE_SECONDS = 30.0
+_SAME_SAVE_SECONDS = 1.0
+_NOTABLE = 0.1  # A change of free space below this part of a checkpoint is none.
+_REMEMBERED = 1000
+
+# Numbers that tell apart the files of one checkpoint stay; the others (steps, losses, dates, hashes) are blanked.
+_NUMBER = re.compile(r"(?i)((?:rank|shard|part|worker|node|(?<![a-z])[tpmd]p)[-_=]?\d+|\d+-of-\d+)|[0-9a-f]{8,}|\d+")
+
+
+class Save(NamedTuple):
+    path: str
+    size: int
+    began: float
+    ended: float
+
+
+class Level(NamedTuple):
+    """The free space after the checkpoint with this `number`, which had `size` bytes."""
+
+    number: int
+    time: float
+    free: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """`kept` checkpoints have each taken `step` bytes for good, `seconds` apart, and `fits` more have room."""
+
+    kept: int
+    step: int
+    seconds: float
+    free: int
+    fits: int
+
+
+class SaveHistory:
+    """The saves to one disk. The files of one step (each rank's, the model's, the optimizer's) are one checkpoint."""
+
+    def __init__(self) -> None:
+        self.last_path = ""
+        self._number = 0
+        self._files: dict[str, Save] = {}
+        self._patterns: dict[str, Save] = {}
+        self._ended = 0.0
+        self._measured = False
+        self._levels: deque[Level] = deque(maxlen=_REMEMBERED)
+
+    def add(self, save: Save) -> None:
+        pattern = _NUMBER.sub(lambda match: match[1] or "#", save.path)
+        if not self._number or _is_next(self._patterns.get(pattern), save) or len(self._files) >= _REMEMBERED:
+            self._number += 1
+            self._files, self._patterns = {}, {}
+        self._patterns.setdefault(pattern, save)
+        self._files[save.path] = save
+        self.last_path, self._ended, self._measured = save.path, save.ended, False
+
+    def observe(self, free: int, now: float) -> Outlook | None:
+        """Take in the disk's free space, and return the outlook if it is time to warn."""
+        if self._levels and self._levels[-1].number == self._number:
+            earlier = self._levels.pop()
+            if self._measured:  # What the job deletes counts; the next checkpoint, half written, does not.
+                free = max(free, earlier.free)
+        self._measured = True
+        self._levels.append(Level(self._number, self._ended, free, sum(save.size for save in self._files.values())))
+        levels = list(self._levels)
+        if (outlook := alarming_outlook(levels)) is None:
+            return None
+        settled = now - self._ended >= min(_SETTLE_SECONDS, outlook.seconds / 2)
+        return outlook if settled or alarming_outlook(levels[:-1]) else None
+
+
+def alarming_outlook(levels: Sequence[Level]) -> Outlook | None:
+    if len(levels) < 2 or not _grew(levels[-2], levels[-1]):
+        return None
+    steps = _regular_steps(levels)
+    if len(steps) < 2 and len(levels) > 2:
+        return None
+    last, began = levels[-1], steps[-1].start
+    step = _median([step.size for step in steps])
+    if any(level.free < last.free + step / 2 for level in levels if level.number < began):
+        return None  # It has been this full before, and the job cleared up.
+    kept = 1 + sum(step.kept for step in steps)
+    seconds = _median([step.seconds for step in steps])
+    fits = max(0, int((last.free - max(step, last.size)) // step) + 1)
+    if kept <= _COMMON_KEEP:
+        ahead = _SAVES_AHEAD - 1
+    else:
+        ahead = max(_SAVES_AHEAD, kept // _LONG_RUN_PART) + (seconds < _HURRIED_SECONDS)
+    return Outlook(kept, round(step), seconds, last.free, fits) if fits <= ahead else None
+
+
+class _Step(NamedTuple):
+    """`kept` checkpoints that stayed, from number `start` on. Each took `size` bytes, and one came each `period`."""
+
+    start: int
+    kept: int
+    period: float
+    size: float
+    seconds: float
+
+
+def _regular_steps(levels: Sequence[Level]) -> list[_Step]:
+    """The steps down that have come at the same pace since space was last freed, newest first."""
+    steps: list[_Step] = []
+    anchor = levels[0]
+    for before, after in pairwise(levels):
+        if _grew(before, after):
+            count = after.number - before.number
+            period, seconds = (after.number - anchor.number) / count, (after.time - anchor.time) / count
+            steps.append(_Step(anchor.number, count, period, (before.free - after.free) / count, seconds))
+            anchor = after
+        elif after.free - before.free > _NOTABLE * after.size:
+            steps, anchor = [], after
+    regular = []
+    for step in reversed(steps):
+        if not 0.5 <= step.period / steps[-1].period <= 2:
+            break
+        regular.append(step)
+    return regular
+
+
+def _grew(before: Level, after: Level) -> bool:
+    return before.free - after.free > _NOTABLE * after.size * (after.number - before.number)
+
+
+def _is_next(earlier: Save | None, save: Save) -> bool:
+    """Whether `save` is the next in the series of `earlier`, and not another rank's part of the same checkpoint."""
+    if earlier is None:
+        return False
+    return save.began - earlier.ended > (_SAME_SAVE_SECONDS if save.path == earlier.path else 0)
+
+
+def _median(values: list[float]) -> float:
+    return sorted(values)[(len(values) - 1) // 2]
