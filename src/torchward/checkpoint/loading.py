@@ -1,0 +1,107 @@
+"""`torchward.load`: `torch.load`, with every checksum verified."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, BinaryIO, cast
+
+from torchward import formats
+from torchward.checkpoint import internals, pending
+from torchward.checkpoint.records import CheckedRecords
+from torchward.checkpoint.saving import absolute
+from torchward.findings import DamagedCheckpoint, printable
+from torchward.formats.faults import CannotJudge, Fault
+from torchward.formats.source import Source
+from torchward.formats.zip_directory import STORED, read_directory
+from torchward.storage.crew import Crew, cores
+from torchward.storage.locations import is_url, open_read
+
+
+def load(
+    f: str | os.PathLike[str] | IO[bytes],
+    map_location: Any = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    **pickle_load_args: Any,
+) -> Any:
+    """Load from a path, an fsspec URL or a file object as `torch.load` does, with the same defaults.
+
+    Raises `DamagedCheckpoint` if a checksum fails, or the file is cut short, empty or no checkpoint at all. With
+    `mmap=True` the whole file is verified first, and then mapped. Other errors are torch's own.
+    """
+    options = {"map_location": map_location, "pickle_module": pickle_module, "weights_only": weights_only, "mmap": mmap}
+    options |= pickle_load_args
+    if not isinstance(f, str | os.PathLike):
+        return _load(cast(BinaryIO, f), str(getattr(f, "name", "<file object>")), options)
+    path = os.fsdecode(f)
+    pending.wait_for(absolute(path))
+    if not is_url(path):
+        return _load(path, path, options)
+    with open_read(path) as file:
+        if not (mmap or path.endswith(".safetensors")):
+            return _load(file, path, options | {"mmap": False})
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # torch takes these only by path.
+            with open(local := os.path.join(folder, f"download{os.path.splitext(path)[1]}"), "wb") as copy:
+                shutil.copyfileobj(file, copy)
+            return _load(local, path, options)
+
+
+def _load(source: str | BinaryIO, name: str, options: dict[str, Any]) -> Any:
+    start = 0
+    with suppress(AttributeError, OSError):  # torch has the words for a file that cannot seek.
+        start = 0 if isinstance(source, str) else source.tell()
+    mapped = _maps_by_default() if options["mmap"] is None else options["mmap"]
+    try:
+        if load := internals.load_through(lambda file: _open_records(file, start, name, mapped=mapped)):
+            return load(source, **options)
+        _verify(source, start, name)
+        return internals.unguarded("load")(source, **options)
+    except (DamagedCheckpoint, MemoryError):
+        raise
+    except Exception as error:
+        with suppress(OSError, AttributeError, ValueError):
+            _verify(source, start, name)
+        if isinstance(error, Fault):  # It reads well now: it has been replaced, or the fault was on the way here.
+            raise DamagedCheckpoint(f"{printable(f'{name} {error}')}.") from None
+        raise
+
+
+@contextmanager
+def _open_records(file: BinaryIO, start: int, name: str, *, mapped: bool) -> Iterator[CheckedRecords | None]:
+    """Records that are verified as they are read; or None, with all of them verified, where torch has to read."""
+    whole = Source(file)
+    source, records = whole.part(start, whole.size), []
+    with suppress(CannotJudge):
+        records = [] if mapped else read_directory(source)
+    if not records or any(record.method != STORED or record.name.endswith("/constants.pkl") for record in records):
+        _verify(file, start, name)
+        yield None
+        return
+    with Crew(cores()) as crew:
+        checked = CheckedRecords(file, start, source, records, crew)
+        yield checked
+        checked.check_the_rest()
+
+
+def _verify(source: str | BinaryIO, start: int, name: str) -> None:
+    if isinstance(source, str):
+        with open(source, "rb") as file:
+            result = formats.verify_file(file, name)
+    else:
+        source.seek(start)
+        result = formats.verify_file(source, name)
+        source.seek(start)
+    if result.is_bad:
+        raise DamagedCheckpoint(f"{printable(name)} cannot be loaded.", result.findings) from None
+
+
+def _maps_by_default() -> bool:
+    try:
+        from torch.utils.serialization import config
+    except ImportError:  # Before torch 2.6.
+        return False
+    return bool(config.load.mmap)
