@@ -1,0 +1,35 @@
+"""Causes in a checkpoint, or in how it is saved or loaded."""
+
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+FAILED_WRITES = ("disk-full", "disk-quota", "inodes-exhausted", "file-too-large", "storage-io-error")
+"""The causes that leave a broken file for a later load to find."""
+
+
+def first_byte(*values: int) -> tuple[str, ...]:
+    """How pickle, and torch's restricted unpickler, report a file that starts with one of these bytes."""
+    keys = [chr(value) if 32 < value < 127 else f"x{value:02x}" for value in values]
+    return (
+        *(f"invalid load key, {key}{'.' if key == 'x' else ''}" for key in keys if key not in "*#\\'\"`"),
+        *(f"Unsupported operand {value}" for value in values),
+    )
+
+
+def check_file(situation: Situation) -> Fix:
+    return Fix("Find out what the file really is.", f"torchward check {situation.file}")
+
+
+def resume_from_older(situation: Situation) -> Fix:
+    folder = situation.folder if situation.path else "FOLDER"
+    return Fix("If your job wrote it, resume from the newest checkpoint that is whole.", f"torchward latest {folder}")
+
+
+def download_again(situation: Situation) -> Fix:
+    return Fix("If it was downloaded or copied, fetch it again, and compare its size and checksum with the source's.")
+
+
+def salvage(situation: Situation) -> Fix:
+    return Fix(
+        "If it is the only copy, save what is left.", f"torchward repair {situation.file} -o rescued.pt --partial"
+    )

@@ -1,0 +1,97 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.checkpoint import (
+    FAILED_WRITES,
+    check_file,
+    download_again,
+    first_byte,
+    resume_from_older,
+    salvage,
+)
+from torchward.causes.signs import LOADING, NO_FRAMES, Standing, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_OTHER_FILES = ("checkpoint-truncated", "not-a-checkpoint", "wrong-loader")
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield resume_from_older(situation)
+    yield download_again(situation)
+    yield salvage(situation)
+
+
+CAUSE = Cause(
+    id="checkpoint-corrupt",
+    summary="The checkpoint is damaged inside.",
+    explanation="""Some of the file's bytes are not the ones that were saved. Two ranks wrote to one path at once, the
+    machine lost power before the data reached the disk, a transfer mangled it, or the disk is failing. `torch.load`
+    never checks its checksums, so damage inside a tensor loads without a word.""",
+    signs=(
+        certain(
+            "PytorchStreamReader failed * invalid header or archive is corrupted",
+            "PytorchStreamReader failed * CRC-32 check failed",
+            "PytorchStreamReader failed * decompression failed",
+            "storage has wrong size",
+            "storage has wrong byte size",
+        ),
+        likely(
+            "PytorchStreamReader failed reading file",
+            "failed reading zip archive: unsupported multidisk archive",
+            "failed reading zip archive: file read failed",
+            "record size (# bytes) mismatch",
+            "InvalidHeaderDeserialization",
+            "invalid JSON in header",
+            "invalid UTF-8 in header",
+            "deserializing header: InvalidHeader",
+            "deserializing header: InvalidOffset",
+            "deserializing header: invalid offset",
+            "TensorInvalidInfo",
+            "The safetensors file is corrupt or invalid",
+            *first_byte(0),
+            "filename 'storages' not found",
+            or_else=("checkpoint-truncated", "not-a-checkpoint"),
+        ),
+        likely(
+            "failed locating file data.pkl",
+            or_else=("checkpoint-incomplete", "wrong-loader"),
+        ),
+        likely(
+            "invalid load key",
+            "Unsupported operand #",
+            "unpickling stack underflow",
+            "could not find MARK",
+            during=(LOADING, NO_FRAMES),
+            or_else=_OTHER_FILES,
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            "Bad CRC-32",
+            "Bad magic number for",
+            "Error -3 while decompressing",
+            "UnicodeDecodeError: 'utf-8' codec",
+            "UnpicklingError: * memo",
+            "unregistered extension code",
+            "Trying to resize storage that is not resizable",
+            "Protobuf parsing failed",
+            during=(LOADING,),
+            or_else=_OTHER_FILES,
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            "Unable to load weights from * checkpoint file",
+            "The file may be malicious, so the program is not going to read it",
+            "file is most likely corrupted",
+            "PytorchStreamReader failed",
+            "Error while deserializing header",
+            "torchward.DamagedCheckpoint",
+            or_else=("checkpoint-truncated", "git-lfs-pointer"),
+            standing=Standing.LAST_RESORT,
+        ),
+    ),
+    fixes=_fixes,
+    tell_apart=check_file,
+    follows=FAILED_WRITES,
+    restart_helps=False,
+)

@@ -1,0 +1,62 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.checkpoint import FAILED_WRITES, check_file, resume_from_older
+from torchward.causes.signs import LOADING, SAVING, certain, errno, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_PARTS = (
+    ".distcp",
+    "/.metadata",
+    "trainer_state.json",
+    "-of-#.safetensors",
+    "-of-#.bin",
+    "_optim_states.pt",
+    "_model_states.pt",
+    "model_optim_rng.pt",
+    "checkpoint-#/",
+    "_world_size_#_rank_",
+)
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield resume_from_older(situation)
+    yield Fix("If it was downloaded or copied, fetch all of it again, hidden files included.")
+    yield Fix("If each node saved to its own disk, gather every node's files in one folder.")
+
+
+CAUSE = Cause(
+    id="checkpoint-incomplete",
+    summary="A record, shard or file of the checkpoint is missing.",
+    explanation="""What is there is well formed, but a part was never written or never copied. An interrupted
+    `torch.save` leaves a valid zip without some tensors; an interrupted `Trainer` leaves a folder without
+    `trainer_state.json`; `torch.distributed.checkpoint` writes its hidden `.metadata` last.""",
+    signs=(
+        likely(
+            "failed locating file data/#",
+            "failed locating file version",
+            "failed locating file .data/version",
+            "file not found: */data/#",
+            "file not found: */version",
+            'Expected hasRecord("version")',
+            or_else=("checkpoint-corrupt",),
+        ),
+        likely(errno(2), given=_PARTS, unless=(SAVING,)),
+        certain("does not appear to have a file named *-of-#", "does not appear to have files named"),
+        likely(
+            "Can't find a valid checkpoint at",
+            "Unable to find 'latest' file at",
+            "can't find *_optim_states.pt",
+            "Expected # of '*_optim_states.pt'",
+            "is not a distributed checkpoint",
+            "metadata is None",
+            during=(LOADING,),
+        ),
+        likely("Can't find a valid checkpoint at", "The following shards are missing", "checkpoint shards * missing"),
+    ),
+    fixes=_fixes,
+    tell_apart=check_file,
+    follows=(*FAILED_WRITES, "unpicklable-object"),
+    restart_helps=False,
+)

@@ -1,0 +1,49 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import LOADING, NO_FRAMES, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    package = "numpy" if "numpy" in situation.message else "safetensors" if "variant" in situation.message else "torch"
+    if "pickle protocol" in situation.message:
+        yield Fix("Load it with a Python as new as the one that saved it.")
+    else:
+        yield Fix(f"Load it with a {package} as new as the one that saved it.", f"pip install --upgrade {package}")
+    yield Fix(
+        "Or, where it does load, save the weights again in the old format.",
+        "torch.save(state_dict, path, _use_new_zipfile_serialization=False)",
+    )
+
+
+CAUSE = Cause(
+    id="checkpoint-too-new",
+    summary="The checkpoint was saved by newer software than is loading it.",
+    explanation="""The file is healthy, but uses a format version, data type or pickle protocol that this torch, numpy or
+    Python does not know. The best-known case is the zip format that torch 1.6 made the default.""",
+    signs=(
+        certain(
+            "kMaxSupportedFileFormatVersion",
+            "maximum supported version for reading is",
+            "Your PyTorch installation may be too old",
+            "Can't get attribute '_rebuild_* module 'torch",
+            "has no attribute '_rebuild_",
+            "The model version must be between",
+        ),
+        certain(
+            "unsupported pickle protocol",
+            "No module named 'numpy._core",
+            "module 'torch' has no attribute 'float8",
+            "Can't get attribute * on <module 'torch'",
+            "Can't get attribute * on <module 'torch.storage'",
+            during=(LOADING, NO_FRAMES),
+        ),
+        certain("Error while deserializing header * unknown variant"),
+        likely("is a zip archive (did you mean to use torch.jit.load", or_else=("wrong-loader",)),
+        likely("Unknown builtin op: aten::", "Unknown type name 'NoneType'", during=(LOADING,)),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

@@ -1,0 +1,48 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import LOADING, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Load onto the CPU, and move the model afterwards.", 'torch.load(path, map_location="cpu")')
+    if situation.on("colab", "kaggle"):
+        yield Fix("If you meant to use a GPU, choose one in the notebook's runtime settings.")
+    elif situation.on("slurm"):
+        yield Fix("If you meant to use a GPU, ask for one.", "#SBATCH --gpus=1")
+    elif situation.on("docker"):
+        yield Fix("If you meant to use a GPU, give the container one.", "docker run --gpus all ...")
+    elif not situation.on("macos"):
+        yield Fix("If you meant to use a GPU, see why torch finds none.", "python -m torch.utils.collect_env")
+
+
+CAUSE = Cause(
+    id="device-unavailable",
+    summary="The checkpoint's tensors were saved on a device that this machine does not have.",
+    explanation="""Each tensor remembers its device, and `torch.load` puts it back there unless `map_location` says
+    otherwise. The file is healthy.""",
+    signs=(
+        certain(
+            "Attempting to deserialize object on",
+            "don't know how to restore data location",
+            "Storage device not recognized",
+            "torch.load with map_location * to map your storages",
+        ),
+        likely(
+            "invalid device ordinal",
+            "Torch not compiled with CUDA enabled",
+            "Found no NVIDIA driver",
+            "No CUDA GPUs are available",
+            "CUDA driver version is insufficient",
+            "no CUDA-capable device is detected",
+            "with arguments from the 'CUDA' backend",
+            "PyTorch is not linked with support for",
+            "has no attribute '_cuda_",
+            during=(LOADING,),
+        ),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

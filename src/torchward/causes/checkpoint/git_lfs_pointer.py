@@ -1,0 +1,33 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.checkpoint import check_file, first_byte
+from torchward.causes.signs import certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("In the repository that it came from, fetch the real files.", "git lfs install; git lfs pull")
+    yield Fix("From the Hugging Face Hub, download with its own client, not git.", "hf download OWNER/MODEL")
+
+
+CAUSE = Cause(
+    id="git-lfs-pointer",
+    summary="The file is a Git LFS pointer, not the weights that it stands for.",
+    explanation="""A repository cloned without Git LFS holds, in each large file's place, about 130 bytes of text that
+    start with `version`. The `v` is what the loader chokes on. torch's advice to turn `weights_only` off does not
+    help, and is unsafe.""",
+    signs=(
+        certain(*first_byte(ord("v")), "cloned a repository without having git-lfs installed"),
+        likely("version https://git-lfs.github.com/spec", "invalid magic characters 'vers'"),
+        likely(
+            "HeaderTooLarge",
+            "deserializing header: header too large",
+            or_else=("not-a-checkpoint", "wrong-loader", "checkpoint-corrupt"),
+        ),
+    ),
+    fixes=_fixes,
+    tell_apart=check_file,
+    restart_helps=False,
+)

@@ -1,0 +1,37 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.checkpoint import check_file, first_byte
+from torchward.causes.signs import certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    show = f"Get-Content {situation.file} -TotalCount 5" if situation.on("windows") else f"head -c 300 {situation.file}"
+    yield Fix("Read its start: a server's refusal usually says what it wanted.", show)
+    yield Fix(
+        "Download it again from a direct link: /resolve/ rather than /blob/ on the Hugging Face Hub, the raw file on "
+        "GitHub, gdown for Google Drive. Have the download fail on an error page:",
+        "curl --fail --location --remote-name URL",
+    )
+
+
+CAUSE = Cause(
+    id="not-a-checkpoint",
+    summary="The file is a web page or other text, saved under a checkpoint's name.",
+    explanation="""A download that met a login page, a quota notice or a dead link saved the server's answer in place of
+    the weights. torch's advice to turn `weights_only` off does not help, and is unsafe.""",
+    signs=(
+        certain(*first_byte(ord("<"))),
+        likely(
+            *first_byte(*b"\n\r{[!-5E", 0xEF),
+            "invalid load key, n.",
+            "invalid load key, r.",
+            or_else=("checkpoint-corrupt", "wrong-loader"),
+        ),
+    ),
+    fixes=_fixes,
+    tell_apart=check_file,
+    restart_helps=False,
+)

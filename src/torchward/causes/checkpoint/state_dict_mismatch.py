@@ -1,0 +1,82 @@
+import re
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import LOADING, Standing, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_WRAPPERS = {"module.": "DataParallel or DDP", "_orig_mod.": "torch.compile"}
+
+
+def _keys(kind: str, message: str) -> list[str]:
+    listed = re.search(rf'{kind} key\(s\) in state_dict:((?: ?"[\w.]+",?)+)', message)
+    return re.findall(r'"([\w.]+)"', listed[1]) if listed else []
+
+
+def _prefix(longer: list[str], shorter: list[str]) -> str | None:
+    """The prefix that every key of `longer` has, and that accounts for the difference."""
+    if not longer:
+        return None
+    known = [prefix for prefix in _WRAPPERS if not any(key.startswith(prefix) for key in shorter)]
+    found = [longer[0].removesuffix(key) for key in shorter[:1] if longer[0].endswith(f".{key}")]
+    return next((prefix for prefix in found + known if all(key.startswith(prefix) for key in longer)), None)
+
+
+def _prefixes(situation: Situation) -> tuple[str | None, str | None]:
+    """The prefix that only the file's keys have, and the one that only the model's have."""
+    missing, unexpected = _keys("Missing", situation.message), _keys("Unexpected", situation.message)
+    return _prefix(unexpected, missing), _prefix(missing, unexpected)
+
+
+def _details(situation: Situation) -> Iterator[str]:
+    for prefix, keys in zip(_prefixes(situation), ("unexpected", "missing"), strict=True):
+        if prefix:
+            origin = f", which {_WRAPPERS[prefix]} adds" if prefix in _WRAPPERS else ""
+            yield f"Every {keys} key starts with `{prefix}`{origin}."
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    in_file, in_model = _prefixes(situation)
+    if in_file:
+        yield Fix("Take the prefix off.", f'state = {{k.removeprefix("{in_file}"): v for k, v in state.items()}}')
+    elif in_model:
+        yield Fix(
+            "Load before you wrap the model, or add the prefix.",
+            f'state = {{"{in_model}" + k: v for k, v in state.items()}}',
+        )
+    elif inner := {"state_dict", "model", "model_state_dict"}.intersection(_keys("Unexpected", situation.message)):
+        yield Fix("The weights are one level down in the file.", f'model.load_state_dict(state["{min(inner)}"])')
+    else:
+        yield Fix("Build the model and optimizer with the same code and settings as the run that saved them.")
+        yield Fix("See which keys differ.", "print(sorted(set(state) ^ set(model.state_dict())))")
+
+
+CAUSE = Cause(
+    id="state-dict-mismatch",
+    summary="The checkpoint's keys or shapes do not fit this model or optimizer.",
+    explanation="""The file loaded, but it belongs to another architecture or size, or its keys carry a wrapper's prefix.
+    `strict=False` only hides this: it leaves the weights that do not match at their random start.""",
+    signs=(
+        certain(
+            "Error(s) in loading state_dict",
+            "Missing key(s) in state_dict",
+            "Unexpected key(s) in state_dict",
+            "size mismatch for * copying a param",
+            "While copying the parameter named",
+            "unexpected key * in state_dict",
+            "missing keys in state_dict",
+            "loaded state dict contains a parameter group that doesn't match",
+            "loaded state dict has a different number of parameter groups",
+            "Missing key in checkpoint state_dict",
+            "Size mismatch between saved * and current",
+            "Trying to set a tensor of shape * this look",
+            "You set ignore_mismatched_sizes to False",
+            "The checkpoint being loaded used a DP world size of",
+        ),
+        likely("Cannot load * because * expected shape", during=(LOADING,), standing=Standing.AFTERMATH),
+    ),
+    fixes=_fixes,
+    details=_details,
+    restart_helps=False,
+)

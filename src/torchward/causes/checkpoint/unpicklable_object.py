@@ -1,0 +1,38 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import SAVING, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_REFUSALS = (
+    "Can't pickle",
+    "cannot pickle",
+    "PicklingError",
+    "Can't get local object",
+    "cannot be pickled",
+    "TypeError: cannot serialize",
+    "Tried to serialize object * which does not have a __getstate__",
+    "Serialization of parametrized modules is only supported through state_dict",
+    "objects should only be shared between processes through inheritance",
+    "no default __reduce__ due to non-trivial __cinit__",
+)
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Save state, not live objects.", 'torch.save({"model": model.state_dict()}, path)')
+    yield Fix(
+        "In what must be pickled, a worker's dataset included, replace lambdas and inner functions with top-level "
+        "ones, and open files and locks on first use."
+    )
+
+
+CAUSE = Cause(
+    id="unpicklable-object",
+    summary="Something that had to be pickled cannot be: a lambda, a lock, an open file or the like.",
+    explanation="""`torch.save` pickles all that it is given, and so does starting a worker with `spawn`. A save that
+    fails this way has already emptied the old file, and leaves a small zip without `data.pkl` in its place.""",
+    signs=(certain(*_REFUSALS, during=(SAVING,)), likely(*_REFUSALS)),
+    fixes=_fixes,
+    restart_helps=False,
+)

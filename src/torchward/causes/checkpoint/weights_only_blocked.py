@@ -1,0 +1,66 @@
+import re
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.checkpoint import check_file, first_byte
+from torchward.causes.signs import Standing, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_PICKLE_FRAME = 0x95
+
+
+def _refused(situation: Situation) -> str | None:
+    found = re.search(r"(?:GLOBAL|Unsupported class) ([A-Za-z_][\w.]{0,200}\w)", situation.message, re.ASCII)
+    return found[1] if found else None
+
+
+def _details(situation: Situation) -> Iterator[str]:
+    if name := _refused(situation):
+        yield f"It asks for {name}."
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    name = _refused(situation) or "TheClass"
+    if name.split(".")[0] in ("os", "posix", "nt", "sys", "subprocess", "socket") or name.endswith(("eval", "exec")):
+        yield Fix(f"Do not load this file: {name} can run commands, and no checkpoint needs it.")
+        return
+    yield Fix(
+        "See what the file asks for, without running any of it.",
+        "print(torch.serialization.get_unsafe_globals_in_checkpoint(path))",
+    )
+    yield Fix("Allow just the names that you know and trust.", f"torch.serialization.add_safe_globals([{name}])")
+    yield Fix("In files of your own, save only tensors and plain values: a state_dict, not the model or its config.")
+
+
+CAUSE = Cause(
+    id="weights-only-blocked",
+    summary="`torch.load` refused an object in the checkpoint that is not a tensor or a plain value.",
+    explanation="""Since torch 2.6, `torch.load` builds only tensors and plain containers unless told otherwise, because
+    any other pickled object can run code. The file is probably healthy. Turning the check off runs whatever the file
+    holds, so never do that for a file of unknown origin.""",
+    signs=(
+        certain(
+            "Unsupported global: GLOBAL",
+            "was not an allowed global by default",
+            "WeightsUnpickler error: Unsupported class",
+            "Trying to load unsupported GLOBAL",
+            "Can only build Tensor, * but got",
+            "Trying to call reduce for unrecognized function",
+            "Can only SETITEM",
+            *first_byte(_PICKLE_FRAME)[1:],
+        ),
+        likely("with files saved in legacy .tar format", or_else=("checkpoint-corrupt",)),
+        likely(
+            "Weights only load failed",
+            "we changed the default value of the weights_only argument",
+            "we now require users to upgrade torch to at least v2.6",
+            or_else=("checkpoint-corrupt", "not-a-checkpoint"),
+            standing=Standing.LAST_RESORT,
+        ),
+    ),
+    fixes=_fixes,
+    details=_details,
+    tell_apart=check_file,
+    restart_helps=False,
+)

@@ -1,0 +1,58 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.checkpoint import check_file, first_byte
+from torchward.causes.signs import LOADING, NO_FRAMES, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+# A safetensors file starts with its header's length, a multiple of 8. The others are gzip and HDF5.
+_OTHER_FORMATS = first_byte(*range(8, 256, 8), 0x1F)
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if "constants.pkl" in situation.message or "persistent" in situation.message:
+        yield Fix("`torch.save` wrote this file, so read it with `torch.load`.", "state = torch.load(path)")
+    elif "data.pkl" in situation.message or "TorchScript" in situation.message:
+        yield Fix("If it is a TorchScript archive, read it as one.", "model = torch.jit.load(path)")
+    elif "magic number" in situation.message:
+        yield Fix("`pickle.dump` wrote this file. Only if you trust it, read it with `pickle.load`.")
+    elif "ascii" in situation.message:
+        yield Fix("Python 2 wrote this file.", 'state = torch.load(path, encoding="latin1")')
+    yield Fix("Learn the file's format, and the function that reads it.", f"torchward check {situation.file}")
+
+
+CAUSE = Cause(
+    id="wrong-loader",
+    summary="The file was given to a loader for another format.",
+    explanation="""`torch.load`, `torch.jit.load`, `pickle.load` and safetensors each read their own format, whatever
+    the file's suffix. The file may be perfectly healthy.""",
+    signs=(
+        certain(
+            "failed locating file constants.pkl",
+            "file not found: */constants.pkl",
+            "failed locating file bytecode.pkl",
+            "A load persistent id instruction was encountered",
+            "persistent IDs in protocol 0 must be ASCII strings",
+            "with TorchScript archives passed to",
+            "Legacy model format is not supported on mobile",
+        ),
+        likely(
+            "file not found: */data.pkl",
+            "file in archive is not in a subdirectory",
+            "Invalid magic number; corrupt file",
+            "failed locating file archive_format",
+            or_else=("checkpoint-corrupt",),
+        ),
+        likely(
+            *_OTHER_FORMATS,
+            "STACK_GLOBAL requires str",
+            during=(LOADING, NO_FRAMES),
+            or_else=("checkpoint-corrupt", "not-a-checkpoint"),
+        ),
+        likely("UnicodeDecodeError: 'ascii' codec", during=(LOADING,)),
+    ),
+    fixes=_fixes,
+    tell_apart=check_file,
+    restart_helps=False,
+)

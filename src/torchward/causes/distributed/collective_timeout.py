@@ -1,0 +1,71 @@
+import re
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.distributed import READ_ALL_RANKS
+from torchward.causes.signs import COMMUNICATING, CONNECTING, Standing, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+from torchward.findings.units import format_time
+
+
+def _details(situation: Situation) -> Iterator[str]:
+    if waited := re.search(r"(?:Timeout\(ms\)=|waiting )(\d{1,12})", situation.message):
+        yield f"It waited {format_time(int(waited[1]) / 1000)}. A rank that reports this is waiting, not the late one."
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Have every rank make the same calls: equal numbers of batches, and no collective under `if rank == 0`.")
+    yield Fix(
+        "If one rank has long work of its own, such as saving or evaluating, wait longer for it.",
+        "init_process_group(..., timeout=datetime.timedelta(hours=2))",
+    )
+    yield Fix("See where each rank is when it stalls.", "torchward run --hang-timeout 5m -- torchrun ...")
+    yield READ_ALL_RANKS
+
+
+CAUSE = Cause(
+    id="collective-timeout",
+    summary="Ranks waited in a collective for one that never joined it.",
+    explanation="""Every rank must make the same collective calls in the same order. One was slow, stuck, on another
+    branch or out of batches, and the others gave up. The ranks that report the timeout are usually the healthy ones.""",
+    signs=(
+        certain(
+            "Watchdog caught collective operation timeout",
+            "ran for # milliseconds before timing out",
+            "Timed out waiting #ms for * operation to complete",
+            "failed to pass monitoredBarrier",
+            "Timeout at NCCL work",
+            "Caught collective operation timeout",
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            "Timed out initializing process group in store based barrier",
+            "Timed out after # seconds waiting for clients",
+            "watchdog got stuck for",
+            "Heartbeat monitor timed out",
+            "Received a dump signal due to a collective timeout",
+            "wait timeout after #ms",
+            "RendezvousTimeoutError",
+            "RuntimeError: Socket Timeout",
+            "DistStoreError: Socket Timeout",
+            "got error: Socket Timeout",
+            "Application timeout caused pair closure",
+            or_else=("network-fault", "peer-lost"),
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            "Operation timed out",
+            "Wait timeout",
+            "Read timeout",
+            during=(COMMUNICATING,),
+            unless=(CONNECTING,),
+            standing=Standing.AFTERMATH,
+        ),
+    ),
+    fixes=_fixes,
+    details=_details,
+    tell_apart=lambda situation: READ_ALL_RANKS,
+    follows=("network-fault", "loader-timeout", "worker-crash", "shm-exhausted"),
+    restart_helps=True,
+)

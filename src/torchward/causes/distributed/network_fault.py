@@ -1,0 +1,78 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.distributed import READ_ALL_RANKS
+from torchward.causes.signs import COMMUNICATING, Standing, certain, errno, likely, winerror
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_BETWEEN_RANKS = (COMMUNICATING, "gloo", "NCCL", "c10d", "TCPStore", "DistNetworkError", "socketStartConnect")
+# On a host without IPv6, c10d reports these for its first try, and then connects.
+_HARMLESS = (errno(97), errno(99), winerror(10049), "IPv6 network addresses", "hostname of the client socket")
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if "ibv_reg_mr" in situation.message or "ibv_create" in situation.message:
+        yield Fix("Let InfiniBand lock memory (in Docker, --ulimit memlock=-1).", "ulimit -l unlimited")
+    elif "NET/IB" in situation.message:
+        yield Fix("Check the InfiniBand ports of both nodes, and leave out a bad one.", "ibstat")
+    yield Fix(
+        "From another node, while the job starts, check that rank 0 can be reached.",
+        'nc -vz "$MASTER_ADDR" "$MASTER_PORT"',
+    )
+    yield Fix(
+        "Name the interface that joins the nodes (`ip addr` lists them), and have NCCL say what it tries.",
+        "export NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0 NCCL_DEBUG=INFO",
+    )
+
+
+CAUSE = Cause(
+    id="network-fault",
+    summary="The ranks could not reach each other over the network.",
+    explanation="""A wrong `MASTER_ADDR`, a firewall, a wrongly chosen interface such as `docker0`, or a failing
+    InfiniBand link keeps the ranks apart. If rank 0 died before the others connected, it looks the same.""",
+    signs=(
+        certain(
+            "NET/IB : Got completion * error",
+            "NET/IB: Got completion * status",
+            "NET/IB : Got async event : port error",
+            "IBV_WC_RETRY_EXC_ERR",
+            "NCCL WARN Call to ibv_* failed",
+            "Call to ibv_* failed with error",
+            "no socket interface found",
+            "NET/Socket : no interface found",
+            "NET/OFI Request * completed with error",
+            "Unable to find address for",
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            errno(110),
+            errno(111),
+            errno(113),
+            errno(101),
+            winerror(10060),
+            winerror(10061),
+            "Name or service not known",
+            "Temporary failure in name resolution",
+            "Software caused connection abort",
+            given=_BETWEEN_RANKS,
+            unless=_HARMLESS,
+            or_else=("peer-lost",),
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            "The client socket has timed out after",
+            "The client socket has failed to connect to any network address",
+            "connectFullMesh failed",
+            "RuntimeError: connect() timed out",
+            "socketStartConnect: Connect to * failed",
+            "socketPollConnect",
+            "NCCL WARN Connect to * failed",
+            or_else=("peer-lost",),
+            standing=Standing.AFTERMATH,
+        ),
+    ),
+    fixes=_fixes,
+    tell_apart=lambda situation: READ_ALL_RANKS,
+    restart_helps=True,
+)

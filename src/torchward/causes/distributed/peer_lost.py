@@ -1,0 +1,63 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.distributed import READ_ALL_RANKS
+from torchward.causes.signs import COMMUNICATING, Standing, errno, likely, winerror
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield READ_ALL_RANKS
+    yield Fix("Keep each rank's output next time.", "torchrun --log-dir logs --tee 3 ...")
+    if situation.on("slurm"):
+        yield Fix(
+            "If no rank says anything, one was killed. See how each step ended.", "sacct --format=JobID,State,MaxRSS"
+        )
+    else:
+        yield Fix("If no rank says anything, one was killed. Ask each node's kernel.", "sudo dmesg -T | tail -30")
+
+
+CAUSE = Cause(
+    id="peer-lost",
+    summary="Another rank went away. Why it did is in that rank's log, not in this one.",
+    explanation="""When one rank dies, every other finds its connection closed, and says so at length. These errors name
+    the survivors, as torchrun's table of failures often does too.""",
+    signs=(
+        likely(
+            "Connection closed by peer",
+            "Connection closed by remote peer",
+            "remote process exited or there was a network error",
+            "remote process exiting prematurely",
+            "ncclRemoteError",
+            "failed to recv, got 0 bytes",
+            "Connection was likely closed. Did the remote server shutdown or crash",
+            "TCPStore server has shut down too early",
+            "RendezvousClosedError",
+            "pair.cc:#] Socket closed",
+            "Socket unexpectedly closed",
+            or_else=("network-fault",),
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            errno(104),
+            errno(32),
+            winerror(10054),
+            given=(COMMUNICATING, "gloo", "NCCL", "c10d", "TCPStore", "DistNetworkError", "DistStoreError"),
+            or_else=("network-fault",),
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            "RuntimeError: Connection reset by peer",
+            "NCCL communicator was aborted",
+            "The connection to the C10d store has failed",
+            "failed to send a keep-alive heartbeat to the rendezvous",
+            or_else=("network-fault", "collective-timeout"),
+            standing=Standing.LAST_RESORT,
+        ),
+    ),
+    fixes=_fixes,
+    tell_apart=lambda situation: READ_ALL_RANKS,
+    follows=("preempted", "network-fault", "worker-crash", "shm-exhausted", "loader-timeout", "collective-timeout"),
+    restart_helps=True,
+)

@@ -1,0 +1,94 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import IN_WORKER, Standing, certain, likely, signal
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_RANK_REPORTS = ("failed (exitcode", "process # terminated with")
+
+
+def _hung_up(situation: Situation) -> bool:
+    return any(word in f"{situation.message} " for word in ("SIGHUP", "Hangup", "signal: 1 ", "Received 1 "))
+
+
+def _timed_out(situation: Situation) -> bool:
+    return any(word in situation.message for word in ("TIME LIMIT", "RUNLIMIT", "walltime", "DeadlineExceeded"))
+
+
+def _details(situation: Situation) -> Iterator[str]:
+    if _hung_up(situation):
+        yield "The signal was SIGHUP: the job's terminal or SSH session closed."
+    elif _timed_out(situation):
+        yield "It reached its time limit."
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if _hung_up(situation):
+        yield Fix("Start it inside tmux. nohup is not enough, since torchrun handles that signal itself.", "tmux new")
+    elif situation.on("slurm"):
+        if _timed_out(situation):
+            yield Fix("Ask for more time.", "#SBATCH --time=2-00:00:00")
+        yield Fix("Have Slurm warn the job in time to save.", "#SBATCH --signal=USR1@120 --requeue")
+    elif situation.on("lsf"):
+        yield Fix("Ask for more time, and for a warning before the end.", "#BSUB -W 48:00 -wa USR1 -wt 2")
+    elif situation.on("kubernetes"):
+        yield Fix("Give the pod time to save when it is told to stop.", "terminationGracePeriodSeconds: 120")
+    yield Fix("Resume from the newest checkpoint that is whole.", "torchward latest FOLDER")
+    yield Fix("To lose no steps next time, save when the signal comes, as `torchward.Checkpoints.steps` does.")
+
+
+CAUSE = Cause(
+    id="preempted",
+    summary="The job was stopped from outside.",
+    explanation="""A scheduler ended it at its time limit or for a job of higher priority, its machine was taken back, or
+    its terminal closed. Nothing in the job itself failed, and it can go on from its last checkpoint.""",
+    signs=(
+        certain(
+            "DUE TO TIME LIMIT",
+            "DUE TO PREEMPTION",
+            "DUE TO JOB REQUEUE",
+            "DUE TO NODE FAILURE",
+            "State: TIMEOUT",
+            "State: PREEMPTED",
+            "TERM_RUNLIMIT",
+            "TERM_CPULIMIT",
+            "TERM_PREEMPT",
+            "TERM_REQUEUE",
+            "TERM_ADMIN",
+            "job killed: walltime",
+            "Reason: DeadlineExceeded",
+            "Reason: Preempt",
+            "Preempted by * on node",
+            "Preempted in order to admit",
+            "terminated in response to imminent node shutdown",
+            "compute.instances.preempted",
+            "Spot instance * interrupt",
+            "Spot instance * terminat",
+            "MaxRuntimeExceeded",
+            "The runner has received a shutdown signal",
+            standing=Standing.AFTERMATH,
+        ),
+        certain(signal("TERM"), signal("HUP"), given=_RANK_REPORTS, standing=Standing.AFTERMATH),
+        likely(
+            signal("HUP"),
+            signal("USR1"),
+            signal("USR2"),
+            signal("XCPU"),
+            "JOB # ON * CANCELLED AT",
+            "STEP #* CANCELLED AT",
+            "JOB # CANCELLED AT",
+            "TERM_OWNER",
+            "Handling auto-requeue signal",
+            "Job is timed out and will be requeued",
+            "SIGTERMException",
+            standing=Standing.AFTERMATH,
+        ),
+        likely(signal("TERM"), given=("got signal", "death signal", "Received"), standing=Standing.AFTERMATH),
+        likely(signal("TERM"), during=(IN_WORKER,), or_else=("worker-crash",), standing=Standing.AFTERMATH),
+        likely(signal("TERM"), "Job step aborted: Waiting up to", standing=Standing.LAST_RESORT),
+    ),
+    fixes=_fixes,
+    details=_details,
+    restart_helps=True,
+)

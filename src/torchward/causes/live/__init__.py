@@ -1,0 +1,1 @@
+"""Causes that leave nothing in a log: only `torchward run` sees them, and says so."""

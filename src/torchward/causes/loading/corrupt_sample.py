@@ -1,0 +1,80 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import SAMPLING, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if situation.path:
+        yield Fix(f"Fetch {situation.path} again, or take it out of the dataset.")
+    yield Fix(
+        "Find every bad sample in one pass.",
+        "for i in range(len(dataset)):\n    try: dataset[i]\n    except Exception as error: print(i, error)",
+    )
+
+
+CAUSE = Cause(
+    id="corrupt-sample",
+    summary="A file of the dataset is damaged, or is not what its name says.",
+    explanation="""One image, recording or shard could not be decoded. With shuffling, the job dies at another step each
+    time, but always of the same file. Unfinished downloads and macOS's `._` files are the usual sources.""",
+    signs=(
+        certain(
+            "image file is truncated",
+            "cannot identify image file",
+            "UnidentifiedImageError",
+            "broken data stream when reading image file",
+            "unrecognized data stream contents when reading image file",
+            "SyntaxError: broken PNG file",
+            "OSError: Truncated File Read",
+            unless=("Caught * in DataLoader worker",),
+        ),
+        likely(
+            "UnidentifiedImageError",
+            "Unsupported image file. Only jpeg",
+            "RuntimeError: Image is incomplete or truncated",
+            "Error opening * Format not recognised",
+            "File contains data in an unknown format",
+            "flac decoder lost sync",
+            "Error in WAV file",
+            "file does not start with RIFF id",
+            "Invalid data found when processing input",
+            "moov atom not found",
+            "DECORDError",
+            "Parquet magic bytes not found",
+            "Couldn't deserialize thrift",
+            "DataLossError",
+            "corrupted record at",
+            "Tried reading schema message, was null or length 0",
+            "Expected to be able to read # bytes for message body",
+            unless=("No such file",),
+        ),
+        likely(
+            "EOFError",
+            "pickle data was truncated",
+            "invalid load key",
+            "BadZipFile",
+            "BadGzipFile",
+            "CRC check failed",
+            "while decompressing data",
+            "tarfile.ReadError",
+            "unexpected end of data",
+            "Failed to interpret file",
+            "No data left in file",
+            "Failed to read all data for array",
+            "Premature end of JPEG file",
+            "Corrupt JPEG data",
+            "Not a JPEG file",
+            "OSError: decoder error",
+            "Failed to decode",
+            "Could not find a format to read the specified file",
+            "file signature not found",
+            "inflate() failed",
+            during=(SAMPLING,),
+        ),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

@@ -1,0 +1,40 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import FORKED, IN_WORKER, NO_FRAMES, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Keep the dataset and collate_fn on the CPU, and move each batch to the GPU in the training loop.")
+    yield Fix("If the children do need the GPU, spawn them.", 'torch.multiprocessing.set_start_method("spawn")')
+    if situation.on("notebook", "colab", "kaggle"):
+        yield Fix("Restart the kernel, and touch the GPU in no cell before the one that launches the processes.")
+
+
+CAUSE = Cause(
+    id="cuda-after-fork",
+    summary="A forked process tried to use the GPU after its parent had.",
+    explanation="""CUDA's state does not survive a fork. Once the parent has touched the GPU, even to ask whether there is
+    one, its forked children cannot: and on Linux, DataLoader workers are forked.""",
+    signs=(
+        certain(
+            "Cannot re-initialize * in forked subprocess",
+            "To use CUDA with multiprocessing, you must use",
+            "Lightning can't create new processes if CUDA is already initialized",
+            "CUDA has been initialized before the notebook_launcher",
+        ),
+        likely(
+            "CUDA error: initialization error",
+            "error (3) : initialization error",
+            "cudaErrorInitializationError",
+            "CUDA_ERROR_NOT_INITIALIZED",
+            "CUDA driver initialization failed",
+            during=(FORKED, IN_WORKER),
+        ),
+        likely("CUDA error: initialization error", "error (3) : initialization error", during=(NO_FRAMES,)),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

@@ -1,0 +1,42 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import Standing, certain, errno, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_USUAL_LIMIT = 65536
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    limit = max(_USUAL_LIMIT, situation.needed or 0)
+    if not situation.on("windows"):
+        yield Fix("Raise the limit on descriptors before you start the job.", f"ulimit -n {limit}")
+    if situation.on("compose"):
+        yield Fix("If that is refused, raise it in the Compose file.", f"ulimits: {{nofile: {limit}}}")
+    elif situation.on("docker"):
+        yield Fix("If that is refused, raise it for the container.", f"docker run --ulimit nofile={limit} ...")
+    yield Fix("Close the files that the dataset opens, and clone any tensor that you keep from a batch.")
+    if not situation.on("windows", "macos"):
+        yield Fix("Or share tensors by name.", 'torch.multiprocessing.set_sharing_strategy("file_system")')
+
+
+CAUSE = Cause(
+    id="fd-exhausted",
+    summary="A process ran out of file descriptors.",
+    explanation="""Each tensor that a worker sends holds one descriptor for as long as it lives, and the usual limit is
+    1,024. Batches of many small tensors, or a list that keeps them, soon reach it.""",
+    signs=(
+        certain(errno(24), errno(23), "received 0 items of ancdata", "Too many open files"),
+        likely("filedescriptor out of range in select", "ValueError: too many fds"),
+        likely(
+            "unable to open shared memory object * in read-write mode",
+            unless=(errno(2), errno(13), errno(28), errno(30), errno(17)),
+            or_else=("shm-exhausted",),
+            standing=Standing.AFTERMATH,
+        ),
+    ),
+    fixes=_fixes,
+    tell_apart=lambda situation: Fix("See both limits where the job runs.", "ulimit -n; df -h /dev/shm"),
+    restart_helps=False,
+)

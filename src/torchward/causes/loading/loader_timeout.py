@@ -1,0 +1,24 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.loading import WITHOUT_WORKERS
+from torchward.causes.signs import Standing, certain
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("See where the workers are stuck.", "torchward run --hang-timeout 2m -- python train.py")
+    yield Fix("If they are only slow, raise the DataLoader's `timeout`, or copy the data to a local disk.")
+    yield WITHOUT_WORKERS
+
+
+CAUSE = Cause(
+    id="loader-timeout",
+    summary="No batch arrived within the DataLoader's timeout.",
+    explanation="""The workers are alive but sent nothing in time. They are waiting on slow storage, are deadlocked on a
+    lock that was held at the fork, or failed in the thread that sends their batches.""",
+    signs=(certain("DataLoader timed out after", standing=Standing.AFTERMATH),),
+    fixes=_fixes,
+    restart_helps=True,
+)

@@ -1,0 +1,31 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import SPAWNING, Standing, certain, errno, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Move the script's work into a function, and call it only so:", 'if __name__ == "__main__":\n    main()')
+    yield Fix("Or do without workers.", "DataLoader(dataset, num_workers=0)")
+
+
+CAUSE = Cause(
+    id="missing-main-guard",
+    summary="The script starts processes from its top level, so each new process ran the script again.",
+    explanation="""With `spawn` or `forkserver`, the default on Windows and macOS and from Python 3.14 on Linux, each
+    worker imports the main script. Work that is not under a test of `__name__` then runs again in every worker.""",
+    signs=(
+        certain(
+            "An attempt has been made to start a new process before",
+            "has finished its bootstrapping phase",
+            "forgotten to use the proper idiom in the main module",
+            "Attempt to start a new process before the current process",
+            'The "freeze_support()" line can be omitted',
+        ),
+        likely(errno(32), during=(SPAWNING,), or_else=("host-oom",), standing=Standing.LAST_RESORT),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

@@ -1,0 +1,40 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.loading import WITHOUT_WORKERS
+from torchward.causes.signs import IN_WORKER, Standing, certain, likely, signal
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield WITHOUT_WORKERS
+    yield Fix("Have a crash print the Python line that it happened on.", "python -X faulthandler train.py")
+    yield Fix("Open HDF5, LMDB and video files inside each worker, and call cv2.setNumThreads(0) if you use OpenCV.")
+
+
+CAUSE = Cause(
+    id="worker-crash",
+    summary="A DataLoader worker died without raising a Python exception.",
+    explanation="""Native code in a worker crashed or exited: an image, audio or video decoder on a bad sample, a library
+    built for another CPU, or a file handle shared across a fork. The main process sees only that it is gone.""",
+    signs=(
+        certain(
+            "Unexpected segmentation fault encountered in worker",
+            "Unexpected floating-point exception encountered in worker",
+            standing=Standing.AFTERMATH,
+        ),
+        certain(*map(signal, ("SEGV", "ABRT", "ILL", "FPE", "TRAP")), during=(IN_WORKER,), standing=Standing.AFTERMATH),
+        likely(
+            "DataLoader worker (pid* exited unexpectedly",
+            "DataLoader worker (pid* is killed by signal",
+            "DataLoader worker exited unexpectedly",
+            or_else=("oom-killed", "shm-exhausted"),
+            standing=Standing.LAST_RESORT,
+        ),
+    ),
+    fixes=_fixes,
+    tell_apart=lambda situation: WITHOUT_WORKERS,
+    follows=("fork-unsafe", "cuda-after-fork", "shm-exhausted"),
+    restart_helps=True,
+)

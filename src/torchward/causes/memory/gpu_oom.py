@@ -1,0 +1,123 @@
+import re
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import Standing, certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+from torchward.findings.units import parse_size
+
+_SIZE = r"(\d{1,20}(?:\.\d+)?) ?(?:bytes|([KMGT]i?B))"
+_AMOUNTS = {
+    "asked": f"Tried to allocate {_SIZE}",
+    "total": f"total capaci?ty of {_SIZE}|{_SIZE} total capacity",
+    "free": f"{_SIZE} (?:is )?free",
+    "used": f"{_SIZE} (?:is allocated by|already allocated)",
+    "idle": f"{_SIZE} (?:is reserved by PyTorch but|cached)",
+    "reserved": f"{_SIZE} reserved in total",
+}
+_FRAGMENTED_SHARE = 0.1
+_SHARED_SHARE = 0.3
+
+
+def _amounts(message: str) -> dict[str, int]:
+    found = {name: re.search(pattern, message) for name, pattern in _AMOUNTS.items()}
+    sizes = {name: parse_size("".join(filter(None, match.groups()))) for name, match in found.items() if match}
+    if {"reserved", "used"} <= sizes.keys():
+        sizes["idle"] = sizes["reserved"] - sizes["used"]
+    return sizes
+
+
+def _state(sizes: dict[str, int]) -> str | None:
+    if not {"asked", "total", "free", "used", "idle"} <= sizes.keys():
+        return None
+    if sizes["asked"] > sizes["total"]:
+        return "oversized"
+    if sizes["total"] - sizes["free"] - sizes["used"] - sizes["idle"] > _SHARED_SHARE * sizes["total"]:
+        return "shared"
+    fits = sizes["idle"] + sizes["free"] >= sizes["asked"]
+    return "fragmented" if fits and sizes["idle"] >= _FRAGMENTED_SHARE * sizes["total"] else "full"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _details(situation: Situation) -> Iterator[str]:
+    sizes = _amounts(situation.message)
+    if state := _state(sizes):
+        asked, total, used, idle = (_gib(sizes[name]) for name in ("asked", "total", "used", "idle"))
+        yield {
+            "oversized": f"One tensor of {asked} is larger than the whole GPU, {total}.",
+            "shared": f"This job's tensors hold only {used} of {total}: something else is using the GPU.",
+            "fragmented": f"Its memory is fragmented: {idle} is reserved but unused, in pieces smaller than {asked}.",
+            "full": f"It is really full, not fragmented: tensors hold {used} of {total}, and {asked} more was asked.",
+        }[state]
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    state = _state(_amounts(situation.message))
+    if state == "fragmented":
+        setting = (
+            "max_split_size_mb:128" if "expandable_segments" not in situation.message else "expandable_segments:True"
+        )
+        assign = '$env:{}="{}"' if situation.on("windows") else "export {}={}"
+        yield Fix("Let the allocator reuse what it holds.", assign.format("PYTORCH_CUDA_ALLOC_CONF", setting))
+    elif state == "oversized":
+        yield Fix("Check the shapes on that line: look for an unintended broadcast, or a very long sequence.")
+    elif state != "full" and "MPS" not in situation.message and not situation.on("macos"):
+        yield Fix("See what else is on the GPU, and that each rank has its own.", "nvidia-smi")
+    yield Fix("Lower the batch size, and accumulate gradients to make up for it.")
+    yield Fix("Evaluate under `torch.no_grad()`; train with mixed precision and activation checkpointing.")
+
+
+CAUSE = Cause(
+    id="gpu-oom",
+    summary="The GPU's memory ran out.",
+    explanation="""The model, its activations and the optimizer's state did not fit. The error's numbers tell whether the
+    GPU was really full, held by another process, or only fragmented, and each has a different cure.""",
+    signs=(
+        certain(
+            "CUDA out of memory",
+            "HIP out of memory",
+            "XPU out of memory",
+            "NPU out of memory",
+            "MPS backend out of memory",
+            "CUDA error: out of memory",
+            "HIP error: out of memory",
+            "error (2) : out of memory",
+            "torch.OutOfMemoryError",
+            "cuda.OutOfMemoryError",
+            "cuda.memory.OutOfMemoryError",
+            "Allocation on device",
+            "CUDA_ERROR_OUT_OF_MEMORY",
+            "cudaErrorMemoryAllocation",
+            "hipErrorOutOfMemory",
+            "Cuda failure * out of memory",
+            "cuda * failed * out of memory",
+            "[CUDA]: out of memory",
+            "CUDA driver error: out of memory",
+            "kIOGPUCommandBufferCallbackErrorOutOfMemory",
+            "not enough GPU video memory available",
+            "OOM when allocating tensor",
+            "RESOURCE_EXHAUSTED: * memory",
+            "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
+            "Tried to allocate * total capac",
+        ),
+        likely(
+            "CUBLAS_STATUS_ALLOC_FAILED",
+            "CUDNN_STATUS_ALLOC_FAILED",
+            "CUFFT_ALLOC_FAILED",
+            "CUSPARSE_STATUS_ALLOC_FAILED",
+            "DEVICE_ALLOCATION_FAILED",
+            "Failed to CUDA calloc",
+            "No available memory for the cache blocks",
+            "RuntimeError: Invalid buffer size: #",
+            "Free memory on device * is less than desired",
+        ),
+        likely("Unable to find a valid cuDNN algorithm to run convolution", standing=Standing.AFTERMATH),
+    ),
+    fixes=_fixes,
+    details=_details,
+    restart_helps=False,
+)

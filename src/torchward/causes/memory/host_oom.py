@@ -1,0 +1,76 @@
+import re
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.memory import more_memory
+from torchward.causes.signs import SHARING, certain, errno, likely, winerror
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+from torchward.findings.units import format_size, parse_size
+
+_BEYOND_ANY_MACHINE = 10**12
+_OTHER_MEMORY = ("OutOfMemoryError", "cuda", "ibv_", "allocate 0 bytes for an array", "allocate 0. bytes for an array")
+
+
+def _asked(situation: Situation) -> int | None:
+    found = re.search(r"allocate (\d{1,24}(?:\.\d*)?) ?(?:bytes|([KMGTP]i?B))", situation.message)
+    return parse_size(found[1] + (found[2] or "")) if found else None
+
+
+def _details(situation: Situation) -> Iterator[str]:
+    if asked := _asked(situation):
+        yield f"It asked for {format_size(asked)} at once."
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if (_asked(situation) or 0) >= _BEYOND_ANY_MACHINE:
+        yield Fix("A request this large is usually a wrong shape or an unintended broadcast: check that line first.")
+    if situation.on("windows"):
+        yield Fix("Close other programs, let Windows manage the paging file's size, and use a 64-bit Python.")
+    elif not situation.on("macos"):
+        yield Fix("See what is free, and whether a limit is below it.", "free -h; ulimit -v")
+    yield from more_memory(situation)
+
+
+CAUSE = Cause(
+    id="host-oom",
+    summary="The machine refused an allocation of main memory (RAM, not the GPU's).",
+    explanation="""The job asked for more than was free, or than `ulimit -v` or strict overcommit allows. Forking workers
+    from a large process can fail the same way. During a save, it leads to the same `unexpected pos` as a full disk.""",
+    signs=(
+        certain(
+            "DefaultCPUAllocator: can't allocate memory",
+            "DefaultCPUAllocator: not enough memory",
+            "not enough memory: you tried to allocate",
+            "posix_memalign* 12 vs 0",
+            "Could not allocate bytes object",
+            "fatal error: runtime: out of memory",
+        ),
+        certain(
+            "MemoryError",
+            "Unable to allocate * for an array with shape",
+            "Unable to allocate array with shape",
+            "std::bad_alloc",
+            "RuntimeError: bad allocation",
+            unless=_OTHER_MEMORY,
+        ),
+        certain(errno(12), unless=(SHARING, "</torch_", "ibv_", "NCCL", "static TLS")),
+        certain(winerror(8), winerror(14)),
+        likely(
+            "memory allocation of # bytes failed",
+            "Insufficient memory) Failed to allocate",
+            "malloc of size # failed",
+            "realloc of size # failed",
+            "OpenBLAS* Memory allocation still failed",
+            "LLVM ERROR: out of memory",
+            "C error: out of memory",
+            "cannot allocate memory for thread-local data",
+            "enforce fail at CPUAllocator.cpp",
+            "enforce fail at alloc_cpu.cpp * err == 0",
+        ),
+    ),
+    fixes=_fixes,
+    details=_details,
+    follows=("pagefile-too-small", "mmap-limit"),
+    restart_helps=False,
+)

@@ -1,0 +1,33 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import SHARING, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Clone any tensor that you keep from a batch, and send a few large tensors rather than many small ones.")
+    yield Fix("Or raise the limit, on the host if this is a container.", "sudo sysctl -w vm.max_map_count=1048576")
+
+
+CAUSE = Cause(
+    id="mmap-limit",
+    summary="A process has as many memory mappings as Linux allows.",
+    explanation="""Each tensor shared between processes is a mapping, and `vm.max_map_count` is often 65,530. Past it,
+    even a tiny mapping fails with an error that speaks of memory, however much is free.""",
+    signs=(
+        likely(
+            "unable to mmap # bytes from file </torch_",
+            "unable to mmap # bytes from file <filename not specified>",
+            or_else=("host-oom",),
+        ),
+        likely("unable to mmap", during=(SHARING,), or_else=("host-oom",)),
+        likely("unable to mmap memory: you tried to mmap 0GB", "vm.max_map_count * too low"),
+    ),
+    fixes=_fixes,
+    tell_apart=lambda situation: Fix(
+        "While the job runs, compare its mappings with the limit.", "wc -l /proc/PID/maps; sysctl vm.max_map_count"
+    ),
+    restart_helps=False,
+)

@@ -1,0 +1,32 @@
+import math
+import re
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import certain
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _details(situation: Situation) -> Iterator[str]:
+    if found := re.search(r"shape \(([\d, ]{1,100})\) and data type [a-z]+(\d{0,3})", situation.message):
+        items = math.prod(int(length) or 1 for length in re.findall(r"\d+", found[1]))
+        size = items * int(found[2] or 8) // 8
+        yield f"For the empty shape ({found[1]}), numpy really asked for {size / 2**30:.3g} GiB ({size:,} bytes)."
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Upgrade to numpy 1.23 or later, which needs Python 3.8.", 'pip install --upgrade "numpy>=1.23"')
+    yield Fix("If you cannot, make the array's other dimensions smaller, or free that much memory.")
+
+
+CAUSE = Cause(
+    id="numpy-zero-size-bug",
+    summary="An old numpy tried to allocate a huge block for an empty array.",
+    explanation="""Before 1.23, numpy allocated the product of an array's non-zero dimensions even when another dimension
+    was zero. When that fails, it reports the array's true size, 0 bytes.""",
+    signs=(certain("Unable to allocate 0 bytes for an array", "Unable to allocate 0. bytes for an array"),),
+    fixes=_fixes,
+    details=_details,
+    restart_helps=False,
+)

@@ -1,0 +1,70 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.memory import more_memory
+from torchward.causes.signs import certain, likely, signal
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield from more_memory(situation)
+
+
+def _confirm(situation: Situation) -> Fix:
+    text = "A kill leaves no message in the job. See who sent it:"
+    if situation.on("slurm"):
+        return Fix(text, "sacct --format=JobID,State,MaxRSS,ReqMem")
+    if situation.on("kubernetes"):
+        return Fix(text, "kubectl describe pod POD")
+    if situation.on("docker", "compose"):
+        return Fix(text, "docker inspect --format '{{.State.OOMKilled}}' CONTAINER")
+    if situation.on("macos"):
+        return Fix(text, "log show --last 1h --predicate 'eventMessage contains \"memorystatus\"'")
+    return Fix(text, "sudo dmesg -T | grep -i 'killed process'")
+
+
+CAUSE = Cause(
+    id="oom-killed",
+    summary="A process was killed for using too much main memory (RAM, not the GPU's).",
+    explanation="""When a machine, container or job passes its memory limit, the kernel or the scheduler sends SIGKILL to
+    a large process, which gets no chance to say anything. All that shows is `Killed`, exit code 137 or -9, or a worker
+    or rank that is suddenly gone.""",
+    signs=(
+        certain(
+            "Out of memory: Kill",
+            "Memory cgroup out of memory",
+            "invoked oom-killer",
+            "oom-kill:constraint",
+            "oom_reaper: reaped process",
+            "Detected # oom-kill event",
+            "Detected # oom_kill event",
+            "killed by the cgroup out-of-memory handler",
+            "killed by the OOM killer",
+            "srun: error: * Out Of Memory",
+            "Exceeded job memory limit",
+            "Exceeded step memory limit",
+            "exceeded memory limit (",
+            "State: OUT_OF_MEMORY",
+            "OUT_OF_ME+",
+            "OUT_OF_MEMORY 0:125",
+            "TERM_MEMLIMIT",
+            "PBS: job killed: *mem",
+            "node was low on resource: memory",
+            "killed due to the node running low on memory",
+            "killed due to memory pressure",
+            "RayOutOfMemoryError",
+            "ray.exceptions.OutOfMemoryError",
+            "session crashed after using all available RAM",
+            "tried to allocate more memory than is available",
+            "Container killed * exceeding * memory limits",
+            "Failed with result 'oom-kill'",
+            "Runtime.OutOfMemory",
+        ),
+        certain("OOMKilled", "OOM Killed", unless=("OOMKilled: false",)),
+        likely(signal("KILL"), or_else=("preempted",)),
+    ),
+    fixes=_fixes,
+    tell_apart=_confirm,
+    restart_helps=True,
+)

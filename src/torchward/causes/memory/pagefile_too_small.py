@@ -1,0 +1,25 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import certain, likely, winerror
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Lower num_workers: each worker loads all of torch's libraries again.")
+    yield Fix(
+        "Enlarge the paging file, on a drive with room, under Advanced > Virtual memory. Then restart Windows.",
+        "SystemPropertiesPerformance.exe",
+    )
+
+
+CAUSE = Cause(
+    id="pagefile-too-small",
+    summary="Windows ran out of memory that it could promise: RAM plus the paging file.",
+    explanation="""Windows reserves room for all the memory that a process might touch. Each worker loads the CUDA
+    libraries again, gigabytes each time, and a mapped checkpoint counts in full, so this happens with RAM to spare.""",
+    signs=(certain(winerror(1455)), likely("Couldn't open shared file mapping * 1450")),
+    fixes=_fixes,
+    restart_helps=False,
+)

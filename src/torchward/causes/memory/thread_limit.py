@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import SPAWNING, certain, errno, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix(
+        "Stop each process from starting a thread for every core, and lower num_workers.",
+        "export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false",
+    )
+    if situation.on("kubernetes"):
+        yield Fix("Ask for a higher podPidsLimit on the node.")
+    elif situation.on("docker", "compose"):
+        yield Fix("Lift the container's limit on processes.", "docker run --pids-limit=-1 ...")
+    yield Fix("Raise your own limit as far as you may.", 'ulimit -u "$(ulimit -Hu)"')
+
+
+CAUSE = Cause(
+    id="thread-limit",
+    summary="The job could not start another thread or process.",
+    explanation="""Threads count toward `ulimit -u` and a container's limit on processes. Math libraries start one for
+    each of the host's cores, in every worker of every rank. A low `ulimit -v` also leaves no room for their stacks.""",
+    signs=(
+        certain(
+            "can't start new thread",
+            "pthread_create failed",
+            "pthread_create() failed",
+            "pthread_create has failed",
+            "return code from pthread_create() is 11",
+            "Thread creation failed",
+            "OMP: Error #: System unable to allocate necessary resources for OMP thread",
+            "System unable to allocate necessary resources for OMP thread",
+            "fork: retry:",
+            "fork: Resource temporarily unavailable",
+            "failed to spawn thread",
+            "can't spawn worker thread",
+            "fork rejected by pids controller",
+            "blas_thread_init: RLIMIT_NPROC",
+        ),
+        likely(errno(11), given=(SPAWNING, "thread", "system_error", "what():"), unless=("lock", "socket", "recv")),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

@@ -1,0 +1,17 @@
+"""Causes in the file system."""
+
+from torchward.causes.signs import SHARING
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+SHARED_MEMORY = (SHARING, "/dev/shm", "</torch_", "shared memory", "shm_open", "nccl-shm", "/psm_")
+"""Terms that place an error in /dev/shm rather than on a disk."""
+
+
+def show_limits(situation: Situation) -> Fix:
+    if situation.on("windows"):
+        return Fix("See whether the drive is full.", "Get-PSDrive -PSProvider FileSystem")
+    return Fix(
+        "Tell them apart by the free space and inodes, the quota and the limit on a file's size.",
+        f"df -h {situation.disk}; df -i {situation.disk}; quota -s; ulimit -f",
+    )

@@ -1,0 +1,42 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import certain, errno, winerror
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if situation.on("colab"):
+        yield Fix("Empty Google Drive's trash, or save under /content and copy only the last checkpoint to Drive.")
+    elif situation.on("windows"):
+        yield Fix("Delete files of yours on that drive, or ask its administrator for a larger allowance.")
+    else:
+        yield Fix(
+            "See your allowance, of bytes and of files, and delete what you can.",
+            f'quota -s || lfs quota -h -u "$USER" {situation.disk}',
+        )
+    yield Fix(
+        "Write checkpoints and caches to scratch or project space, not to your home folder.",
+        None if situation.on("windows", "colab") else 'export HF_HOME="$SCRATCH/hf" TORCH_HOME="$SCRATCH/torch"',
+    )
+
+
+CAUSE = Cause(
+    id="disk-quota",
+    summary="Your quota on this file system is used up.",
+    explanation="""The disk may have room, but your user, group or project has reached its allowance of bytes or of
+    files. `df` does not show this. On clusters, the usual culprit is a model cache in a small home folder.""",
+    signs=(
+        certain(
+            errno(122),
+            winerror(1295),
+            "FilesystemQuotaExceeded",
+            "kind: QuotaExceeded",
+            "Drive storage quota has been exceeded",
+            "Google Drive quota has been exceeded",
+        ),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

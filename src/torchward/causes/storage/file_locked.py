@@ -1,0 +1,35 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import certain, errno, likely, winerror
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if "unable to lock" in situation.message.lower():
+        yield Fix("Let one process write the HDF5 file, and have the others open it with mode 'r' afterwards.")
+        yield Fix("On a network mount without locks, turn HDF5's off.", "export HDF5_USE_FILE_LOCKING=FALSE")
+    elif situation.on("windows"):
+        yield Fix("Save under a new name. Windows cannot replace a file that is open or mapped, even by this job.")
+        yield Fix("Close viewers, and keep the folder out of OneDrive and antivirus scans.")
+    else:
+        yield Fix("Find the process that holds the file, and close it there.", f"lsof {situation.file}")
+        yield Fix("Let only one rank write or delete each file.")
+
+
+CAUSE = Cause(
+    id="file-locked",
+    summary="A file could not be changed because something else holds it open.",
+    explanation="""Windows will not replace a file that is open or memory-mapped, as a loaded safetensors file is. HDF5
+    and SQLite lock their files against a second writer, and NFS keeps a deleted file busy while it is open.""",
+    signs=(
+        certain(winerror(32), winerror(33), winerror(1224), errno(26)),
+        certain("unable to lock file", "unable to lock the file", "OperationalError: database is locked"),
+        certain("The file lock * could not be acquired", "unable to truncate a file which is already open"),
+        certain("file is already open for", "open file failed with error code: 32"),
+        likely(errno(16), errno(37), unless=("CUDA", "NCCL", "/dev/")),
+    ),
+    fixes=_fixes,
+    restart_helps=True,
+)

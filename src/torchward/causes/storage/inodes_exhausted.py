@@ -1,0 +1,29 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import certain, likely
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix(
+        "Find the folders that hold the most files, and delete or archive them.",
+        f"df -i {situation.disk}; du --inodes -x {situation.disk} | sort -n | tail",
+    )
+    yield Fix("Keep samples in a few large files (tar shards, Parquet, LMDB) rather than one file each.")
+
+
+CAUSE = Cause(
+    id="inodes-exhausted",
+    summary="The file system can hold no more files, though it may have free bytes.",
+    explanation="""Each file takes one inode, and many file systems have a fixed number. When they run out, making a
+    file fails with the same error as on a full disk, while `df -h` shows free space. Only `df -i` tells the two
+    apart.""",
+    signs=(
+        certain("node was low on resource: inodes", "Directory * index full, reach max htree level"),
+        likely("IUse% * 100%", "out of inodes", "no free inodes", "no inodes left"),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

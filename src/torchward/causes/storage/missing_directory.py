@@ -1,0 +1,38 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import SAVING, certain, errno, likely, winerror
+from torchward.causes.situation import Situation
+from torchward.causes.storage import SHARED_MEMORY
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    make = "mkdir" if situation.on("windows") else "mkdir -p"
+    yield Fix("Make the folder.", f"{make} {situation.folder}" if situation.path else None)
+    yield Fix("Have the script make it before it saves.", "Path(path).parent.mkdir(parents=True, exist_ok=True)")
+    if situation.on("colab"):
+        yield Fix("If it is on Google Drive, mount Drive first.", 'google.colab.drive.mount("/content/drive")')
+
+
+CAUSE = Cause(
+    id="missing-directory",
+    summary="The folder that the job tried to write into does not exist.",
+    explanation="""`torch.save` and `open` make a file, but not its folder. A relative path starts from the working
+    directory, which launchers and Hydra may change; a `/` in a metric's or a run's name also makes a new level.""",
+    signs=(
+        certain("Parent directory * does not exist", "Cannot save file into a non-existent directory"),
+        certain("open file failed with strerror: No such file", "open file failed with error code: 3"),
+        likely(
+            errno(2),
+            errno(20),
+            winerror(3),
+            given=(SAVING, "Error while serializing", "Unable to * create file"),
+            unless=SHARED_MEMORY,
+        ),
+        likely("RuntimeError: File * cannot be opened", or_else=("permission-denied", "read-only-filesystem")),
+    ),
+    fixes=_fixes,
+    tell_apart=lambda situation: Fix("See whether the folder is there, and yours.", f"ls -ld {situation.folder}"),
+    restart_helps=False,
+)

@@ -1,0 +1,46 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import SAVING, certain, errno, likely, winerror
+from torchward.causes.situation import Situation
+from torchward.causes.storage import SHARED_MEMORY
+from torchward.findings import Fix
+
+_NOT_A_FILE = ("(publickey", "socket", "bind", "docker daemon", "ptrace", "ibv_", "sched_setaffinity", "set_mempolicy")
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if "shm" in situation.message:
+        yield Fix("Let every user write to /dev/shm, as is usual.", "sudo chmod 1777 /dev/shm")
+        return
+    if situation.on("windows"):
+        yield Fix("Check that the path is a file, not a folder, and that you may write it.", f"icacls {situation.file}")
+        yield Fix("Close any program that has it open, and keep the folder out of OneDrive and antivirus scans.")
+        return
+    yield Fix("See who owns the folder, and who you are.", f"ls -ld {situation.folder}; id")
+    if situation.on("kubernetes"):
+        yield Fix("Set the pod's securityContext.fsGroup, so that its user may write to the volume.")
+    elif situation.on("docker", "compose"):
+        yield Fix("Run the container as the folder's owner.", 'docker run --user "$(id -u):$(id -g)" ...')
+    yield Fix(
+        "Write to a folder of your own. If the path is a library's cache, move that:",
+        "export HF_HOME=/tmp/hf TORCH_HOME=/tmp/torch XDG_CACHE_HOME=/tmp/cache",
+    )
+
+
+CAUSE = Cause(
+    id="permission-denied",
+    summary="The job's user may not write or read that path.",
+    explanation="""The file, or a folder above it, belongs to another user or lacks the permission. In a container, a
+    user without a home folder sends caches to `/.cache`. Windows gives the same error for opening a folder as a
+    file.""",
+    signs=(
+        certain(errno(13), unless=_NOT_A_FILE),
+        certain("kind: PermissionDenied", "There was a problem when trying to write in your cache folder * denied"),
+        likely(errno(13), given=SHARED_MEMORY),
+        likely(errno(1), given=("PermissionError", "OSError", SAVING), unless=(*_NOT_A_FILE, "killpg")),
+        likely(winerror(5), "PermissionError at * when downloading", or_else=("file-locked",)),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)

@@ -1,0 +1,40 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import certain, errno, winerror
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if situation.on("kaggle"):
+        yield Fix("/kaggle/input cannot be written. Write to /kaggle/working.")
+    elif situation.on("kubernetes"):
+        yield Fix("Mount a writable volume there, or take `readOnly: true` off its volumeMount.")
+    elif situation.on("docker", "compose"):
+        yield Fix("Mount that folder without `:ro`, and start the container without `--read-only`.")
+    elif situation.on("macos"):
+        yield Fix("The root of a Mac's disk cannot be written. Use a folder under your home folder.")
+    if situation.on("windows"):
+        yield Fix("Write to another drive, or take this one's write protection off.")
+        return
+    yield Fix(
+        "Write somewhere else. If the path is a library's cache, move that:",
+        "export HF_HOME=/tmp/hf TORCH_HOME=/tmp/torch XDG_CACHE_HOME=/tmp/cache",
+    )
+    if not situation.on("macos", "kaggle"):
+        yield Fix(
+            "If it was writable before, the kernel has locked it after a disk error.",
+            f"findmnt -T {situation.disk}; sudo dmesg | tail -30",
+        )
+
+
+CAUSE = Cause(
+    id="read-only-filesystem",
+    summary="The job tried to write to a file system that is mounted read-only.",
+    explanation="""No permission can make such a mount writable. Container images, dataset mounts and serverless home
+    folders often are read-only. Linux also remounts a disk that way after it has seen errors on it.""",
+    signs=(certain(errno(30), winerror(19), "kind: ReadOnlyFilesystem"),),
+    fixes=_fixes,
+    restart_helps=False,
+)

@@ -1,0 +1,49 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import COMMUNICATING, LOADING, SAMPLING, SAVING, certain, errno, likely, winerror
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+_NOT_STORAGE = (COMMUNICATING, "socket", "NCCL", "gloo", "ibv_", "termios")
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if situation.on("colab"):
+        yield Fix("Mount Google Drive again.", 'google.colab.drive.mount("/content/drive", force_remount=True)')
+    elif situation.on("windows"):
+        yield Fix("Check the drive's cable or network share, then the drive itself.", "chkdsk")
+    else:
+        yield Fix("See what the mount and the kernel say.", f"df -h {situation.disk}; sudo dmesg | tail -30")
+    yield Fix("Work on a local disk, and copy finished checkpoints to the network mount.")
+    yield Fix("Verify what was being written before you resume from it.", f"torchward check {situation.folder}")
+
+
+CAUSE = Cause(
+    id="storage-io-error",
+    summary="The disk or network mount failed under the job.",
+    explanation="""The storage itself returned an error: a failing disk, an NFS file replaced by another machine, or a
+    Lustre, FUSE or Google Drive mount that dropped. It often passes, but a file written meanwhile may be damaged.""",
+    signs=(
+        certain(errno(116), errno(117), errno(121), "kind: StaleNetworkFileHandle"),
+        certain(errno(107), errno(108), unless=_NOT_STORAGE),
+        certain(errno(5), unless=(*_NOT_STORAGE, "write(): fd # failed", "av.error", "Error opening")),
+        certain("Buffer I/O error on dev", "I/O error, dev * sector", "nfs: server * not responding"),
+        certain(winerror(1117), winerror(23), winerror(1392), winerror(433), winerror(483)),
+        likely("A Google Drive timeout has occurred", "OperationalError: disk I/O error"),
+        likely(
+            errno(103),
+            errno(112),
+            errno(70),
+            errno(95),
+            errno(19),
+            winerror(59),
+            winerror(64),
+            winerror(21),
+            during=(SAVING, LOADING, SAMPLING),
+            unless=_NOT_STORAGE,
+        ),
+    ),
+    fixes=_fixes,
+    restart_helps=True,
+)
