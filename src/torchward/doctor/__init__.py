@@ -1,11 +1,5 @@
 """Preflight checks: host facts in, findings out."""
 
-from collections.abc import Collection, Sequence
+from torchward.doctor.quick import quick_checks
 
-from torchward.findings import Finding
-
-
-def quick_checks(
-    checkpoint_dir: str | None, spill_dir: str | None, command: Sequence[str], without: Collection[str] = ()
-) -> list[Finding]:
-    return []
+__all__ = ["quick_checks"]

@@ -1,0 +1,51 @@
+"""Will the checkpoint folder still be there when the job needs it?"""
+
+import re
+
+from torchward.doctor.check import AT_RISK, Check
+from torchward.doctor.folder import Folder
+from torchward.doctor.job import Job
+from torchward.doctor.storage import situation_at
+from torchward.host.mounts import Mount, is_within
+
+_LAYERED = frozenset({"overlay", "aufs", "fuse-overlayfs", "fuse.fuse-overlayfs"})
+# What other storage drivers and sandboxes give a container as its root. Outside one, these are ordinary disks.
+_CONTAINER_ROOTS = frozenset({"btrfs", "zfs", "9p", "virtiofs"})
+_LOCAL_DISKS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs"})
+_NODE_SCRATCH = ("/tmp", "/var/tmp", "/local", "/localscratch", "/lscratch")
+_ANONYMOUS_VOLUME = re.compile(r"/volumes/[0-9a-f]{64}/_data(/|$)")
+
+
+def check_lifetime(job: Job, folder: Folder) -> Check:
+    if folder.mount is None or (doom := _doom(job, folder.real_path, folder.mount)) is None:
+        return Check("lifetime", f"no sign that {folder.path} is temporary")
+    place, end = doom
+    return Check("lifetime", f"{folder.path} is {place}", "findmnt").finds(
+        "ephemeral-storage", AT_RISK, f"The checkpoints in {folder.path} will be lost {end}.", situation_at(job, folder)
+    )
+
+
+def _doom(job: Job, path: str, mount: Mount) -> tuple[str, str] | None:
+    """Where the folder really is, and what ends it."""
+    in_container = bool(job.platforms & {"docker", "compose", "kubernetes"})
+    if mount.in_memory:
+        return (
+            f"in memory ({mount.type} on {mount.point})",
+            f"when the {'container' if in_container else 'machine'} stops",
+        )
+    if "colab" in job.platforms and not mount.type.startswith(("fuse", "nfs")):
+        return "on the Colab runtime's own disk", "when the runtime is recycled"
+    if "/kubernetes.io~empty-dir/" in mount.root:
+        return "in an emptyDir volume", "when the pod is evicted or deleted"
+    if _ANONYMOUS_VOLUME.search(mount.root):
+        return "in an anonymous volume", "if the container is removed with its volumes, as --rm does"
+    if mount.point == "/" and (mount.type in _LAYERED or (in_container and mount.type in _CONTAINER_ROOTS)):
+        end = "restarts" if "kubernetes" in job.platforms else "is removed"
+        return f"in the container's own layer ({mount.type})", f"when the container {end}"
+    if (
+        job.platforms & {"slurm", "lsf"}
+        and mount.type in _LOCAL_DISKS
+        and any(is_within(path, s) for s in _NODE_SCRATCH)
+    ):
+        return f"on this node's scratch disk ({mount.type} on {mount.point})", "if the job is requeued on another node"
+    return None

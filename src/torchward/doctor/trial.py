@@ -1,0 +1,64 @@
+"""The test write: a few kilobytes, by the route that a save takes, to a file that is never published."""
+
+import errno
+import os
+import sys
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+
+from torchward.doctor.folder import Folder, look_at
+from torchward.host.mounts import nearest_existing
+from torchward.storage import strays
+from torchward.storage.commit import commit
+from torchward.storage.sync import sync_file
+
+# More than a file system keeps inside an inode, so that real blocks are needed.
+TEST_WRITE_BYTES = 16 << 10
+
+_FAT = frozenset({"vfat", "msdos", "fat", "fat32"})
+_FAT_LARGEST_FILE = (4 << 30) - 1
+_BEYOND_ANY_FILE = 1 << 62
+
+
+class _Abandon(Exception):
+    """Leaves `commit` without publishing the draft."""
+
+
+def write_in(path: str) -> Folder:
+    """The facts of `path`, with what a write found. If it is not there, no folder is made: its parent is tried."""
+    folder = look_at(path)
+    kind = folder.type or _type_by_psutil(folder.space.mount)
+    folder = replace(folder, type=kind, refusal=None, largest_file=_FAT_LARGEST_FILE if kind in _FAT else None)
+    try:
+        with commit(strays.temporary_path(nearest_existing(path))) as draft:
+            draft.write(os.urandom(TEST_WRITE_BYTES))
+            sync_file(draft.fd)  # NFS reports a full disk or an exceeded quota only now.
+            folder = replace(folder, largest_file=folder.largest_file or _furthest_offset(draft.fd))
+            raise _Abandon
+    except _Abandon:
+        return folder
+    except OSError as error:
+        return replace(folder, refusal=error.errno or errno.EIO)
+
+
+def _furthest_offset(fd: int) -> int | None:
+    """Linux refuses a seek past a file system's largest file. Unlike a sparse file, a seek costs nothing anywhere."""
+
+    def can_seek(offset: int) -> bool:
+        with suppress(OSError):
+            return os.lseek(fd, offset, os.SEEK_SET) == offset
+        return False
+
+    reached, refused = 2 * TEST_WRITE_BYTES, _BEYOND_ANY_FILE
+    if sys.platform != "linux" or can_seek(refused) or not can_seek(reached):
+        return None
+    while refused - reached > 1:
+        middle = (reached + refused) // 2
+        reached, refused = (middle, refused) if can_seek(middle) else (reached, middle)
+    return reached
+
+
+def _type_by_psutil(mount_point: str) -> str | None:
+    return next((p.fstype.lower() for p in psutil.disk_partitions(all=True) if p.mountpoint == mount_point), None)

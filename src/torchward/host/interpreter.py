@@ -1,0 +1,76 @@
+"""What a job's Python says of itself. It may be as old as 3.6, and need not have torchward."""
+
+import ast
+import os
+import re
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from torchward.host.packages import Environment, installed
+from torchward.host.programs import output_of
+
+OLDEST_PYTHON = (3, 6)
+TIMEOUT_SECONDS = 10
+
+# DataLoader workers hand over their batches through such a listener. Whether TMPDIR can hold its socket depends on the
+# file system, the length of the path and Python's patch release, so the interpreter itself has to try.
+_QUESTION = """\
+import sys
+sys.path[:] = [entry for entry in sys.path if entry]
+temp_dir = socket_error = None
+try:
+    import tempfile
+    temp_dir = tempfile.gettempdir()
+    from multiprocessing.connection import Listener
+    Listener().close()
+except OSError as error:
+    socket_error = str(error)
+answer = repr((tuple(sys.version_info[:3]), sys.path, temp_dir, socket_error))
+print("\\ntorchward:" + str(answer.encode("ascii", "backslashreplace").decode()))
+"""
+_ANSWER = re.compile(r"^torchward:(\(\(\d+, \d+, \d+\), \[.*\))\r?$", re.MULTILINE)
+
+
+class UnusablePython(Exception):
+    """A program gave no answer as a Python would. The message is one line, and names it."""
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """`temp_dir` is the folder that `tempfile` settles on, if any; `socket_error` is why it took no socket."""
+
+    environment: Environment
+    temp_dir: str | None
+    socket_error: str | None
+
+
+def ask_default() -> Interpreter:
+    """Our own interpreter if it has torch. Under pipx it has not, and the job's is the one on the PATH."""
+    on_path = [] if find_spec("torch") else filter(None, map(shutil.which, ("python", "python3")))
+    for python in (*on_path, sys.executable):
+        with suppress(UnusablePython):
+            return ask(python)
+    # No process can be started: the very thing that a check is about to say.
+    return Interpreter(Environment(sys.executable, sys.version_info[:3], installed(sys.path)), None, None)
+
+
+def ask(python: str, timeout: float = TIMEOUT_SECONDS) -> Interpreter:
+    """Start `python` once. It imports none of its packages, and writes no bytecode."""
+    if os.path.isdir(python) and not shutil.which(python):
+        raise UnusablePython(f"{python} is a folder; name the Python program in it")
+    try:
+        output = output_of([python, "-B", "-c", _QUESTION], timeout)
+    except OSError as error:
+        raise UnusablePython(f"{python}: {error.strerror or error}") from None
+    if not (match := _ANSWER.search(output)):
+        last_line = output.strip().rpartition("\n")[2][:200]
+        raise UnusablePython(f"{python} is not a working Python" + (f"; it said: {last_line}" if last_line else ""))
+    version, search_path, temp_dir, socket_error = ast.literal_eval(match[1])
+    if version < OLDEST_PYTHON:
+        raise UnusablePython(
+            "{} is Python {}.{}; doctor needs {}.{} or later".format(python, *version[:2], *OLDEST_PYTHON)
+        )
+    return Interpreter(Environment(python, version, installed(search_path)), temp_dir, socket_error)

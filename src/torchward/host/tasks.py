@@ -1,0 +1,47 @@
+"""How many more processes and threads this process may start, under each limit that there is."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import psutil
+
+from torchward.host.cgroups import cgroup_tasks, find_cgroup
+from torchward.host.limits import rlimit
+from torchward.host.procfs import read_number, read_text
+
+
+@dataclass(frozen=True)
+class TaskLimit:
+    """`source` is the command or the file that shows it."""
+
+    source: str
+    limit: int
+    used: int
+
+    @property
+    def free(self) -> int:
+        return max(0, self.limit - self.used)
+
+
+def tightest_task_limit(root: str = "/") -> TaskLimit | None:
+    """Of the user's, the cgroup's and the kernel's limits, the one with the least room."""
+    limits = [*_user_limit(), *_kernel_limits(root)]
+    if (cgroup := find_cgroup("pids", root=root)) and (tasks := cgroup_tasks(cgroup)):
+        limits.append(TaskLimit(tasks.limit_file, tasks.limit, tasks.current))
+    return min(limits, key=lambda limit: limit.free, default=None)
+
+
+def _user_limit() -> list[TaskLimit]:
+    if sys.platform == "win32" or os.getuid() == 0 or (limit := rlimit("NPROC").soft) is None:
+        return []  # The kernel does not hold root to it.
+    processes = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
+    threads = [info["num_threads"] or 1 for info in processes if info["uids"] and info["uids"].real == os.getuid()]
+    return [TaskLimit("ulimit -u", limit, sum(threads) if sys.platform == "linux" else len(threads))]
+
+
+def _kernel_limits(root: str) -> list[TaskLimit]:
+    # The fourth field is "runnable/existing".
+    existing = read_text(root, "proc/loadavg").partition("/")[2].partition(" ")[0]
+    limits = ((name, read_number(root, "proc/sys/kernel", name)) for name in ("pid_max", "threads-max"))
+    return [TaskLimit(f"sysctl kernel.{name}", limit, int(existing or 0)) for name, limit in limits if limit]
