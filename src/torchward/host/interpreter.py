@@ -14,6 +14,7 @@ from torchward.host.programs import output_of
 
 OLDEST_PYTHON = (3, 6)
 TIMEOUT_SECONDS = 10
+_QUOTED_CHARACTERS = 200
 
 # DataLoader workers hand over their batches through such a listener. Whether TMPDIR can hold its socket depends on the
 # file system, the length of the path and Python's patch release, so the interpreter itself has to try.
@@ -65,10 +66,12 @@ def ask(python: str, timeout: float = TIMEOUT_SECONDS) -> Interpreter:
         output = output_of([python, "-B", "-c", _QUESTION], timeout)
     except OSError as error:
         raise UnusablePython(f"{python}: {error.strerror or error}") from None
-    if not (match := _ANSWER.search(output)):
-        last_line = output.strip().rpartition("\n")[2][:200]
-        raise UnusablePython(f"{python} is not a working Python" + (f"; it said: {last_line}" if last_line else ""))
-    version, search_path, temp_dir, socket_error = ast.literal_eval(match[1])
+    try:
+        version, search_path, temp_dir, socket_error = ast.literal_eval(_ANSWER.findall(output)[0])
+    except (IndexError, SyntaxError, ValueError):
+        last_line = output.strip().rpartition("\n")[2][:_QUOTED_CHARACTERS]
+        said = f"; it said: {last_line}" if last_line else ""
+        raise UnusablePython(f"{python} is not a working Python{said}") from None
     if version < OLDEST_PYTHON:
         raise UnusablePython(
             "{} is Python {}.{}; doctor needs {}.{} or later".format(python, *version[:2], *OLDEST_PYTHON)
