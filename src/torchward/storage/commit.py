@@ -84,14 +84,15 @@ def commit(path: str, *, durable: bool = True, size: int | None = None, in_place
     file), the finished draft is copied into the old file. A special file, or one in a folder that takes no new file,
     is written directly, and so is any with `in_place`; given `size`, the old bytes are not touched unless it fits.
     """
-    with _commit(find_target(path), durable=durable, size=size, in_place=in_place) as draft:
+    with commit_to(find_target(path), durable=durable, size=size, in_place=in_place) as draft:
         yield draft
 
 
 @contextmanager
-def _commit(
+def commit_to(
     target: Target, *, durable: bool, size: int | None, in_place: bool = False, named: bool = False
 ) -> Iterator[Draft]:
+    """`commit`, for a target that has been looked up. `named` gives the draft a name even where it could have none."""
     draft = _open_target(target) if in_place or target.is_special else _open_draft(target, named=named)
     try:
         draft.durable, draft.size = durable, size
@@ -215,6 +216,6 @@ def _link(draft: Draft) -> bool:
 def _copy(draft: Draft, *, in_place: bool = False, named: bool = False) -> None:
     with open(draft.path, "rb", buffering=0) as source:
         size = os.fstat(source.fileno()).st_size
-        with _commit(draft.target, durable=draft.durable, size=size, in_place=in_place, named=named) as copy:
+        with commit_to(draft.target, durable=draft.durable, size=size, in_place=in_place, named=named) as copy:
             while chunk := source.read(_COPY_CHUNK):
                 copy.write(chunk)

@@ -2,12 +2,12 @@
 
 import errno
 import os
-import sys
 from contextlib import suppress
 
 from torchward import causes
 from torchward.findings import Evidence, Finding, SaveError
 from torchward.findings.units import format_size
+from torchward.host.limits import rlimit
 from torchward.host.mounts import space_at
 from torchward.host.platforms import current_platforms
 
@@ -56,7 +56,7 @@ def describe_failure(code: int, path: str, *, needed: int | None = None, rank: i
     if cause == "disk-quota":
         available = None  # The file system's free space says nothing of a quota.
     if cause == "file-too-large":
-        available = _file_size_limit()
+        available = rlimit("FSIZE").soft
     amounts = [] if needed is None else [f"needs {_exactly(needed)}"]
     if available is not None and cause in ("disk-full", "file-too-large"):
         amounts.append(f"{_exactly(available)} {'free' if cause == 'disk-full' else 'allowed by ulimit -f'}")
@@ -82,12 +82,3 @@ def save_error(error: OSError, path: str, *, needed: int | None = None, rank: in
 
 def _exactly(size: int) -> str:
     return format_size(size) if size < 1000 else f"{format_size(size)} ({size:,} bytes)"
-
-
-def _file_size_limit() -> int | None:
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return None if limit == resource.RLIM_INFINITY else limit

@@ -1,0 +1,86 @@
+"""`torchward run`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from torchward.cli.options import TIME
+from torchward.guard.settings import PROTECTIONS
+from torchward.render.terminal import style
+from torchward.supervisor.options import OWN_FAILURE, Options
+
+if TYPE_CHECKING:
+    from torchward.diagnosis.reader import Diagnosis
+
+
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Bad usage exits 125 here, since 2 may be the job's own code."""
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            raise _failure(error.format_message()) from None
+
+
+class _Protection(click.Choice):  # type: ignore[type-arg]  # Generic only in recent releases of click.
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.replace(",", " ").split()
+
+
+def _failure(message: str) -> click.ClickException:
+    error = click.ClickException(message)
+    error.exit_code = OWN_FAILURE
+    return error
+
+
+def _folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
+    if not path:
+        return None
+    path = os.path.expanduser(path)  # The shell leaves it in `--record=~/runs`.
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise click.BadParameter(f"{path} is not a folder")
+    return path
+
+
+def _describe_bug(diagnosis: "Diagnosis") -> str:
+    from torchward.render.diagnosis import describe_bug
+
+    return describe_bug(diagnosis)
+
+
+@click.command(cls=_Run, context_settings={"allow_interspersed_args": False, "auto_envvar_prefix": "TORCHWARD"})
+@click.option(
+    "--checkpoint-dir", metavar="DIR", callback=_folder, help="Before each start, set aside damaged checkpoints there."
+)
+@click.option(
+    "--restarts", metavar="N", type=click.IntRange(min=0), default=0, help="Start the job again where that can help."
+)
+@click.option("--spill-dir", metavar="DIR", callback=_folder, help="On a full disk, save there and leave a symlink.")
+@click.option("--wait-for-space", type=TIME, default="0", help="On a full disk, hold the job for so long, and retry.")
+@click.option("--hang-timeout", type=TIME, help="After so long without progress, take stacks and end the attempt.")
+@click.option("--grace", type=TIME, default="30s", show_default=True, help="A signalled job's time to finish its save.")
+@click.option("--notify", metavar="COMMAND", help="Run this on trouble, with the findings as JSON on standard input.")
+@click.option("--record", metavar="DIR", callback=_folder, help="Where the record goes.  [default: the state folder]")
+@click.option("--without", type=_Protection(PROTECTIONS), multiple=True, help="Turn off a protection. Repeatable.")
+@click.argument("job", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+def command(ctx: click.Context, job: tuple[str, ...], without: tuple[str, ...], **options: Any) -> None:
+    """Run an unmodified job under protection, and say why it died.
+
+    Each option is also read from TORCHWARD_<OPTION>. Times are written 90s, 30m or 2h. The exit code is the job's;
+    128+N for signal N; 125 for run's own failure; 126 and 127 as in a shell.
+
+    \b
+    Example:
+      torchward run --checkpoint-dir ckpt --restarts 3 -- python train.py
+    """
+    if not job:
+        raise _failure("no command to run. For example: torchward run -- python train.py")
+    from torchward.supervisor.run import supervise
+
+    try:
+        code = supervise(Options(job, without=frozenset(without), **options), style, _describe_bug)
+    except Exception as error:
+        raise _failure(f"run failed: {type(error).__name__}: {error}") from None
+    ctx.exit(code)

@@ -1,0 +1,107 @@
+"""The other end of `record.channel`: what the job's processes send, taken in without a thread."""
+
+import json
+import os
+import selectors
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+LONGEST_LINE = 1 << 20
+_READS_PER_POLL = 64
+
+
+@dataclass(eq=False)
+class Peer:
+    """One connected process of the job."""
+
+    pid: int = 0
+    rank: int | None = None
+    unread: bytes = field(default=b"", repr=False)
+
+
+Message = tuple[Peer, dict[str, Any]]
+"""Beside the channel's own events there are `text`, for a line that is not one, and `closed`."""
+
+
+class Listener:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._woken, self.waker = socket.socketpair()
+        self._woken.setblocking(False)
+        self.waker.setblocking(False)
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._token = os.urandom(16).hex()
+        self._server: socket.socket | None = None
+
+    def listen(self) -> str:
+        """Start to accept processes, and return the value of `channel.ADDRESS_VARIABLE` for them."""
+        address = f"torchward-{os.urandom(8).hex()}"
+        server = socket.socket(socket.AF_UNIX if sys.platform == "linux" else socket.AF_INET)
+        server.bind(f"\0{address}" if sys.platform == "linux" else ("127.0.0.1", 0))
+        server.listen(socket.SOMAXCONN)
+        server.setblocking(False)
+        self._server = server
+        self._selector.register(server, selectors.EVENT_READ)
+        return f"{self._token} {address if sys.platform == 'linux' else server.getsockname()[1]}"
+
+    def wake(self) -> None:
+        """End a `poll` early, from any thread."""
+        with suppress(OSError):
+            self.waker.send(b"\0")
+
+    def poll(self, timeout: float) -> Iterator[Message]:
+        """Wait up to `timeout` for anything to happen, then yield what has arrived."""
+        for _ in range(_READS_PER_POLL):
+            if not (ready := self._selector.select(timeout)):
+                return
+            timeout = 0
+            for key, _ in ready:
+                if key.fileobj is self._woken:
+                    self._woken.recv(4096)
+                elif key.fileobj is self._server:
+                    self._accept(self._server)
+                elif isinstance(key.fileobj, socket.socket):
+                    yield from self._receive(key.fileobj, key.data)
+
+    def _accept(self, server: socket.socket) -> None:
+        try:
+            self._selector.register(server.accept()[0], selectors.EVENT_READ, Peer())
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError:  # Out of descriptors. Later processes are refused at once, and go on without us.
+            self._selector.unregister(server)
+            server.close()
+
+    def _receive(self, link: socket.socket, peer: Peer) -> Iterator[Message]:
+        try:
+            data = link.recv(1 << 16)
+        except OSError:
+            data = b""
+        *lines, peer.unread = (peer.unread + data).split(b"\n")
+        for line in lines:
+            event = _parse(line)
+            if peer.pid:
+                yield peer, event
+            elif event.get("token") == self._token:
+                peer.pid, peer.rank = event["pid"], event["rank"]
+                yield peer, event
+            else:
+                data = b""
+                break
+        if not data or len(peer.unread) > LONGEST_LINE:
+            self._selector.unregister(link)
+            link.close()
+            if peer.pid:
+                yield peer, {"event": "closed"}
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    if line.startswith(b"{"):
+        with suppress(ValueError, RecursionError):
+            event: dict[str, Any] = json.loads(line)
+            return event
+    return {"event": "text", "text": line.decode(errors="replace")}

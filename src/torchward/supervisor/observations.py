@@ -1,0 +1,86 @@
+"""What the job's processes have told `run` during one attempt."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchward.findings import Finding
+from torchward.supervisor.listener import Peer
+
+MOST_FINDINGS = 1000
+LONGEST_DYING_SECONDS = 120.0  # From an exception to the end of its process: handlers, uploads, workers to join.
+LONGEST_STACK = 5000  # Lines, of all the threads of one process.
+
+
+@dataclass(eq=False)
+class Save:
+    """A save in progress. It is `stalled` while it waits for space."""
+
+    peer: Peer
+    path: str
+    stalled: bool = False
+
+
+@dataclass
+class Fault:
+    """A failed save of `path`, or something else that went wrong. It is `outlived` if its process went on."""
+
+    peer: Peer
+    finding: Finding | None
+    path: str | None
+    at: float = field(default_factory=time.monotonic)
+    outlived: bool = False
+
+
+@dataclass
+class Observations:
+    peers: set[Peer] = field(default_factory=set)
+    saves: list[Save] = field(default_factory=list)
+    last_saved: str | None = None
+    faults: list[Fault] = field(default_factory=list)
+    forks: list[Finding] = field(default_factory=list)
+    stack_signals: dict[Peer, int] = field(default_factory=dict)
+    stacks: dict[Peer, list[str]] = field(default_factory=dict)
+
+    @property
+    def failed_saves(self) -> list[Fault]:
+        """Those that their process has not made up for, by saving to the same path."""
+        return [fault for fault in self.faults if fault.path is not None]
+
+    def take(self, peer: Peer, event: dict[str, Any]) -> None:
+        finding = Finding.from_dict(event["finding"]) if event.get("finding") else None
+        match event.get("event"):
+            case "hello":
+                self.peers.add(peer)
+            case "closed":
+                self.peers.discard(peer)
+                self.stack_signals.pop(peer, None)
+                self.saves = [save for save in self.saves if save.peer is not peer]
+                for fault in self.faults:
+                    fault.outlived |= fault.peer is peer and time.monotonic() - fault.at > LONGEST_DYING_SECONDS
+            case "stacks":
+                self.stack_signals[peer] = event["signal"]
+            case "text" if peer in self.stacks and len(self.stacks[peer]) < LONGEST_STACK:
+                self.stacks[peer].append(event["text"])
+            case "save-started":
+                self.saves.append(Save(peer, event["path"]))
+            case "save-finished":
+                self._end_save(peer, event["path"])
+                self.last_saved = event["path"]
+                self.faults = [f for f in self.faults if (f.peer, f.path) != (peer, event["path"])]
+                for fault in self.faults:
+                    fault.outlived |= fault.peer is peer
+            case "save-failed":
+                self._end_save(peer, event["path"])
+                self.faults = [*self.faults, Fault(peer, finding, event["path"])][-MOST_FINDINGS:]
+            case "trouble":
+                for save in self.saves:
+                    save.stalled |= save.peer is peer
+            case "finding" if finding:
+                self.faults = [*self.faults, Fault(peer, finding, None)][-MOST_FINDINGS:]
+            case "fork" if finding and finding not in self.forks:
+                self.forks = [*self.forks, finding][-MOST_FINDINGS:]
+
+    def _end_save(self, peer: Peer, path: str) -> None:
+        if ended := next((save for save in self.saves if save.peer is peer and save.path == path), None):
+            self.saves.remove(ended)

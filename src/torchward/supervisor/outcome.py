@@ -1,0 +1,152 @@
+"""How an attempt ended, in findings."""
+
+import signal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from torchward import causes
+from torchward.findings import Evidence, Finding, Fix, root_cause
+from torchward.findings.finding import Confidence, Severity
+from torchward.findings.units import count
+from torchward.host.platforms import current_platforms
+from torchward.supervisor import signals
+from torchward.supervisor.attempt import Attempt
+from torchward.supervisor.ranking import as_warning, ranked
+from torchward.supervisor.session import Session
+
+if TYPE_CHECKING:
+    from torchward.diagnosis.reader import Diagnosis
+
+_SIGKILLED = 137
+
+
+@dataclass
+class Outcome:
+    """`stopped` says that a person or a scheduler ended the job, and `interrupted` that it was a person."""
+
+    started: float
+    seconds: float
+    exit_code: int
+    findings: list[Finding] = field(default_factory=list)
+    diagnosis: "Diagnosis | None" = None
+    stopped: bool = False
+    interrupted: bool = False
+    last_good: str | None = None
+
+    @property
+    def ordinary_bug(self) -> bool:
+        return self.diagnosis is not None and self.diagnosis.exception is not None and not root_cause(self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        bug = self.diagnosis.exception if self.diagnosis and self.ordinary_bug else None
+        return {
+            "started": round(self.started, 3),
+            "seconds": round(self.seconds, 3),
+            "exit_code": self.exit_code,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "exception": bug.to_dict() if bug else None,
+        }
+
+
+def judge(attempt: Attempt, session: Session) -> Outcome:
+    outcome = Outcome(attempt.started, attempt.seconds, attempt.exit_code)
+    number = attempt.stopped_by.number if attempt.stopped_by else _signal_in(attempt.exit_code)
+    outcome.interrupted = number in signals.FROM_THE_KEYBOARD
+    outcome.stopped = number is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
+    if attempt.exit_code or attempt.log.mentions_sigterm:
+        with session.voice.optional("reading the job's log"):
+            outcome.diagnosis = attempt.log.diagnose()
+            outcome.interrupted |= outcome.diagnosis.interrupted and number is None
+            outcome.stopped |= outcome.diagnosis.interrupted
+    with session.voice.optional("the diagnosis"):
+        preemption = None if outcome.interrupted else number
+        outcome.findings = (_failure if attempt.exit_code else _success)(attempt, session, outcome, preemption)
+    if attempt.exit_code and root_cause(outcome.findings):
+        with session.voice.optional("looking for the last good checkpoint"):
+            _add_last_good(attempt, session, outcome)
+    return outcome
+
+
+def _signal_in(exit_code: int) -> int | None:
+    """A signal that asks a job to stop, and was sent to the job alone."""
+    return exit_code - 128 if exit_code - 128 in signals.PASSED_ON else None
+
+
+def _success(attempt: Attempt, session: Session, outcome: Outcome, number: int | None) -> list[Finding]:
+    findings = []
+    if failed := attempt.seen.failed_saves:
+        note = f"The job exited 0, but {count(len({save.path for save in failed}), 'save')} had failed."
+        if finding := next((save.finding for save in reversed(failed) if save.finding), None):
+            findings.append(replace(as_warning(finding), details=(note, *finding.details)))
+        else:
+            session.voice.say(f"warning: {note} {failed[-1].path} was not written.")
+    logged = outcome.diagnosis.findings if outcome.diagnosis else []
+    if number is None and any(finding.cause == "preempted" for finding in logged):
+        number = signal.SIGTERM
+    if number is not None:
+        summary = f"The job exited 0, but only after {signals.name_of(number)}: it may not have finished."
+        findings.append(_preempted(summary, number, "likely", "warning"))
+    return findings
+
+
+def _failure(attempt: Attempt, session: Session, outcome: Outcome, number: int | None) -> list[Finding]:
+    seen, diagnosis = attempt.seen, outcome.diagnosis
+    logged = list(diagnosis.findings) if diagnosis else []
+    live = [as_warning(f.finding) if f.outlived else f.finding for f in seen.faults if f.finding]
+    if attempt.stacks is not None:
+        from torchward.supervisor.stacks import hang_finding
+
+        hang = hang_finding(attempt.stacks, session.options.hang_timeout or 0, causes.Situation(current_platforms()))
+        echoes = ("preempted", "oom-killed", "peer-lost", "worker-crash")  # Of our own SIGTERM and SIGKILL.
+        logged = [hang, *(finding for finding in logged if finding.cause not in echoes)]
+    elif outcome.interrupted:
+        return [as_warning(finding) for finding in ranked([], live, [], otherwise_explained=True)]
+    elif session.monitor is not None and not attempt.killed:
+        logged = session.monitor.explain_kill(attempt.exit_code, logged)
+    if number is not None and attempt.stacks is None:
+        logged = _with_preemption(logged, number)
+    acquittal = session.monitor.acquittal if session.monitor else None
+    killed = bool(acquittal) or attempt.exit_code == _SIGKILLED
+    findings = ranked(logged, live, seen.forks, otherwise_explained=killed or bool(diagnosis and diagnosis.exception))
+    if killed and not root_cause(findings):
+        summary = acquittal or "The job was killed by SIGKILL, which leaves no word of who sent it."
+        guess = causes.finding("preempted", summary, confidence="possible", catalogue_fixes=False)
+        findings = sorted([*findings, guess], key=lambda finding: finding.severity != "error")
+        outcome.diagnosis = None  # What the survivors raised is no bug.
+    return findings
+
+
+def _with_preemption(logged: list[Finding], number: int) -> list[Finding]:
+    """The signal explains dead workers and lost peers. It does not explain a disk that was full at the last save."""
+    root = root_cause(logged)
+    if root is not None and root.cause == "preempted":
+        return logged
+    stop = _preempted(f"The job was stopped from outside, by {signals.name_of(number)}.", number, "certain", "error")
+    if root is None or root.cause in ("peer-lost", "worker-crash") or root.confidence != "certain":
+        return [stop, *logged]
+    return [*logged, stop]
+
+
+def _preempted(summary: str, number: int, confidence: Confidence, severity: Severity) -> Finding:
+    name = signals.name_of(number)
+    return causes.finding(
+        "preempted",
+        summary,
+        confidence=confidence,
+        severity=severity,
+        situation=causes.Situation(current_platforms(), message=name),
+        evidence=[Evidence("signal", name)],
+    )
+
+
+def _add_last_good(attempt: Attempt, session: Session, outcome: Outcome) -> None:
+    """Not after a signal: verifying a large checkpoint would use up the time that a scheduler allows."""
+    if outcome.stopped:
+        return
+    from torchward.supervisor.survivors import last_good
+
+    failed = attempt.seen.failed_saves[-1].path if attempt.seen.failed_saves else None
+    outcome.last_good = last_good(session.options.checkpoint_dir, attempt.seen.last_saved, failed)
+    if outcome.last_good is not None:
+        resume = Fix(f"Then resume from the last good checkpoint, which verifies: {outcome.last_good}")
+        outcome.findings[0] = replace(outcome.findings[0], fixes=(*outcome.findings[0].fixes, resume))

@@ -1,0 +1,93 @@
+"""The job's standard error: passed on unchanged, and read on the way."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from torchward.supervisor.voice import STDERR, Voice
+
+if sys.platform != "win32":
+    import fcntl
+    import select
+    import termios
+
+_CHUNK = 1 << 16
+_LONGEST_DRAIN = 1 << 20  # What a pipe can hold: anything past it was written after the job's end.
+
+
+class Relay:
+    """Give `job_end` to the job as its standard error: a pty if ours is a terminal, so that progress bars work."""
+
+    def __init__(self, voice: Voice, read: Callable[[bytes], None]) -> None:
+        self._voice, self._read = voice, read
+        self._source, self.job_end = _open_terminal() or os.pipe()
+        self._stop_source, self._stop = os.pipe()
+        self._thread = threading.Thread(target=self._pass_on, name="relay", daemon=True)
+        self._heard_at = float("-inf")
+        self._writing = self._ended = False
+        self.resize()
+
+    def start(self) -> None:
+        os.close(self.job_end)
+        self._thread.start()
+
+    def heard_since(self, moment: float) -> bool:
+        """Whether the job has written since then, or is being held up by whoever reads our own standard error."""
+        return self._writing or self._heard_at >= moment
+
+    def resize(self) -> None:
+        if sys.platform != "win32":
+            with suppress(OSError):
+                fcntl.ioctl(self._source, termios.TIOCSWINSZ, fcntl.ioctl(STDERR, termios.TIOCGWINSZ, bytes(8)))
+
+    def finish(self) -> None:
+        """Pass on what the job wrote, without waiting for processes that it left to close their end."""
+        os.close(self._stop)
+        self._thread.join(1.0 if sys.platform == "win32" else None)
+        if not self._ended and sys.platform != "win32":
+            # A daemon that the job started would die of SIGPIPE at its next write, if nobody read it.
+            with suppress(OSError):
+                subprocess.Popen(["cat"], stdin=self._source, stdout=STDERR, stderr=subprocess.DEVNULL, cwd="/")
+        if not self._thread.is_alive():
+            os.close(self._source)
+        os.close(self._stop_source)
+
+    def _pass_on(self) -> None:
+        drained = 0
+        while drained <= _LONGEST_DRAIN:
+            stopping = False
+            if sys.platform != "win32":
+                ready = select.select([self._source, self._stop_source], [], [])[0]
+                if self._source not in ready:
+                    return
+                stopping = self._stop_source in ready
+            try:
+                data = os.read(self._source, _CHUNK)
+            except OSError:  # A pty's way to say that the other end is closed.
+                data = b""
+            if not data:
+                self._ended = True
+                return
+            self._writing = True
+            self._voice.pass_on(data)
+            with self._voice.optional("reading the job's log"):
+                self._read(data)
+            self._heard_at, self._writing = time.monotonic(), False
+            drained += len(data) * stopping
+
+
+def _open_terminal() -> tuple[int, int] | None:
+    if sys.platform == "win32" or not os.isatty(STDERR):
+        return None
+    try:
+        source, job_end = os.openpty()
+    except OSError:
+        return None
+    attributes = termios.tcgetattr(job_end)
+    attributes[1] &= ~termios.OPOST  # The real terminal turns LF into CR LF; twice would change the bytes.
+    termios.tcsetattr(job_end, termios.TCSANOW, attributes)
+    return source, job_end

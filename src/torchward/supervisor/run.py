@@ -1,0 +1,159 @@
+"""`run` from start to end: the checks, the attempts, and the last word."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torchward.findings import Finding, root_cause
+from torchward.findings.text import Style, shell_path
+from torchward.findings.units import format_time
+from torchward.guard.launch import unprotected
+from torchward.record import SCHEMA
+from torchward.supervisor.attempt import Attempt
+from torchward.supervisor.options import CannotStart, Options
+from torchward.supervisor.outcome import Outcome, judge
+from torchward.supervisor.ranking import as_warning
+from torchward.supervisor.restarts import Failure, pause_before_restart, reason_not_to_restart
+from torchward.supervisor.session import Session
+
+if TYPE_CHECKING:
+    from torchward.diagnosis.reader import Diagnosis
+    from torchward.supervisor.resume import CheckpointFolder
+
+
+def supervise(options: Options, style: Style, describe_bug: Callable[["Diagnosis"], str]) -> int:
+    """Run the job under protection, and return the exit code for `run`."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a file of ours could become standard error.
+        pass
+    os.close(spare)
+    return _Run(Session(options, style), describe_bug).to_end()
+
+
+class _Run:
+    def __init__(self, session: Session, describe_bug: Callable[["Diagnosis"], str]) -> None:
+        self._session, self._options, self._voice = session, session.options, session.voice
+        self._describe_bug = describe_bug
+        self._folder: CheckpointFolder | None = None
+        self._outcomes: list[Outcome] = []
+        self._failures: list[Failure] = []
+
+    def to_end(self) -> int:
+        self._check_first()
+        try:
+            while True:
+                resumes_from = self._prepare_folder()
+                if number := self._session.pause(0):
+                    return self._finish(128 + number, [])
+                attempt, outcome = self._attempt()
+                if outcome.exit_code == 0 or not self._should_restart(attempt, outcome, resumes_from):
+                    return self._conclude(attempt, outcome)
+                if number := self._back_off(attempt, outcome):
+                    return self._finish(128 + number, outcome.findings)
+        except CannotStart as refusal:
+            self._finish(refusal.exit_code, refusal.findings, notify=True)
+            self._voice.say(str(refusal))
+            self._show(refusal.findings[:1])
+            return refusal.exit_code
+        finally:
+            while self._session.notifier.busy() and not self._session.pause(0.05):
+                pass
+
+    def _check_first(self) -> None:
+        options = self._options
+        with self._voice.optional("the quick checks"):
+            from torchward.doctor import quick_checks
+
+            if sentence := unprotected(options.command):
+                self._voice.say(sentence)
+            warnings = quick_checks(options.checkpoint_dir, options.spill_dir, options.command, options.without)
+            self._session.warn(warnings, notify=False)
+
+    def _prepare_folder(self) -> object:
+        """Returns what tells the newest checkpoint from any later one."""
+        if self._options.checkpoint_dir is None:
+            return None
+        from torchward.supervisor.resume import CheckpointFolder
+
+        self._folder = self._folder or CheckpointFolder(self._options.checkpoint_dir, self._voice, self._session.record)
+        return self._folder.prepare()
+
+    def _attempt(self) -> tuple[Attempt, Outcome]:
+        session, number = self._session, len(self._outcomes) + 1
+        attempt = Attempt(session)
+        session.record.note("attempt-started", attempt=number, pid=attempt.pid)
+        session.watch(attempt.pid)
+        attempt.wait()
+        session.record.note("attempt-ended", attempt=number, exit_code=attempt.exit_code)
+        self._outcomes.append(judge(attempt, session))
+        return attempt, self._outcomes[-1]
+
+    def _should_restart(self, attempt: Attempt, outcome: Outcome, resumes_from: object) -> bool:
+        if not self._options.restarts:
+            return False
+        saved = attempt.seen.last_saved is not None
+        if self._folder is not None and not outcome.stopped:
+            saved = self._folder.newest_good() != resumes_from
+        self._failures.append(Failure(outcome.findings, outcome.stopped, saved, outcome.ordinary_bug))
+        reason = reason_not_to_restart(self._failures)
+        if reason is None and len(self._failures) > self._options.restarts:
+            reason = f"--restarts {self._options.restarts} is used up"
+        if reason is not None and not outcome.interrupted:
+            self._voice.say(f"not restarting: {reason}")
+        return reason is None
+
+    def _back_off(self, attempt: Attempt, outcome: Outcome) -> int | None:
+        """Returns a signal that came meanwhile."""
+        self._explain(attempt, outcome)
+        self._session.notify(outcome.findings, exit_code=outcome.exit_code, restarting=True)
+        pause = pause_before_restart(self._failures)
+        self._voice.say(f"restart {len(self._failures)} of {self._options.restarts} in {format_time(pause)}")
+        deadline = time.monotonic() + pause
+        while (left := deadline - time.monotonic()) > 0:
+            if number := self._session.pause(left):
+                return number
+        return None
+
+    def _conclude(self, attempt: Attempt, outcome: Outcome) -> int:
+        trouble = bool(outcome.exit_code or outcome.findings) and not outcome.interrupted
+        self._finish(outcome.exit_code, outcome.findings, notify=trouble)
+        if outcome.findings and (folder := self._session.record.folder):
+            self._voice.say(f"for the whole run: torchward report {shell_path(folder)}")
+        self._explain(attempt, outcome)
+        return outcome.exit_code
+
+    def _finish(self, exit_code: int, findings: list[Finding], *, notify: bool = False) -> int:
+        """Write the report before the last word is printed: that frees its reserve, and the log may be on that disk."""
+        attempts = [{"attempt": number, **outcome.to_dict()} for number, outcome in enumerate(self._outcomes, start=1)]
+        earlier = [w for w in self._session.warnings.values() if all(w.cause != f.cause for f in findings)]
+        exception = attempts[-1]["exception"] if attempts else None
+        self._session.record.finish(
+            {
+                "schema": SCHEMA,
+                "findings": [finding.to_dict() for finding in (*findings, *map(as_warning, earlier))],
+                "exception": exception,
+                "exit_code": exit_code,
+                "attempts": attempts,
+            }
+        )
+        if notify:
+            self._session.notify(findings, exception=exception, exit_code=exit_code, restarting=False)
+        return exit_code
+
+    def _explain(self, attempt: Attempt, outcome: Outcome) -> None:
+        if attempt.stacks is not None:
+            from torchward.supervisor import stacks
+
+            self._voice.print(stacks.as_text(attempt.stacks))
+        root = root_cause(outcome.findings)
+        self._show([f for f in outcome.findings if root is None or f is root or f.severity == "warning"])
+        diagnosis = outcome.diagnosis
+        if diagnosis and diagnosis.exception and outcome.ordinary_bug and not outcome.stopped:
+            last_lines = attempt.log.tail.decode(errors="replace").splitlines()[-3:]
+            if not any(line.startswith(diagnosis.exception.type) for line in last_lines):  # Else Python has said it.
+                self._voice.print(f"torchward: {self._describe_bug(diagnosis)}")
+
+    def _show(self, findings: list[Finding]) -> None:
+        """The best last, where the eye falls."""
+        for finding in reversed(findings):
+            self._voice.show(finding)

@@ -1,0 +1,84 @@
+"""What lasts across the attempts of one `run`."""
+
+import os
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torchward.findings import Finding
+from torchward.findings.text import Style
+from torchward.guard.launch import job_environment
+from torchward.guard.settings import Settings
+from torchward.record import SCHEMA, channel
+from torchward.record.writer import RecordWriter
+from torchward.supervisor import signals
+from torchward.supervisor.family import Family
+from torchward.supervisor.listener import Listener
+from torchward.supervisor.notify import Notifier
+from torchward.supervisor.options import Options
+from torchward.supervisor.voice import Voice
+
+if TYPE_CHECKING:
+    from torchward.supervisor.monitor import Monitor
+
+
+class Session:
+    def __init__(self, options: Options, style: Style) -> None:
+        self.options = options
+        self.voice = Voice(style)
+        self.listener = Listener()
+        self.family = Family()
+        self.notifier = Notifier(options.notify, self.voice, self.family)
+        self.record = self._open_record()
+        self.monitor: Monitor | None = None
+        self.warnings: dict[str, Finding] = {}
+        self.environment = self._environment()
+        self.signals = signals.catch(self.listener.waker.fileno())
+        with self.voice.optional("adopting the job's orphans"):
+            self.family.adopt_orphans()
+
+    def watch(self, pid: int) -> None:
+        """Start to sample an attempt. It is imported only now, while the job is busy importing torch."""
+        with self.voice.optional("sampling"):
+            from torchward.supervisor.monitor import Monitor
+
+            self.monitor = self.monitor or Monitor(self.record, self.options.checkpoint_dir)
+            self.monitor.watch(pid)
+
+    def warn(self, findings: Iterable[Finding], *, notify: bool = True) -> None:
+        """Show what a job that goes on should know of."""
+        for finding in findings:
+            self.warnings[finding.cause] = finding
+            self.voice.show(finding)
+            self.record.note("finding", finding=finding.to_dict())
+            if notify:
+                self.notify([finding])
+
+    def notify(self, findings: Sequence[Finding], **keys: object) -> None:
+        document: Mapping[str, Any] = {"schema": SCHEMA, "findings": [f.to_dict() for f in findings], **keys}
+        self.notifier.notify(self.record.masked(document))
+
+    def pause(self, seconds: float) -> int | None:
+        """Wait while no job runs, until anything happens. Returns a signal, if one came."""
+        if not self.signals:
+            for _ in self.listener.poll(seconds):
+                pass
+        while self.signals:
+            if (number := self.signals.popleft()) != signals.WINDOW_CHANGE:
+                return signal.Signals(number)
+        return None
+
+    def _open_record(self) -> RecordWriter:
+        with self.voice.optional("the record"):
+            return RecordWriter(self.options.record, self.options.command)
+        return RecordWriter.nowhere(self.options.command)
+
+    def _environment(self) -> dict[str, str]:
+        options = self.options
+        settings = Settings(options.checkpoint_dir, options.spill_dir, options.wait_for_space, options.without)
+        environment = dict(os.environ)
+        with self.voice.optional("the guard"):
+            environment = job_environment(settings, environment)
+        with self.voice.optional("hearing from the guard"):
+            environment[channel.ADDRESS_VARIABLE] = self.listener.listen()
+        return environment
