@@ -4,18 +4,21 @@ import ctypes
 import functools
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from torchward.checkpoint import internals
+from torchward.checkpoint.collector import collector_paused
 from torchward.checkpoint.layout import Layout
 from torchward.storage.stream import Write
 
 DEFAULT_NAME = "archive"
 DEFAULT_PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
+
+CPU = torch.device("cpu")
 
 _CHUNK = 1 << 20  # Stays in the processor's cache from its copy, through its CRC, to its write.
 _BATCH = 128 << 10
@@ -118,16 +121,19 @@ def host_address(storage: torch.UntypedStorage, size: int) -> int:
 
 
 def _pack(obj: object, name: str, protocol: int | None) -> Archive:
-    pickled, storages = internals.pickle_apart(obj, protocol)
+    with collector_paused():
+        pickled, storages = internals.pickle_apart(obj, protocol)
     sizes = [storage.nbytes() for storage in storages]
     return Archive(Layout(name, pickled, sizes, internals.storage_alignment()), storages, sizes)
 
 
-def _chunks(storage: torch.UntypedStorage, size: int) -> Iterator[bytes]:
+def _chunks(storage: torch.UntypedStorage, size: int) -> Iterable[bytes]:
     """Copies, so that a CRC is that of the bytes written even while another process trains a shared tensor."""
-    on_host = storage.cpu()
-    for start in range(0, size, _CHUNK):
-        yield ctypes.string_at(host_address(on_host, size) + start, min(_CHUNK, size - start))
+    if storage.device != CPU:
+        storage = storage.cpu()
+    if 0 < size <= _CHUNK:
+        return (ctypes.string_at(host_address(storage, size), size),)
+    return (ctypes.string_at(host_address(storage, size) + at, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
 
 
 @functools.cache

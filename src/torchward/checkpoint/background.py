@@ -11,6 +11,7 @@ from typing import Any
 
 from torchward.checkpoint import pending
 from torchward.checkpoint.archive import DEFAULT_PROTOCOL, Archive, Raw, pack, saved_by_torch
+from torchward.checkpoint.collector import collector_paused
 from torchward.checkpoint.saving import Options, absolute, name_inside, reported, store
 from torchward.checkpoint.snapshot import Buffer, Snapshot
 from torchward.host.cgroups import cgroup_memory, find_cgroup
@@ -82,7 +83,8 @@ def in_background(path: str, parts: Sequence[Archive | Raw], job: Callable[[Snap
             buffer = _take_buffer(buffers.idle, size)
         except OSError as error:
             raise save_error(error, path, needed=size) from None
-        snapshot = Snapshot(parts, buffer)
+        with collector_paused():
+            snapshot = Snapshot(parts, buffer)
 
         def run() -> None:
             try:

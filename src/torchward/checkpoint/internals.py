@@ -14,13 +14,22 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
 from torch import serialization
 
+
+class _NoHooks:
+    """Pickles as an empty `OrderedDict` does, in a fraction of the time."""
+
+    __slots__ = ()
+    reduced = (OrderedDict, ())
+
+
 _STORAGE = object()  # Stands for the storage of the tensor that was reduced last.
-_NEVER_STORAGES = frozenset({int, str, tuple, bool, float, list, dict, type, OrderedDict, types.FunctionType})
+_NEVER_STORAGES = frozenset({int, str, tuple, bool, float, list, dict, type, types.FunctionType, _NoHooks})
 
 
 def unguarded(name: str) -> Callable[..., Any]:
@@ -91,7 +100,7 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
         location = "cpu" if on_cpu and cpu_comes_first else serialization.location_tag(storage)
         last = refer(storage, dtype, storage_types[dtype], location, storage.nbytes() // dtype.itemsize)
         shape, stride = tuple(tensor.shape), tensor.stride()
-        return rebuild, (_STORAGE, tensor.storage_offset(), shape, stride, tensor.requires_grad, OrderedDict())
+        return rebuild, (_STORAGE, tensor.storage_offset(), shape, stride, tensor.requires_grad, _NoHooks())
 
     def persistent_id(obj: Any) -> tuple[object, ...] | None:
         if type(obj) in _NEVER_STORAGES:
@@ -110,7 +119,11 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
     pickler = _Pickler(pickled, protocol)
     pickler.persistent_id = persistent_id  # type: ignore[method-assign]
     if torch.Tensor.__reduce_ex__.__globals__ is vars(torch._tensor):  # Nobody has replaced it.
-        pickler.dispatch_table = {torch.Tensor: reduce_tensor, **copyreg.dispatch_table}
+        pickler.dispatch_table = {
+            torch.Tensor: reduce_tensor,
+            _NoHooks: attrgetter("reduced"),
+            **copyreg.dispatch_table,
+        }
     pickler.dump(obj)
     return pickled.getvalue(), storages
 
@@ -191,3 +204,16 @@ class _Loaded:
 
     def _typed_storage(self) -> "_Loaded":
         return self
+
+
+def dcp_place(shard: str, offset: int, length: int) -> object:
+    """Where an item is, as the index of a `torch.distributed.checkpoint` folder has it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(shard, offset, length)
+
+
+def dcp_version() -> str | None:
+    from torch.distributed.checkpoint import filesystem
+
+    return getattr(filesystem, "CURRENT_DCP_VERSION", None)

@@ -9,6 +9,7 @@ from typing import IO, Any, BinaryIO, cast
 
 from torchward import formats
 from torchward.checkpoint import internals, pending
+from torchward.checkpoint.collector import collector_paused
 from torchward.checkpoint.records import CheckedRecords
 from torchward.checkpoint.saving import absolute
 from torchward.findings import DamagedCheckpoint, printable
@@ -57,7 +58,8 @@ def _load(source: str | BinaryIO, name: str, options: dict[str, Any]) -> Any:
     mapped = _maps_by_default() if options["mmap"] is None else options["mmap"]
     try:
         if load := internals.load_through(lambda file: _open_records(file, start, name, mapped=mapped)):
-            return load(source, **options)
+            with collector_paused():
+                return load(source, **options)
         _verify(source, start, name)
         return internals.unguarded("load")(source, **options)
     except (DamagedCheckpoint, MemoryError):

@@ -143,7 +143,7 @@ def _finish() -> None:
 
 
 def _fail_at_exit() -> None:
-    """Python lets no exit handler set the exit code. C's run last, once the job's own have, and its files are closed."""
+    """Python lets no exit handler set the exit code. C's run last, after the job's own, with its files closed."""
     if sys.platform != "win32" and multiprocessing.parent_process() is None:
         with suppress(OSError, AttributeError):
             libc = ctypes.CDLL(None)

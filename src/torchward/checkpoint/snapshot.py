@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from torchward.checkpoint.archive import Archive, Raw, host_address
+from torchward.checkpoint.archive import CPU, Archive, Raw, host_address
 from torchward.checkpoint.layout import Layout
 from torchward.storage.crew import Crew, cores
 from torchward.storage.stream import Write, address_of, allocate
@@ -102,7 +102,7 @@ def _copy_storages(storages: Sequence[tuple[int, torch.UntypedStorage, int]], bu
     base = address_of(buffer.memory)
     on_host, on_devices = [], []
     for at, storage, size in storages:
-        if size and storage.device.type == "cpu":
+        if size and storage.device == CPU:
             on_host.append((base + at, host_address(storage, size), size))
         elif size:
             on_devices.append((buffer.memory[at : at + size], storage))
