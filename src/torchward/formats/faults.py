@@ -1,4 +1,4 @@
-"""The ways in which reading a file can end early. Each message completes a sentence that starts with the file's name."""
+"""How reading a file can end early. Each message completes a sentence that starts with the file's name."""
 
 
 class Fault(Exception):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
@@ -111,7 +112,6 @@ class Source:
 
 
 def _descriptor(file: BinaryIO) -> int | None:
-    try:
-        return file.fileno() if hasattr(os, "pread") else None
-    except (AttributeError, OSError):
-        return None
+    """Not just any `fileno`: that of a `GzipFile` leads to the compressed bytes."""
+    is_plain = type(getattr(file, "raw", file)) is io.FileIO
+    return file.fileno() if is_plain and hasattr(os, "pread") else None

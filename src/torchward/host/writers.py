@@ -51,8 +51,13 @@ def is_marked(folder: str) -> bool:
     return False
 
 
-def any_open_for_writing(paths: Collection[str]) -> bool:
-    """Whether a process holds one of these files open to write. Only Linux tells, and only of this user's processes."""
+def any_open_for_writing(paths: Collection[str], *, is_local: bool) -> bool:
+    """Whether a process on this machine holds one of these files open to write. Only Linux tells.
+
+    `is_local` says that they are on no network mount, where a refused lease would mean nothing.
+    """
+    if is_local and None not in (answers := [_refuses_lease(path) for path in paths]):
+        return any(answers)
     real_paths = {os.path.realpath(path) for path in paths}
     names = {os.path.basename(path) for path in real_paths}
     for link in _descriptors():
@@ -62,6 +67,27 @@ def any_open_for_writing(paths: Collection[str]) -> bool:
                 held = os.stat(link)
                 if any(os.path.exists(path) and os.path.samestat(held, os.stat(path)) for path in real_paths):
                     return True
+    return False
+
+
+def _refuses_lease(path: str) -> bool | None:
+    """The kernel grants no read lease on a file that anyone has open to write, even in another container.
+
+    None if it cannot be asked, as for another user's file.
+    """
+    if sys.platform != "linux" or not os.path.isfile(path):
+        return None
+    import fcntl
+    import signal
+
+    try:
+        with open(path, "rb", buffering=0) as file:
+            # A writer that comes in this instant signals the lease's holder, and the default, SIGIO, would kill it.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return True if isinstance(error, BlockingIOError) else None
     return False
 
 

@@ -1,0 +1,142 @@
+"""The verdict on a checkpoint folder, which is as bad as its worst part."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from torchward.findings.units import count
+from torchward.formats import dcp, layouts, shard_index
+from torchward.formats.archive import read_saved
+from torchward.formats.damage import damaged, warning
+from torchward.formats.documents import read_json
+from torchward.formats.faults import CannotJudge, Fault, Incomplete, Truncated
+from torchward.formats.files import Advance, verify_path
+from torchward.formats.layouts import Layout
+from torchward.formats.names import is_checkpoint_folder_name, is_passed_over
+from torchward.formats.pickles import as_dict
+from torchward.formats.result import CheckResult, Format, Verified, unknown
+from torchward.formats.source import Source
+from torchward.formats.tree import MAX_DEPTH, Tree, name_of
+from torchward.storage import locations
+
+MAX_FINDINGS = 20
+
+_KINDS: dict[Layout | None, tuple[str, str | None]] = {
+    "dcp": ("a torch.distributed.checkpoint folder", dcp.LOADER),
+    "trainer": ("a Trainer checkpoint", "Trainer.train(resume_from_checkpoint=...)"),
+    "accelerate": ("an accelerate checkpoint", "Accelerator.load_state"),
+    "deepspeed": ("a DeepSpeed checkpoint", "DeepSpeedEngine.load_checkpoint"),
+    "model": ("a saved model", "from_pretrained"),
+}
+
+
+def verify_folder(tree: Tree, folder: str, advance: Advance, share: tuple[int, int] = (0, 1)) -> CheckResult:
+    layout = tree.layout(folder)
+    if layout is None:
+        return unknown(folder, "is a folder, and not a checkpoint itself", "folder")
+    format: Format = "dcp" if layout == "dcp" else "folder"
+    parts = list(_parts(tree, folder, advance, share, MAX_DEPTH))
+    if bad := [part for part in parts if part.is_bad]:
+        more = f", and has {count(len(bad) - 1, 'more fault')}" if len(bad) > 1 else ""
+        return CheckResult(
+            folder,
+            format,
+            "damaged" if any(part.verdict == "damaged" for part in bad) else "foreign",
+            "contents" if any(part.verified == "contents" for part in bad) else "structure",
+            _of_part(folder, bad[0]) + more,
+            tuple(dict.fromkeys(tensor for part in bad for tensor in part.damaged_tensors)),
+            findings=tuple(finding for part in bad[:MAX_FINDINGS] for finding in part.findings),
+        )
+    good = [part for part in parts if part.verdict == "ok"]
+    # A file in another format is no reason for doubt, unless there is nothing else.
+    if doubts := [part for part in parts if part.verdict == "unknown" and (part.format != "unknown" or not good)]:
+        return unknown(folder, _of_part(folder, doubts[0]), format)
+    what, loader = _KINDS.get(layout, ("a folder of checkpoint files", None))
+    has_checksums = all(part.verified == "contents" for part in good)
+    summary = (
+        f"is {what}: {'every checksum matches' if has_checksums else 'it is complete, but not all of it has checksums'}"
+    )
+    findings = [finding for part in good[:MAX_FINDINGS] for finding in part.findings] if loader is None else []
+    if layout == "trainer" and layouts.lacks_rng_state(tree.names(folder)):
+        findings.append(warning("checkpoint-incomplete", f"{folder} lacks rng_state.pth: a resumed run will drift."))
+    verified: Verified = "contents" if has_checksums else "structure"
+    return CheckResult(folder, format, "ok", verified, summary, (), loader, tuple(findings))
+
+
+def _of_part(folder: str, part: CheckResult) -> str:
+    if part.path == folder:
+        return part.summary
+    name = part.path.removeprefix(folder).lstrip("/" + os.sep)
+    return f"lacks {name}" if part.summary == "is missing" else f"holds {name}, which {part.summary}"
+
+
+def _parts(tree: Tree, folder: str, advance: Advance, share: tuple[int, int], depth: int) -> Iterator[CheckResult]:
+    layout, names = tree.layout(folder), tree.names(folder)
+    members = tree.members(folder)
+    indexed: Collection[str] = ()
+    try:
+        if layout is not None:
+            shards = shard_index.read_indexes(folder, names)
+            yield from shard_index.missing_tensors(folder, shards)
+            indexed = shards.keys() - {member.name for member in members}
+            yield from _documents(folder, names)
+            _require_whole(tree, folder, layout)
+        if layout == "dcp":
+            yield from dcp.verify_dcp(folder, names, advance, share)
+    except Fault as fault:
+        yield damaged(folder, "folder", fault)
+    except CannotJudge as reason:
+        yield unknown(folder, reason, "folder")
+    for name in indexed:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            yield verify_path(locations.join(folder, name), advance)
+    for member in members:
+        if not member.is_folder:
+            result = verify_path(member.path, advance)
+            yield _without_repair(result) if result.is_bad else result
+        elif depth:
+            yield from _parts(tree, member.path, advance, share, depth - 1)
+
+
+def _without_repair(result: CheckResult) -> CheckResult:
+    """A framework would resume from a partly repaired file as if it were whole."""
+    findings = (
+        replace(f, fixes=tuple(x for x in f.fixes if "--partial" not in (x.command or ""))) for f in result.findings
+    )
+    return replace(result, findings=tuple(findings))
+
+
+def _require_whole(tree: Tree, folder: str, layout: Layout) -> None:
+    names = tree.names(folder)
+    layouts.require_files(layout, [name for name in names if not is_passed_over(name)])
+    if layout == "deepspeed":
+        _require_ranks(folder, names)
+    elif layout in ("model", "numbered", "accelerate") and is_checkpoint_folder_name(name_of(folder)):
+        earlier = [(tree.layout(path), tree.names(path)) for path in tree.earlier(folder)]
+        layouts.compare_with_earlier(layout, names, earlier)
+
+
+def _require_ranks(folder: str, names: Collection[str]) -> None:
+    state = {}
+    if first := min(filter(layouts.MODEL_STATES.fullmatch, names), default=None):
+        with locations.open_read(locations.join(folder, first)) as file, suppress(Fault):  # Its own verdict tells.
+            state = as_dict(read_saved(Source(file)))
+    sizes = [size if type(size := state.get(key)) is int else 0 for key in ("dp_world_size", "mp_world_size")]
+    layouts.require_ranks(names, sizes[0], sizes[1], has_zero=state.get("param_shapes") is not None)
+
+
+def _documents(folder: str, names: Collection[str]) -> Iterator[CheckResult]:
+    """A result for each file of settings or state that is not JSON, as when the disk filled while it was written."""
+    for name in sorted({layouts.TRAINER_STATE, *layouts.CONFIGS}.intersection(names)):
+        path = locations.join(folder, name)
+        try:
+            with locations.open_read(path) as file, suppress(CannotJudge):
+                source = Source(file)
+                if not source.read(max(0, source.size - 64), 64).rstrip().endswith(b"}"):
+                    raise Truncated(f"is cut short at byte {source.size:,}" if source.size else "is empty")
+                read_json(source)
+        except FileNotFoundError:
+            yield damaged(path, "unknown", Incomplete("is missing"))
+        except Fault as fault:
+            yield damaged(path, "unknown", fault)

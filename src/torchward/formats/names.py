@@ -1,0 +1,110 @@
+"""What a name alone says: whether it is a checkpoint's, and of which step."""
+
+import re
+from typing import Literal, NamedTuple
+
+from torchward.storage.aside import is_set_aside
+
+_CHECKPOINT_SUFFIX = r"\.(pt|pth|ckpt|safetensors|pt2|ptl|jit|torchscript)(\.tar)?"
+_CHECKPOINT = re.compile(
+    rf".*{_CHECKPOINT_SUFFIX}|(.*(pytorch|adapter)_model|model|checkpoint|ckpt|optimizer|scheduler|training_args).*\.bin",
+    re.IGNORECASE,
+)
+_NEVER_A_CHECKPOINT = re.compile(
+    r"events\.out\.tfevents.*|.*\.(jsonl?|txt|log|out|err|md|ya?ml|toml|csv|tsv|py|pyc|ipynb|sh|html?|png|jpe?g|gif|webp"
+    r"|svg|pdf|wav|mp3|mp4|flac|npy|npz|parquet|arrow|onnx|h5|gguf|so|lock|wandb|distcp)",
+    re.IGNORECASE,
+)
+_SCRATCH = re.compile(
+    r"te?mp([-_.].*|\w{8})|.*([-_.](te?mp\w*|part|partial|incomplete|unfinished|crdownload|bak|old|corrupt\w*)|~)",
+    re.IGNORECASE,
+)
+
+_STEP_WORDS = r"(?:global_?)?steps?|iter(?:ation)?s?|it|updates?|batch|ba"
+_EPOCH_WORDS = r"epochs?|ep|e"
+_CHECKPOINT_WORDS = r"checkpoint|ckpt|chkpt|snapshot"
+_NUMBERED_FOLDER = re.compile(
+    rf"(?:(?:{_CHECKPOINT_WORDS}|global_?step|step|iter|iteration|epoch)[-_=.]?"
+    rf"|.*[-_.](?:{_CHECKPOINT_WORDS}|step|iter|epoch)[-_=])\d+k?(?:[-_].*)?|\d+",
+    re.IGNORECASE,
+)
+# A number and the word before it. A decimal, or one with an exponent, is a metric or a rate.
+_NUMBER = re.compile(r"([a-z]*)([-_=. ]?)(\d+\.\d+(?:e-?\d+)?|\d+e-\d+|\d{1,30})(k(?![a-z]))?")
+_NOT_A_COUNTER = re.compile(
+    r".*(loss|acc|accuracy|score|lr|seed|rank|fold|shard|part|of|top|version|size)|v|bs|f|fp|bf"
+)
+_SHARD = re.compile(r"-\d+-of-\d+")
+_LAST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])")
+_TRAILING_UNIT = re.compile(r"(?<![a-z\d.=])(\d{1,30}k?)[-_]?(steps|iters|epochs)(?![a-z]|[-_=]?\d)")
+
+Unit = Literal["step", "epoch"]
+
+
+class Position(NamedTuple):
+    """How far training had come. `is_labelled` says that the name calls it a step or an epoch, in so many words."""
+
+    unit: Unit
+    numbers: tuple[int, ...]
+    is_labelled: bool
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return _CHECKPOINT.fullmatch(name) is not None
+
+
+def is_passed_over(name: str) -> bool:
+    """Hidden names (torchward's own temporary ones too), what was set aside, and other programs' scratch."""
+    if name.startswith(".") or is_set_aside(name):
+        return True
+    return not is_checkpoint_name(name) and _SCRATCH.fullmatch(name) is not None
+
+
+def is_never_a_checkpoint(name: str) -> bool:
+    return _NEVER_A_CHECKPOINT.fullmatch(name) is not None
+
+
+def is_checkpoint_folder_name(name: str) -> bool:
+    """`checkpoint-30`, `step_000030`, `global_step100`, or Lightning's `last.ckpt` when it is a folder."""
+    return name.endswith(".ckpt") or _NUMBERED_FOLDER.fullmatch(name) is not None
+
+
+def means_last(name: str) -> bool:
+    return _LAST.search(name.lower()) is not None
+
+
+def series_of(name: str) -> str:
+    """What the names of one job's checkpoints have in common."""
+    return re.sub(r"\d+", "#", name)
+
+
+def natural_key(name: str) -> list[str]:
+    """Sorts `model_9` before `model_10`."""
+    return [part.zfill(32) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def position_of(name: str, *, in_series: bool = False) -> Position | None:
+    """Digits that are glued to just any word, as in `resnet50`, count only `in_series` with other such names."""
+    stem = _SHARD.sub("", re.sub(rf"{_CHECKPOINT_SUFFIX}$", "", name.lower()))
+    steps, epochs, counted, free, glued = [], [], [], [], []
+    for word, separator, digits, thousands in _NUMBER.findall(_TRAILING_UNIT.sub(r"\2=\1", stem)):
+        if not digits.isdigit() or _NOT_A_COUNTER.fullmatch(word):
+            continue
+        number = int(digits) * (1000 if thousands else 1)
+        if re.fullmatch(_STEP_WORDS, word) or word.endswith("step"):
+            steps.append(number)
+        elif re.fullmatch(_EPOCH_WORDS, word) or word.endswith("epoch"):
+            epochs.append(number)
+        elif counted or re.fullmatch(_CHECKPOINT_WORDS, word):
+            counted.append(number)
+        elif separator or word in ("", "model"):
+            free.append(number)
+        else:
+            glued.append(number)
+    if steps:
+        # Lightning's `step=` counts from the start of training. Others may count from the start of the epoch.
+        return Position("step", (steps[0],) if "step=" in stem else (*epochs[:1], steps[0]), True)
+    if epochs:
+        return Position("epoch", (epochs[0],), True)
+    if numbers := counted or free or (glued if in_series and not means_last(name) else []):
+        return Position("step", tuple(numbers), bool(counted))
+    return None

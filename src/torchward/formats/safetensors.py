@@ -1,0 +1,116 @@
+"""safetensors: the length of a JSON header, the header, then the tensors end to end. It has no checksums."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchward.formats.damage import damaged, repair_fix
+from torchward.formats.documents import read_json
+from torchward.formats.faults import CannotJudge, Corrupt, Fault, Truncated
+from torchward.formats.loading_advice import wrong_loader
+from torchward.formats.result import CheckResult
+from torchward.formats.source import Source
+
+MAX_HEADER_BYTES = 100_000_000  # The format's own.
+MAX_DIMENSIONS = 1024
+
+LOADER = "safetensors.torch.load_file"
+METADATA = "__metadata__"
+_LENGTH_BYTES = 8
+_BITS = {
+    dtype: bits
+    for bits, dtypes in {
+        4: "F4",
+        6: "F6_E2M3 F6_E3M2",
+        8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+        16: "I16 U16 F16 BF16",
+        32: "I32 U32 F32",
+        64: "I64 U64 F64 C64",
+    }.items()
+    for dtype in dtypes.split()
+}
+
+
+class Slot(NamedTuple):
+    """One tensor. `begin` and `end` count from the end of the header."""
+
+    begin: int
+    end: int
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    data_offset: int
+    metadata: dict[str, str] | None
+    whole: list[Slot]
+    lost: list[str]
+    fault: Fault | None
+
+
+def examine(source: Source) -> Layout:
+    """Raises a `Fault` if the header cannot be read."""
+    length = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
+    data_offset = _LENGTH_BYTES + length
+    if length > MAX_HEADER_BYTES:
+        raise Corrupt(f"claims a header of {length:,} bytes, past the format's limit of {MAX_HEADER_BYTES:,}")
+    if data_offset > source.size:
+        raise Truncated(f"is cut short at byte {source.size:,}, inside its header")
+    header = read_json(source.part(_LENGTH_BYTES, length))
+    if not isinstance(header, dict):
+        raise Corrupt("has a header that is not a JSON object")
+    metadata = header.pop(METADATA, None)
+    if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
+        raise Corrupt(f"has {METADATA} that is not text")
+    slots = sorted(slot for name, entry in header.items() if (slot := _slot(name, entry)))
+    available, end = source.size - data_offset, slots[-1].end if slots else 0
+    # A tensor is in its place if it starts where another ends, or ends where another starts: a neighbour may be lost.
+    gapless = [slot.begin == before for slot, before in zip(slots, [0, *(slot.end for slot in slots)], strict=False)]
+    placed = [
+        slot for slot, *sides in zip(slots, gapless, [*gapless[1:], end == available], strict=False) if any(sides)
+    ]
+    whole = [slot for slot in placed if slot.end <= available or slot.begin == slot.end]
+    if sum(slot.end - slot.begin for slot in whole) > available:
+        whole = []
+    kept = {slot.name for slot in whole}
+    fault: Fault | None = None
+    if len(slots) < len(header) or not all(gapless):
+        fault = Corrupt("has a header whose shapes and offsets contradict each other")
+    elif end > available:
+        fault = Truncated(f"is cut short at byte {source.size:,} of {data_offset + end:,}")
+    elif end < available:
+        fault = Corrupt(f"goes on for {available - end:,} bytes after its last tensor, which safetensors refuses")
+    return Layout(data_offset, metadata, whole, [name for name in header if name not in kept], fault)
+
+
+def _slot(name: str, entry: Any) -> Slot | None:
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        numbers = [*shape, begin, end]
+    except (KeyError, TypeError, ValueError):
+        return None
+    if (
+        type(dtype) is not str
+        or type(shape) is not list
+        or not all(type(n) is int and 0 <= n < 1 << 64 for n in numbers)
+    ):
+        return None
+    if len(shape) > MAX_DIMENSIONS:
+        raise CannotJudge(f"has a tensor past the limit of {MAX_DIMENSIONS:,} dimensions")
+    if dtype not in _BITS:
+        raise CannotJudge(f"has a dtype that torchward does not know, {dtype[:20]}")
+    return Slot(begin, end, name, dtype, shape) if math.prod(shape) * _BITS[dtype] == 8 * (end - begin) else None
+
+
+def verify_safetensors(source: Source, path: str) -> CheckResult:
+    layout = examine(source)
+    if layout.fault is not None:
+        repair = repair_fix(path, partial=bool(layout.lost))
+        return damaged(path, "safetensors", layout.fault, tensors=layout.lost, repair=repair)
+    findings = []
+    if not path.endswith(".safetensors"):
+        findings.append(wrong_loader(path, "a safetensors file, whatever its name says", f"{LOADER}({path!r})"))
+    summary = "is a safetensors file: it is complete, and the format has no checksums"
+    return CheckResult(path, "safetensors", "ok", "structure", summary, (), LOADER, tuple(findings))
