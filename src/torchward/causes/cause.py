@@ -7,6 +7,9 @@ from torchward.causes.signs import Sign
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
+ORDINARY_BUG = "an ordinary bug"
+"""In `follows`, any error that has no cause in the catalogue."""
+
 
 @dataclass(frozen=True)
 class Cause:

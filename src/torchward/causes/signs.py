@@ -16,6 +16,7 @@ class Fact(str):
 
 SAVING = Fact("while writing a file")
 LOADING = Fact("while loading a checkpoint")
+RESTORING = Fact("in code that restores a model")
 SAMPLING = Fact("while reading a sample")
 SHARING = Fact("while sharing memory between processes")
 SPAWNING = Fact("while starting a process")

@@ -11,7 +11,7 @@ def first_byte(*values: int) -> tuple[str, ...]:
     """How pickle, and torch's restricted unpickler, report a file that starts with one of these bytes."""
     keys = [chr(value) if 32 < value < 127 else f"x{value:02x}" for value in values]
     return (
-        *(f"invalid load key, {key}{'.' if key == 'x' else ''}" for key in keys if key not in "*#\\'\"`"),
+        *(f"invalid load key, {key}{'.' if key in 'xX' else ''}" for key in keys if key not in "*#\\'\"`"),
         *(f"Unsupported operand {value}" for value in values),
     )
 

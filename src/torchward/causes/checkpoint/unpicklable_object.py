@@ -8,7 +8,7 @@ from torchward.findings import Fix
 _REFUSALS = (
     "Can't pickle",
     "cannot pickle",
-    "PicklingError",
+    "pickle.PicklingError",
     "Can't get local object",
     "cannot be pickled",
     "TypeError: cannot serialize",

@@ -66,6 +66,6 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     tell_apart=lambda situation: READ_ALL_RANKS,
-    follows=("network-fault", "loader-timeout", "worker-crash", "shm-exhausted"),
+    follows=("loader-timeout", "worker-crash", "shm-exhausted"),
     restart_helps=True,
 )

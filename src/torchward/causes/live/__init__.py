@@ -1,1 +1,1 @@
-"""Causes that leave nothing in a log: only `torchward run` sees them, and says so."""
+"""Causes that leave nothing in a job's own output: only `run` or `doctor` sees them."""

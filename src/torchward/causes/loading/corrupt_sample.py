@@ -24,12 +24,10 @@ CAUSE = Cause(
         certain(
             "image file is truncated",
             "cannot identify image file",
-            "UnidentifiedImageError",
             "broken data stream when reading image file",
             "unrecognized data stream contents when reading image file",
             "SyntaxError: broken PNG file",
             "OSError: Truncated File Read",
-            unless=("Caught * in DataLoader worker",),
         ),
         likely(
             "UnidentifiedImageError",

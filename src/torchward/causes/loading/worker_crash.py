@@ -35,6 +35,6 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     tell_apart=lambda situation: WITHOUT_WORKERS,
-    follows=("fork-unsafe", "cuda-after-fork", "shm-exhausted"),
+    follows=("fork-unsafe", "cuda-after-fork", "shm-exhausted", "oom-killed"),
     restart_helps=True,
 )

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.memory import more_memory
-from torchward.causes.signs import certain, likely, signal
+from torchward.causes.signs import Standing, certain, likely, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -62,7 +62,7 @@ CAUSE = Cause(
             "Runtime.OutOfMemory",
         ),
         certain("OOMKilled", "OOM Killed", unless=("OOMKilled: false",)),
-        likely(signal("KILL"), or_else=("preempted",)),
+        likely(signal("KILL"), or_else=("preempted",), standing=Standing.AFTERMATH),
     ),
     fixes=_fixes,
     tell_apart=_confirm,

@@ -1,0 +1,21 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("Upgrade safetensors.", 'pip install --upgrade "safetensors>=0.8"')
+    yield Fix("Until then, give each save a new name.")
+
+
+CAUSE = Cause(
+    id="unsafe-overwrite",
+    summary="A failed save would destroy the checkpoint that it replaces.",
+    explanation="""Before 0.8, safetensors empties the old file and then writes the new one. A full disk or a kill in
+    between leaves neither.""",
+    signs=(),
+    fixes=_fixes,
+    restart_helps=False,
+)

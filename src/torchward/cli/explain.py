@@ -1,0 +1,74 @@
+"""`torchward explain`"""
+
+import os
+import sys
+from collections.abc import Iterator
+
+import click
+
+from torchward.cli.options import json_option
+from torchward.diagnosis.conclusions import Diagnosis, diagnose
+from torchward.diagnosis.events import Log
+from torchward.diagnosis.sources import NotALog, logs_in, read_log
+from torchward.findings import printable, root_cause
+from torchward.render.diagnosis import print_diagnosis
+from torchward.render.json import print_json
+from torchward.render.terminal import progress
+
+_STDIN = "-"
+
+
+@click.command()
+@click.argument("logs", nargs=-1, metavar="[LOG]...")
+@click.option("--inspect", is_flag=True, help="Also look at this machine, and at the files that the log names.")
+@json_option
+def command(logs: tuple[str, ...], inspect: bool, as_json: bool) -> None:
+    """Say why a job failed, from its log.
+
+    Reads files, folders of per-rank logs, or standard input, all as one job. Exits 0 if it found the cause, else 1.
+    """
+    read = list(_read(logs or (_STDIN,)))
+    diagnosis = _inspected(read) if inspect else diagnose(read)
+    if as_json:
+        bug = diagnosis.exception
+        print_json(findings=[finding.to_dict() for finding in diagnosis.findings], exception=bug and bug.to_dict())
+    elif read:
+        print_diagnosis(diagnosis)
+    sys.exit(0 if root_cause(diagnosis.findings) else 1)
+
+
+def _inspected(logs: list[Log]) -> Diagnosis:
+    from torchward.doctor.inspection import inspect
+
+    return inspect(logs)
+
+
+def _read(arguments: tuple[str, ...]) -> Iterator[Log]:
+    """Each log. One that was named and holds no text gets a line; so does a folder that holds no log."""
+    with progress("reading") as update:
+        groups = {name: list(logs_in(name)) if os.path.isdir(name) else [name] for name in arguments}
+        paths = [path for group in groups.values() for path in group]
+        done, total = 0, sum(map(os.path.getsize, paths)) if _STDIN not in paths else None
+
+        def on_read(size: int) -> None:
+            nonlocal done
+            done += size
+            update(done, total or None)
+
+        for argument, group in groups.items():
+            problem: object = "holds no log (*.log, *.out, *.err, *.txt, stdout or stderr) with any text"
+            for path in group:
+                try:
+                    if path == _STDIN and sys.stdin.isatty():
+                        click.echo("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", err=True)
+                    with click.open_file(path, "rb") as stream:
+                        yield read_log(stream, _name(path), on_read)
+                    problem = None
+                except NotALog as reason:
+                    problem = reason if path == argument else problem
+            if problem:
+                click.echo(printable(f"torchward: {_name(argument)} {problem}"), err=True)
+
+
+def _name(path: str) -> str:
+    return "stdin" if path == _STDIN else path

@@ -1,0 +1,132 @@
+"""A traceback's frames, in each style that prints them, and what they say the program was doing."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchward.causes import signs
+from torchward.causes.signs import Fact
+
+_INNERMOST = 4
+
+_FILE = r"(?P<path>(?:[A-Za-z]:)?[^\s:\"']{0,400}\.pyx?|<ipython-input-[\w-]+>)"
+_NAME = r"(?P<function>[\w.<>]+)"
+_STYLES = (
+    re.compile(rf" *File +\"?(?P<path>[^\"]{{1,400}}?)\"?, +line +(?P<line>\d{{1,9}})(?:,? +in +{_NAME})?"),
+    re.compile(rf" *(?:Cell|Input) (?P<path>In ?\[\d*\]),(?: line (?P<line>\d{{1,9}})| in {_NAME})"),
+    re.compile(rf" *(?:File )?{_FILE}(?::(?P<line>\d{{1,9}}))?[,:]? in {_NAME}"),
+    re.compile(rf" *(?:File )?{_FILE}:(?P<line>\d{{1,9}})(?P<function>):?$"),
+)
+_LIBRARY = re.compile(r"-packages/|/lib/python|/Lib/|^<(?!ipython|stdin)|/bin/|\.pyx$|/torch/|/torchward/")
+_ENTRY_POINT = re.compile(
+    r"<module>|<cell|_run_module_as_main|_run_code|_bootstrap$|_wrap$|spawn_main|decorated_main|^$"
+)
+_TIDYING_UP = frozenset({"__del__", "_run_finalizers", "_remove_temp_dir", "_exitfunc", "_exit_function"})
+
+_TORCH_LOADS = re.compile(
+    r"torch/(jit/_)?serialization\.py:(load|_load|_legacy_load|_open_zipfile_reader|_is_zipfile|\w+_restore_location)"
+    r"|_weights_only_unpickler|safetensors/\w+\.py:load|state_dict_loader\.py|:read_metadata|:load_from_json"
+    r"|torch/export/\S*:load|torchward/checkpoint/loading"
+)
+_LOAD_CALL = re.compile(r"\b(?:torch|jit|th|T|dcp)\.load\(|\bload_file\(|\bsafe_open\(")
+_UNPICKLE_CALL = re.compile(r"(?:pickle|pkl|joblib|dill|np|numpy|onnx)\.loads?\(|[uU]npickler\S*\.load\(")
+_WEIGHTS = re.compile(r"model|checkpoint|ckpt|weight|state|resume|network|\.pth?\b", re.IGNORECASE)
+_RESTORES = re.compile(r"(?:load|read|restore)\w*(?:checkpoint|ckpt|weights|state_dict|model|network)|resume", re.I)
+_WRITES = re.compile(r"(?:^|[_.])(?:save|dump|write|export|mkdir|makedirs|to_csv|mk[sd]temp|_open_zipfile_writer)")
+_WRITE_CALL = re.compile(r"""open\(.*["'][wax][bt+]{0,2}["']|(?:\bsave|\.to_csv|mkdir|makedirs|write|\.dump)\w*\(""")
+_READ_CALL = re.compile(r"(?:open|load|read|remove|unlink|rmtree|listdir|stat|getsize|rename)\w*\(")
+_ANYWHERE = {
+    signs.SAMPLING: re.compile(
+        r"_utils/fetch\.py|:_worker_loop|:(pil|default)_loader|data\w*(/\w+)?\.py:\S*__getitem__"
+    ),
+    signs.FORKED: re.compile(r"process\.py:_bootstrap|popen_fork\.py|:_worker_loop|pool\.py:worker|spawn\.py:_wrap"),
+    signs.CONNECTING: re.compile(r"rendezvous|:init_process_group"),
+}
+_INNER = {
+    signs.SHARING: re.compile(
+        r"multiprocessing/(reductions|synchronize|shared_memory|heap)\.py|:\S*(_new_shared|_share_f|share_memory_)"
+    ),
+    signs.SPAWNING: re.compile(
+        r"multiprocessing/(popen_\w+|forking)\.py:(?!poll|wait)|(?<!torch)/multiprocessing/spawn\.py:_main"
+        r"|:_execute_child|threading\.py:start"
+    ),
+    signs.COMMUNICATING: re.compile(r"torch/distributed/(?!checkpoint|elastic/multiprocessing)|parallel/distributed"),
+}
+
+
+class Frame(NamedTuple):
+    """`source` is the line of code that the traceback shows for it, if any."""
+
+    path: str
+    line: int | None
+    function: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return self.path + f":{self.line}" * bool(self.line) + f", in {self.function}" * bool(self.function)
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.function}".replace("\\", "/")
+
+
+def parse_frame(text: str) -> tuple[Frame, str] | None:
+    """The frame that `text` starts with, and the rest of the line."""
+    if ".py" in text or "File" in text or "In" in text or "<ipython" in text:
+        for style in _STYLES:
+            if found := style.match(text):
+                line = int(found["line"]) if found["line"] else None
+                rest = text[found.end() :] if style is _STYLES[0] or text[found.end() :][:1] == " " else ""
+                return Frame(found["path"], line, found["function"] or ""), rest
+    return None
+
+
+def users_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame that is not in a library."""
+    return next((frame for frame in reversed(frames) if not _LIBRARY.search(frame.path.replace("\\", "/"))), None)
+
+
+def reached_the_top(frames: Sequence[Frame]) -> bool:
+    """A handler's traceback starts at the handler; one that ended a process starts where the process did."""
+    return bool(frames and _ENTRY_POINT.search(frames[0].function))
+
+
+def tidying_up(frames: Sequence[Frame]) -> bool:
+    return any(frame.function in _TIDYING_UP for frame in frames)
+
+
+def activities(frames: Sequence[Frame]) -> Iterator[Fact]:
+    if not frames:
+        yield signs.NO_FRAMES
+        return
+    everywhere = "\n".join(frame.place for frame in frames)
+    inner = frames[-_INNERMOST:]
+    innermost = "\n".join(frame.place for frame in inner)
+    yield from (fact for fact, pattern in _ANYWHERE.items() if pattern.search(everywhere))
+    yield from (fact for fact, pattern in _INNER.items() if pattern.search(innermost))
+    if "__getitem__" in innermost and (users := users_frame(frames)) and users.function.endswith("__getitem__"):
+        yield signs.SAMPLING
+    if _TORCH_LOADS.search(everywhere) or _unpickles_weights(frames[-1]):
+        yield signs.LOADING
+        yield signs.RESTORING
+    elif _writes(inner):
+        yield signs.SAVING
+    elif any(_RESTORES.search(frame.function) for frame in inner):
+        yield signs.RESTORING
+
+
+def _unpickles_weights(frame: Frame) -> bool:
+    if _LOAD_CALL.search(frame.source):
+        return True
+    return bool(_UNPICKLE_CALL.search(frame.source) and _WEIGHTS.search(f"{frame.function} {frame.source}"))
+
+
+def _writes(inner: Sequence[Frame]) -> bool:
+    source = inner[-1].source
+    if "multiprocessing/" in inner[-1].place:
+        return False
+    if _WRITE_CALL.search(source):
+        return True
+    if _READ_CALL.search(source) and "mode" not in source:
+        return False
+    return any(_WRITES.search(frame.function) for frame in inner)

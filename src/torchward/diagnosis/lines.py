@@ -1,0 +1,130 @@
+"""Undo what terminals, launchers, loggers and pasting do to a line, and leave what the program printed."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_ESCAPED = re.compile(r"""\\(?:n(?:[ A-Z\[\\"'-]|$)|"|u00[0-9a-f]{2}|x1b\[|033\[)""")
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x1b|033|[nrt\\\"'/])")
+_UNESCAPED = {"n": "\n", "r": "\n", "t": " ", "x1b": "\x1b", "033": "\x1b"}
+_TEXT_KEY = re.compile(r"log$|line$|message|msg|text|err|exc|stack|trace|out|data|event|reason|detail|level", re.I)
+_INVISIBLE = re.compile(
+    r"(?:\x1b|\^\[|\u241b|\ufffd|#033)\[[0-9;?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)"
+    r"|\[\d[\d;]{0,20}m|[\x00\u200b\ufeff\ufffd]"
+)
+_TYPESET = re.compile("[\u00a0\u2018\u2019\u201c\u201d\t]|&(?:quot|lt|gt|#39|#x27);")
+_PLAIN = {"\u00a0": " ", "\t": "    ", "\u201c": '"', "\u201d": '"', "&quot;": '"', "&lt;": "<", "&gt;": ">"}
+
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
+_PREFIX = re.compile(
+    r" {0,3}(?:"
+    r"\[(?:rank ?|default)(?P<rank>\d{1,6})\]:?"
+    r"|\[\d+,(?P<mpi>\d{1,6})\]<std\w+>:"
+    r"| *(?P<task>\d{1,5}):(?= |$)"
+    r"|\((?:[\w.:-]+ )?pid=\d+[^)]{0,60}\)"
+    rf"|[\[(]?(?:\d{{4}}[-/])?\d\d[-/]\d\d(?:/\d{{4}})?[ T_]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?[\])]?(?: std\w+ [FP])?(?: [-|](?= ))?"
+    rf"|\[?(?:[A-Z][a-z]{{2}} [ \d]\d )?{_CLOCK}\]?"
+    rf"|(?P<level>[IWEF])\d{{4}} {_CLOCK} +\d+ [\w./-]+:\d+\]"
+    r"|[\w.-]{1,40}[-_]\d+ +\|(?= |$)|\[pod/[^\]]{1,200}\]|(?:\d+\.){3}\d+:(?= )"
+    r"|>+(?= |$)|E(?=  |$)|[|\u2502\u2503](?= |$)"
+    r") ?"
+)
+_BAR = re.compile(r"\d+%\s?\|[^|]*\| *[\d.]+\w{0,2}/[\d.]+\w{0,2} \[[^\]]{0,400}\]|\d+it \[\d\d:[^\]]{0,400}\]")
+_TIME = re.compile(rf"(?:\b[IWEF]|\d{{4}}-)(\d\d)-?(\d\d)[ T_]({_CLOCK})")
+
+_PARTS = (
+    r"(?:Original )?Traceback \(most recent call last\)|File \"[^\"]{1,400}\", line \d|During handling of the above"
+    r"|The above exception was the direct|-- Process \d+ terminated|\[rank\d+\]:"
+)
+_PART_START = re.compile(rf"(?<!Original )(?={_PARTS})")
+_RECORD_START = re.compile(
+    rf"(?<= )(?=\d{{4}}-\d\d-\d\d[ T]\d\d:|[IWE]\d{{4}} \d\d:|[Ee]poch \d|Root Cause|exitcode +:|traceback +:|slurmstepd)"
+)
+
+
+class Line(NamedTuple):
+    """`lead` marks text that stood before a traceback's part on the same line: a logger's prefix, or a glued message."""
+
+    text: str
+    rank: int | None = None
+    process: str = ""
+    time: str | None = None
+    warning: bool = False
+    lead: bool = False
+    bar: bool = False
+
+
+def restore(raw: str) -> Iterator[Line]:
+    """The lines that the program printed, from one line of a log."""
+    for printed in _unescape(raw).split("\n"):
+        text = _TYPESET.sub(lambda match: _PLAIN.get(match[0], "'"), _INVISIBLE.sub("", printed))
+        stamp = _TIME.search(text, 0, 120)
+        line = _without_prefixes(Line(text, time=stamp and "".join(stamp.groups()).replace(",", ".")))
+        if bars := list(_BAR.finditer(line.text)):
+            before = line.text[: bars[0].start()]
+            yield line._replace(text=before + bars[-1][0], bar=True, lead=True)
+            line = _without_prefixes(line._replace(text=line.text[bars[-1].end() :].lstrip()))
+            if not line.text:
+                continue
+        yield from _unflatten(line)
+
+
+def _unescape(raw: str) -> str:
+    stripped = raw.strip().removesuffix(",")
+    if stripped[:1] + stripped[-1:] in ("{}", '""') or stripped.startswith('["'):
+        try:
+            return "\n".join(_strings(json.loads(stripped))).replace("\r", "\n")
+        except (ValueError, RecursionError):
+            pass
+    if not _ESCAPED.search(raw):
+        return raw
+    return _ESCAPE.sub(lambda match: _unescaped(match[1]), raw)
+
+
+def _unescaped(code: str) -> str:
+    return chr(int(code[1:], 16)) if code[0] == "u" else _UNESCAPED.get(code, code)
+
+
+def _strings(value: object) -> Iterator[str]:
+    """The text of a structured log record, without its settings and metrics."""
+    if isinstance(value, str):
+        yield value.removesuffix("\n")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key in ("loss", "step", "epoch"):
+                yield f"{key} {item}"
+            elif not isinstance(item, str) or (_TEXT_KEY.search(key) and "level" not in key):
+                yield from _strings(item)
+
+
+def _without_prefixes(line: Line) -> Line:
+    text, rank, process, warning, start = line.text, line.rank, line.process, line.warning, 0
+    while prefix := _PREFIX.match(text, start):
+        start = prefix.end()
+        if number := prefix["rank"] or prefix["mpi"] or prefix["task"]:
+            rank, process = int(number), number
+        elif "pid=" in prefix[0]:
+            process = prefix[0].strip()
+        warning = warning or prefix["level"] in ("I", "W")
+    return Line(text[start:].rstrip(" \u2502\u2503"), rank, process, line.time, warning, line.lead)
+
+
+def _unflatten(line: Line) -> Iterator[Line]:
+    """Part a line wherever a traceback would have begun a new one."""
+    first, *others = _PART_START.split(line.text)
+    if not others or (len(others) == 1 and not first.strip()):
+        yield line
+        return
+    if len(others) == 1:
+        yield line._replace(text=first, lead=True)
+        yield _without_prefixes(line._replace(text=" " * (len(first) - len(first.rstrip()) - 1) + others[0]))
+        return
+    for part in (first, *others):
+        for record in _RECORD_START.split(part):
+            line = _without_prefixes(line._replace(text=record, warning=False))
+            if line.text:
+                yield line

@@ -1,0 +1,57 @@
+"""What a log gives away of where the job ran, and of the file that failed."""
+
+import re
+from collections.abc import Iterator
+
+from torchward.causes import Platform
+from torchward.diagnosis.events import Event
+
+_PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
+    "docker": ("docker", "Docker", '"/workspace/', '"/app/'),
+    "compose": ("docker compose", "docker-compose", "-1  | ", "_1  | ", "-1 exited with code", "_1 exited with code"),
+    "kubernetes": ("kubectl", "kubelet", "KUBERNETES_", "kubepods", "Reason: ", "[pod/", "svc.cluster.local"),
+    "slurm": ("slurm", "SLURM_", "srun: ", "sbatch", "CANCELLED AT"),
+    "lsf": ("LSF ", ".lsbatch", "TERM_MEMLIMIT", "TERM_RUNLIMIT"),
+    "colab": ('"/content/', "'/content/", " /content/", "google.colab", "google/colab"),
+    "kaggle": ("/kaggle/",),
+    "notebook": ("<ipython-input", "Cell In[", "ipykernel_"),
+    "windows": ("\\site-packages\\", "WinError", 'File "C:', 'File "D:', "C:\\Users", "popen_spawn_win32"),
+    "macos": ('"/Users/', "libc++abi", "objc[", "/opt/homebrew/", "/Library/Frameworks/", "MPS backend"),
+}
+_WORDS = {word: platform for platform, words in _PLATFORM_WORDS.items() for word in words}
+_POD_STATUS = re.compile(r"Reason: +(?:OOMKilled|Evicted|Preempt|DeadlineExceeded)")
+
+_LONGEST_PATH = 1024
+_WEIGHTS = r"[^\s\"'`=(]{1,400}\.(?:pth?|ckpt|bin|safetensors|pkl)(?:\.tar)?\b"
+_LOADING = re.compile(rf"(?:[Ll]oad|[Rr]esum|[Rr]estor)\w* .{{0,80}}?(?<![^\s\"'`=(])({_WEIGHTS})")
+_IN_MESSAGE = re.compile(
+    r"\] [^:]{0,120}: (?:'[^']+' -> )?'(?P<quoted>[^']+)'|Parent directory (?P<folder>.+?) does not exist"
+    r"|File (?P<file>.+?) cannot be opened|image file '(?P<image>[^']+)'|(?:file|at path) [\"'](?P<named>[^\"']+\.\w+)[\"']"
+)
+_IN_SOURCE = re.compile(
+    r"(?:load|load_file|save|save_file|open)\((?:[^\"']*, )?(?:checkpoint_id=)?[\"']([^\"'{}]+)[\"']"
+)
+
+
+def platforms_in(line: str) -> Iterator[Platform]:
+    for word in filter(line.__contains__, _WORDS):
+        if word != "Reason: " or _POD_STATUS.search(line):
+            yield _WORDS[word]
+
+
+def file_being_loaded(line: str) -> str | None:
+    """The path in a line such as `Resuming from ckpt/last.pt`."""
+    found = _LOADING.search(line, 0, _LONGEST_PATH)
+    return found[1] if found else None
+
+
+def failed_path(event: Event) -> str | None:
+    """The path that an error names, or that its frames' code does. A folder ends with a slash."""
+    if (found := _IN_MESSAGE.search(event.text, 0, 2 * _LONGEST_PATH)) and found.lastgroup:
+        path = found[found.lastgroup].replace("\\\\", "\\")
+        return f"{path}/" if found.lastgroup == "folder" else path
+    for link in (event, *event.chain):
+        for frame in reversed(link.frames):
+            if (literal := _IN_SOURCE.search(frame.source)) and ("." in literal[1] or "/" in literal[1]):
+                return literal[1]
+    return None

@@ -1,0 +1,56 @@
+"""A diagnosis at a terminal."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import click
+
+from torchward.diagnosis.conclusions import Diagnosis
+from torchward.findings import as_text, printable, root_cause
+from torchward.findings.text import place_of
+from torchward.render.terminal import style
+
+
+def print_diagnosis(diagnosis: Diagnosis, err: bool = False) -> None:
+    """Print the findings or, where none is the answer, what there is instead."""
+    click.echo("\n\n".join(_paragraphs(diagnosis)), err=err)
+
+
+def _paragraphs(diagnosis: Diagnosis) -> Iterator[str]:
+    answer = root_cause(diagnosis.findings)
+    if answer is None:
+        yield _no_answer(diagnosis)
+    first_error = next((finding for finding in diagnosis.findings if finding.severity == "error"), None)
+    candidates = [f for f in diagnosis.findings if f is not first_error and f.confidence == "possible"]
+    for finding in diagnosis.findings:
+        if finding not in candidates:
+            yield as_text(finding, style)
+        elif finding is candidates[0]:
+            yield "\n".join(as_text(replace(f, evidence=(), fixes=(), details=()), style) for f in candidates)
+
+
+def _no_answer(diagnosis: Diagnosis) -> str:
+    if diagnosis.exception:
+        return describe_bug(diagnosis)
+    if diagnosis.interrupted:
+        return "The job was interrupted, as by Ctrl-C. That is no failure of the machine."
+    if any(finding.severity == "error" for finding in diagnosis.findings):
+        return "The log does not settle why the job failed. These are the candidates."
+    if diagnosis.findings:
+        return "Nothing in the log ended the job."
+    return "The log shows no failure that torchward knows."
+
+
+def describe_bug(diagnosis: Diagnosis) -> str:
+    """The first real exception and the user's own frame, as plain text; empty if there is none."""
+    if (error := diagnosis.exception) is None:
+        return ""
+    lines = [
+        "This looks like an ordinary error in the program, not a failure of the machine.",
+        f"  {place_of(error.evidence)}  {error.evidence.text}",
+    ]
+    if error.frame:
+        lines.append(f"  Raised from {error.frame}" + (f": {error.frame.source}" if error.frame.source else "."))
+    if error.sample:
+        lines.append(f"  {error.sample}")
+    return "\n".join(map(printable, lines))
