@@ -57,7 +57,7 @@ def _merged_samples(samples: Sequence[Entry]) -> Entry:
 
 
 def _merged_checkpoints(saves: Sequence[Entry]) -> Entry:
-    return {**saves[-1], "count": sum(save.get("count", 1) for save in saves)}
+    return {**saves[-1], "count": sum(save["count"] for save in saves)}
 
 
 def _log_tail(entries: list[Entry]) -> list[Entry]:

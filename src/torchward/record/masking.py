@@ -11,16 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 MASK = "***"
 
 _SHORTEST_KNOWN = 8  # A shorter value would also match ordinary words and numbers.
+_JUDGED_CHARACTERS = 128  # Of a value.
 
 # A name counts by its last word, so `--tokenizer`, `max_tokens` and `eos_token_id` are not secrets.
 _NAME = (
     r"(?P<name>token|secret|pass(?:word|wd|phrase)|(?<![a-z])(?:pass|auth|pat|sig)|credentials?|signature|cookie"
     r"|(?:api|access|secret|private|account|auth|license)[_. -]?key(?:[_-]?id)?|key)"
 )
-_VALUE = r"""(?:"(?P<double>[^"\n]{1,4096})"|'(?P<single>[^'\n]{1,4096})'|\\?["']?(?P<bare>[^\s"'&\\]+))"""
+_VALUE = re.compile(r""""([^"\n]{1,4096})"|'([^'\n]{1,4096})'|\\?["']?([^\s"'&\\]+)""")
 _NAMED = (
-    re.compile(rf"""(?i){_NAME}\\?["']?\]?[ \t]{{0,3}}[=:][ \t]{{0,3}}{_VALUE}"""),
-    re.compile(rf"""(?i)(?<![\w-])--?[\w.-]{{0,64}}?{_NAME}(?:["'], ?|[ \t]+)(?!["']?-){_VALUE}"""),
+    re.compile(rf"""(?i){_NAME}\\?["']?\]?[ \t]{{0,3}}[=:][ \t]{{0,3}}"""),
+    re.compile(rf"""(?i)(?<![\w-])--?[\w.-]{{0,64}}?{_NAME}(?:["'], ?|[ \t]+)(?!["']?-)"""),
 )
 _FLAG = re.compile(rf"(?i)--?[\w.-]{{0,64}}?{_NAME}=?")
 _VARIABLE = re.compile(r"(?i)(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|KEY|CREDENTIALS?|(?<![A-Z])PASS)(?![A-Z])")
@@ -96,12 +97,11 @@ def _mask_named(pattern: re.Pattern[str], text: str) -> str:
 def _secret_spans(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int]]:
     position = 0
     while match := pattern.search(text, position):
-        group = match.lastgroup or "bare"
-        if _is_secret(match, match[group]):
-            yield match.span(group)
-            position = match.end()
-        else:
-            position = match.start(group)  # The value may hold a secret of its own: `key=a,token=b`.
+        position = match.end()
+        start = _VALUE.match(text, position, position + _JUDGED_CHARACTERS)
+        if start and _is_secret(match, start[start.lastindex or 0]) and (value := _VALUE.match(text, position)):
+            yield value.span(value.lastindex or 0)
+            position = value.end()
 
 
 def _is_secret(match: re.Match[str], value: str) -> bool:

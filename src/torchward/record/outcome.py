@@ -28,13 +28,16 @@ class Reserve:
         with suppress(OSError):
             write_all(self._fd, os.urandom(size))  # Zeros would take no room on a file system that compresses.
 
-    def publish(self, report: dict[str, Any]) -> str:
-        """Turn the reserve into the report, and return its path. The reserve is gone even if this raises."""
+    def publish(self, report: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Turn the reserve into the report. Returns its path, and as much of `report` as there was room for.
+
+        The reserve is gone even if this raises. What is left of its room is free for the record's last entries.
+        """
         try:
             try:
-                self._write(report)
+                self._write(report, spare=RESERVED_BYTES // 2)
             except OSError:
-                self._write(abridged(report))
+                self._write(report := _abridged(report), spare=0)
             finally:
                 syscalls.close(self._fd)
             path = os.path.join(self.folder, REPORT)
@@ -45,17 +48,17 @@ class Reserve:
             with suppress(OSError):
                 syscalls.unlink(self._path)
             raise
-        return path
+        return path, report
 
-    def _write(self, report: dict[str, Any]) -> None:
+    def _write(self, report: dict[str, Any], spare: int) -> None:
         data = json.dumps(report, indent=2).encode() + b"\n"
         os.lseek(self._fd, 0, os.SEEK_SET)
         try:
-            write_all(self._fd, data)
+            write_all(self._fd, data + bytes(spare))
         except OSError:  # A copy-on-write file system overwrites nothing until the old blocks are free.
             syscalls.ftruncate(self._fd, 0)
             os.lseek(self._fd, 0, os.SEEK_SET)
-            write_all(self._fd, data)
+            write_all(self._fd, data + bytes(spare))
         syscalls.ftruncate(self._fd, len(data))
 
 
@@ -70,7 +73,7 @@ def retire_report(folder: str) -> bool:
     return not os.path.lexists(path)
 
 
-def abridged(report: dict[str, Any]) -> dict[str, Any]:
+def _abridged(report: dict[str, Any]) -> dict[str, Any]:
     """`report` with the gist of its findings, for a disk that has no room for the whole."""
 
     def gist(findings: list[dict[str, Any]], items: int) -> list[dict[str, Any]]:

@@ -66,7 +66,8 @@ class RecordWriter:
         """Add an entry, with the time."""
         with self._harmless():
             if self._journal is not None:
-                self._fresh.append({"kind": kind, "time": self._now(), **keys})
+                count = {"count": 1} if kind == "checkpoint" else {}  # Old ones are merged, and their counts added.
+                self._fresh.append({"kind": kind, "time": self._now(), **keys, **count})
                 if kind in _BATCHED:
                     self.tick()
                 else:
@@ -91,12 +92,22 @@ class RecordWriter:
             journal, self._journal = self._journal, None
             if journal is None:
                 return None
-            masked = self._masked(report)
-            journal.add([*self._take(final=True), {"kind": "finished", "time": self._now(), "report": masked}])
-            path = self._publish(masked)
+            path, written = self._publish(self.masked(report))
+            journal.add([*self._take(final=True), {"kind": "finished", "time": self._now(), "report": written}])
             self.folder = os.path.dirname(path or journal.path)
             journal.close(self.folder)
         return path
+
+    def masked(self, value: Any, longest: int = LONGEST_TEXT) -> Any:
+        """`value` as JSON can hold it, with every text masked, and only then cut short."""
+        if isinstance(value, Mapping):
+            return {key: item if key in _VOCABULARY else self.masked(item, longest) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            half = LONGEST_LIST // 2
+            return [self.masked(item, longest) for item in (*value[:half], *value[half:][-half:])]
+        if value is None or isinstance(value, int | float):
+            return value
+        return shortened(self._masker.mask(str(value)), longest)
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -130,23 +141,12 @@ class RecordWriter:
 
     def _take(self, *, final: bool = False) -> list[Entry]:
         fresh, self._fresh = self._fresh, []
-        entries = [self._masked(e, LONGEST_STACKS if e["kind"] == "stacks" else LONGEST_TEXT) for e in bounded(fresh)]
+        entries = [self.masked(e, LONGEST_STACKS if e["kind"] == "stacks" else LONGEST_TEXT) for e in bounded(fresh)]
         if lines := self._tail.take(final=final):
             lines = self._masker.mask("\n".join(lines)).split("\n")
             text = "\n".join(shortened(line, LONGEST_TEXT) for line in lines)
             entries.append({"kind": "log", "time": self._now(), "text": text})
         return entries
-
-    def _masked(self, value: Any, longest: int = LONGEST_TEXT) -> Any:
-        """`value` as JSON can hold it, with every text masked, and only then cut short."""
-        if isinstance(value, Mapping):
-            return {key: item if key in _VOCABULARY else self._masked(item, longest) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            half = LONGEST_LIST // 2
-            return [self._masked(item, longest) for item in (*value[:half], *value[half:][-half:])]
-        if value is None or isinstance(value, int | float):
-            return value
-        return shortened(self._masker.mask(str(value)), longest)
 
     def _new_default_folder(self) -> str:
         root = _made(folders.default_root())
@@ -154,7 +154,7 @@ class RecordWriter:
             folders.prune(root)
         return _made(os.path.join(root, self._run))
 
-    def _publish(self, report: dict[str, Any]) -> str | None:
+    def _publish(self, report: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         if self._reserve is not None:
             with suppress(OSError):
                 return self._reserve.publish(report)
@@ -162,7 +162,7 @@ class RecordWriter:
         for place in (lambda: _made(folder), self._new_default_folder, _new_temporary_folder):
             with suppress(OSError):
                 return Reserve(place(), size=0).publish(report)
-        return None
+        return None, report
 
 
 def _made(folder: str) -> str:

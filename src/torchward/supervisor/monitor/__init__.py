@@ -19,10 +19,9 @@ from torchward.supervisor.monitor.pace import Pace
 from torchward.supervisor.monitor.sampler import Sampler
 from torchward.supervisor.monitor.saves import Save
 
-_SAMPLES_CORE_SHARE = 0.003
-_DISKS_CORE_SHARE = 0.001
+_SAMPLES_CORE_SHARE = 0.004
+_DISKS_CORE_SHARE = 0.002
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL, _SAMPLES_PER_AGE = 0.35, 2.0, 60
-_AFTER_SAVE_SECONDS = 2.0  # For so long after a save, each call looks at the disks, to see what the job deletes.
 _PATIENCE_SECONDS = 0.1
 _MOST_WAITING_SAVES = 100_000
 
@@ -45,7 +44,6 @@ class Monitor:
         self._forecaster = Forecaster()
         self._attempt: _Attempt | None = None
         self._saves: deque[Save] = deque(maxlen=_MOST_WAITING_SAVES)
-        self._last_save = float("-inf")
         self._warnings: deque[Finding] = deque()
         self._samples_pace, self._disks_pace = Pace(_SAMPLES_CORE_SHARE), Pace(_DISKS_CORE_SHARE)
         self._look: threading.Thread | None = None
@@ -60,7 +58,7 @@ class Monitor:
     def saved(self, path: str, size: int, seconds: float) -> None:
         """A checkpoint, or one file of it, is whole."""
         with suppress(Exception):
-            self._last_save = now = time.monotonic()
+            now = time.monotonic()
             self._saves.append(Save(os.fspath(path), int(size), now - seconds, now))
 
     def sample(self) -> list[Finding]:
@@ -81,15 +79,12 @@ class Monitor:
                 cgroup = attempt.sampler.cgroup()
                 facts = attempt.kills.facts(time.monotonic(), attempt.sampler.kill_counts(cgroup), cgroup)
                 self.acquittal = verdict.acquittal(exit_code, findings, facts)
-                if self.acquittal:
-                    self._record.note("acquittal", text=self.acquittal)
                 return verdict.corrected(exit_code, findings, facts)
         return list(findings)
 
     def _start_look(self, attempt: "_Attempt") -> None:
-        now = time.monotonic()
-        whole = now >= attempt.next_sample and self._samples_pace.allows()
-        if whole or (now - self._last_save < _AFTER_SAVE_SECONDS and self._disks_pace.allows()):
+        whole = time.monotonic() >= attempt.next_sample and self._samples_pace.allows()
+        if whole or ((self._saves or self._forecaster.undecided) and self._disks_pace.allows()):
             self._look = threading.Thread(target=self._take_look, args=(attempt, whole), daemon=True)
             self._look.start()
             self._look.join(_PATIENCE_SECONDS)
@@ -98,7 +93,10 @@ class Monitor:
         with suppress(Exception):
             if not whole:
                 with self._disks_pace.charging():
-                    self._look_at_disks()
+                    after_save = bool(self._saves)
+                    disks = self._look_at_disks()
+                    if after_save:
+                        self._record.note("sample", gauges=disks)
             elif not attempt.sampled:  # Not charged: it meets every process of the machine, and loads the GPU's driver.
                 self._look_at_all(attempt)
             else:
@@ -118,7 +116,7 @@ class Monitor:
         attempt.schedule()
         sample = attempt.sampler.sample(self._look_at_disks())
         attempt.kills.add(sample)
-        self._record.note("sample", processes=len(sample.processes), gauges=sample.gauges)
+        self._record.note("sample", gauges=sample.gauges)
         self._warnings += self._forecaster.from_sample(sample)
 
 

@@ -34,12 +34,11 @@ class _Kind:
 
 
 _MEMORY_LEAK = Fix("If it should have levelled off, look for what each step keeps, such as a loss without .item().")
-_DESCRIPTOR_LEAK = Fix("Look for files that are never closed, and for batches from a DataLoader that are kept.")
 _KINDS = {
     gauges.CGROUP_MEMORY: _Kind("oom-killed", "the job reaches its memory limit", fix=_MEMORY_LEAK),
     gauges.MACHINE_MEMORY: _Kind("oom-killed", "the machine's memory is full", fix=_MEMORY_LEAK),
     gauges.ADDRESS_SPACE: _Kind("host-oom", "{which} reaches its memory limit (ulimit -v)", fix=_MEMORY_LEAK),
-    gauges.DESCRIPTORS: _Kind("fd-exhausted", "{which} can open no more files", _QUICK_TO_BLAME, _DESCRIPTOR_LEAK),
+    gauges.DESCRIPTORS: _Kind("fd-exhausted", "{which} can open no more files", _QUICK_TO_BLAME),
     gauges.SHM: _Kind("shm-exhausted", "/dev/shm is full"),
     gauges.DISK: _Kind("disk-full", "{which} is full"),
     gauges.INODES: _Kind("inodes-exhausted", "{which} runs out of inodes"),
@@ -52,6 +51,11 @@ class Forecaster:
         self._saves: dict[str, SaveHistory] = defaultdict(SaveHistory)
         self._warned: set[tuple[str, str]] = set()
 
+    @property
+    def undecided(self) -> bool:
+        """Whether another look at the disks may bring a warning."""
+        return any(history.undecided for history in self._saves.values())
+
     def restart(self) -> None:
         """A new attempt begins with new processes, but on the same disks."""
         self._histories.clear()
@@ -62,10 +66,10 @@ class Forecaster:
             self._saves[mount].add(save)
         warnings = []
         for mount, history in self._saves.items():
-            if mount in spaces and ("disk-full", mount) not in self._warned:  # noqa: SIM102
-                if outlook := history.observe(spaces[mount].free, now):
-                    self._warned.add(("disk-full", mount))
-                    warnings.append(checkpoint_warning(mount, history.last_path, outlook))
+            wanted = mount in spaces and ("disk-full", mount) not in self._warned
+            if wanted and (outlook := history.observe(spaces[mount].free, now)):
+                self._warned.add(("disk-full", mount))
+                warnings.append(checkpoint_warning(mount, history.last_path, outlook))
         return warnings
 
     def from_sample(self, sample: Sample) -> list[Finding]:

@@ -4,7 +4,7 @@ A count alone proves nothing: a notebook or another job in the same container ma
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torchward.host.cgroups import CgroupMemory
@@ -57,20 +57,20 @@ class KillLog:
             counted=counts.cgroup is not None or counts.machine is not None,
             others=_rose(self._first_counts.machine, counts.machine) or _rose(self._first_counts.cgroup, counts.cgroup),
             fullest=fullest,
-            largest=_largest(self._processes),
+            processes=self._processes,
             limit_file=limited.limit_file if limited and shown and shown.limit == limited.limit else None,
             platforms=current_platforms(),
         )
 
-    def _match(self, now: float, counts: KillCounts, gone: Iterable[Process], *, ended: bool) -> None:
+    def _match(self, now: float, counts: KillCounts, gone: Sequence[Process], *, ended: bool) -> None:
         in_cgroup = counts.cgroup is not None
         if _rose(self._counts.cgroup, counts.cgroup) if in_cgroup else _rose(self._counts.machine, counts.machine):
             self._rose_at = now
         self._counts = counts
         if self._rose_at is None:
             return
-        if (victim := _largest(gone)) or ended:
-            self._kill, self._rose_at = (now, Kill(0.0, in_cgroup, victim, self._fullest())), None
+        if gone or ended:
+            self._kill, self._rose_at = (now, Kill(0.0, in_cgroup, tuple(gone), self._fullest())), None
         elif now - self._rose_at > _DYING_SECONDS:
             self._rose_at = None
 
@@ -86,8 +86,3 @@ class KillLog:
 
 def _rose(before: int | None, after: int | None) -> bool:
     return before is not None and after is not None and after > before
-
-
-def _largest(processes: Iterable[Process]) -> Process | None:
-    """The one that the kernel would choose."""
-    return max(processes, key=lambda process: process.resident, default=None)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 _SAVES_AHEAD = 2
 _COMMON_KEEP = 3  # Up to this many checkpoints, rotation is so likely that the warning waits for one more.
 _LONG_RUN_PART = 5  # A long run is warned with this part of its checkpoints to go.
-_HURRIED_SECONDS = 0.5  # Saves this close can outrun the warning, so it comes one sooner.
 
 _SETTLE_SECONDS = 30.0
 _SAME_SAVE_SECONDS = 1.0
@@ -33,12 +32,13 @@ class Save(NamedTuple):
 
 
 class Level(NamedTuple):
-    """The free space after the checkpoint with this `number`, which had `size` bytes."""
+    """The free space after the checkpoint with this `number`, which had `size` bytes, `largest` of them in one file."""
 
     number: int
     time: float
     free: int
     size: int
+    largest: int
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,18 @@ class Outlook:
 
 
 class SaveHistory:
-    """The saves to one disk. The files of one step (each rank's, the model's, the optimizer's) are one checkpoint."""
+    """The saves to one disk. The files of one step (each rank's, the model's, the optimizer's) are one checkpoint.
+
+    `undecided` says that a warning is due, unless the job now deletes something.
+    """
 
     def __init__(self) -> None:
         self.last_path = ""
+        self.undecided = False
         self._number = 0
         self._files: dict[str, Save] = {}
         self._patterns: dict[str, Save] = {}
-        self._ended = 0.0
+        self._ended = self._pause = 0.0
         self._measured = False
         self._levels: deque[Level] = deque(maxlen=_REMEMBERED)
 
@@ -68,7 +72,7 @@ class SaveHistory:
         pattern = _NUMBER.sub(lambda match: match[1] or "#", save.path)
         if not self._number or _is_next(self._patterns.get(pattern), save) or len(self._files) >= _REMEMBERED:
             self._number += 1
-            self._files, self._patterns = {}, {}
+            self._files, self._patterns, self._pause = {}, {}, save.began - self._ended
         self._patterns.setdefault(pattern, save)
         self._files[save.path] = save
         self.last_path, self._ended, self._measured = save.path, save.ended, False
@@ -80,15 +84,16 @@ class SaveHistory:
             if self._measured:  # What the job deletes counts; the next checkpoint, half written, does not.
                 free = max(free, earlier.free)
         self._measured = True
-        self._levels.append(Level(self._number, self._ended, free, sum(save.size for save in self._files.values())))
+        sizes = [save.size for save in self._files.values()]
+        self._levels.append(Level(self._number, self._ended, free, sum(sizes), max(sizes, default=0)))
         levels = list(self._levels)
-        if (outlook := alarming_outlook(levels)) is None:
-            return None
-        settled = now - self._ended >= min(_SETTLE_SECONDS, outlook.seconds / 2)
-        return outlook if settled or alarming_outlook(levels[:-1]) else None
+        outlook = _alarming_outlook(levels)
+        settled = now - self._ended >= min(_SETTLE_SECONDS, self._pause / 2)
+        self.undecided = outlook is not None and not settled and not _alarming_outlook(levels[:-1])
+        return None if self.undecided else outlook
 
 
-def alarming_outlook(levels: Sequence[Level]) -> Outlook | None:
+def _alarming_outlook(levels: Sequence[Level]) -> Outlook | None:
     if len(levels) < 2 or not _grew(levels[-2], levels[-1]):
         return None
     steps = _regular_steps(levels)
@@ -100,11 +105,8 @@ def alarming_outlook(levels: Sequence[Level]) -> Outlook | None:
         return None  # It has been this full before, and the job cleared up.
     kept = 1 + sum(step.kept for step in steps)
     seconds = _median([step.seconds for step in steps])
-    fits = max(0, int((last.free - max(step, last.size)) // step) + 1)
-    if kept <= _COMMON_KEEP:
-        ahead = _SAVES_AHEAD - 1
-    else:
-        ahead = max(_SAVES_AHEAD, kept // _LONG_RUN_PART) + (seconds < _HURRIED_SECONDS)
+    fits = max(0, int((last.free - max(step, last.largest)) // step) + 1)
+    ahead = _SAVES_AHEAD - 1 if kept <= _COMMON_KEEP else max(_SAVES_AHEAD, kept // _LONG_RUN_PART)
     return Outlook(kept, round(step), seconds, last.free, fits) if fits <= ahead else None
 
 

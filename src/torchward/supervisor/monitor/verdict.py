@@ -1,5 +1,6 @@
 """Was a SIGKILL the kernel's, for memory? A log can only guess; the kernel counts its kills."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,17 +14,17 @@ from torchward.supervisor.monitor.processes import Process
 _CAUSE = "oom-killed"
 _KILLED = (137, -9)
 _TIGHT = 0.9
-_SHELL_PATIENCE_SECONDS = 60  # A script or a launcher may clean up for so long before it passes on a child's 137.
+_CLEAN_UP_SECONDS = 60  # A script or a launcher may go on for so long after its child was killed.
 _CONSEQUENCES = frozenset({"worker-crash", "peer-lost", "collective-timeout", "loader-timeout", "hang"})
 
 
 @dataclass(frozen=True)
 class Kill:
-    """A kill that the kernel counted as one of the job's processes went. `in_cgroup` rules out other containers."""
+    """A kill that the kernel counted as the job's processes `gone` ended. `in_cgroup` rules out other containers."""
 
     seconds_before_end: float
     in_cgroup: bool
-    victim: Process | None
+    gone: tuple[Process, ...]
     peak: Reading | None
 
 
@@ -38,7 +39,7 @@ class MemoryFacts:
     counted: bool
     others: bool
     fullest: Reading | None
-    largest: Process | None = None
+    processes: tuple[Process, ...] = ()
     limit_file: str | None = None
     platforms: frozenset[Platform] = frozenset()
 
@@ -49,54 +50,83 @@ class MemoryFacts:
 
 def corrected(exit_code: int, findings: Sequence[Finding], facts: MemoryFacts) -> list[Finding]:
     """The log's ranked `findings`, set right by the `facts`."""
-    guess = next((f for f in findings if f.cause == _CAUSE and f.severity == "error"), None)
-    others = [f for f in findings if f is not guess]
+    guess = _guess(findings)
+    rest = [f for f in findings if f.cause != _CAUSE or f.severity != "error"]
+    root = root_cause(rest)
+    proven = guess is not None and guess.confidence == "certain"  # The killer's own word, maybe from another node.
     if (kill := facts.kill) is not None:
-        if guess or (exit_code in _KILLED and kill.seconds_before_end <= _SHELL_PATIENCE_SECONDS):
-            sure = kill.in_cgroup or (guess is not None and guess.confidence == "certain")
-            return [_counted(kill, facts, guess, "certain" if sure else "likely"), *others]
-        if kill.in_cgroup and (root := root_cause(others)) and root.cause in _CONSEQUENCES:
-            return [_counted(kill, facts, None, "likely"), *others]
+        recent = kill.seconds_before_end <= _CLEAN_UP_SECONDS
+        if guess or (recent and exit_code in _KILLED):
+            return [_counted(kill, facts, guess, "certain" if kill.in_cgroup or proven else "likely"), *rest]
+        if kill.in_cgroup and (root.cause in _CONSEQUENCES if root else recent):
+            return [_counted(kill, facts, None, "likely"), *rest]
         if kill.in_cgroup:
-            return [*others, replace(_counted(kill, facts, None, "possible"), severity="warning")]
-    if guess is not None and guess.confidence == "certain":  # The log has the killer's own word, maybe another node's.
+            return [*rest, replace(_counted(kill, facts, None, "possible"), severity="warning")]
+    if proven or (guess is None and exit_code not in _KILLED):
         return list(findings)
-    if guess is None and exit_code not in _KILLED:
-        return others
-    if facts.tight and (guess or not root_cause(others)):
-        return [_uncounted(facts, guess, "likely"), *others]
-    if acquittal(exit_code, findings, facts) or root_cause(others):
-        return others
-    return [*others, _uncounted(facts, guess, "possible")] if guess or facts.others else others
+    if root is not None and root.cause not in _CONSEQUENCES:
+        return rest
+    if facts.tight:
+        return [_uncounted(facts, guess, "likely"), *rest]
+    if acquittal(exit_code, findings, facts) or not (guess or facts.others):
+        return rest
+    return [*rest, _uncounted(facts, guess, "possible")]
 
 
 def acquittal(exit_code: int, findings: Sequence[Finding], facts: MemoryFacts) -> str | None:
     """The sentence that clears memory of a SIGKILL, if the facts do."""
-    guesses = [f for f in findings if f.cause == _CAUSE and f.severity == "error"]
-    if not facts.counted or facts.kill or facts.others or facts.tight or facts.fullest is None:
+    guess = _guess(findings)
+    suspected = guess.confidence != "certain" if guess else exit_code in _KILLED
+    if not suspected or not facts.counted or facts.kill or facts.others or facts.tight or facts.fullest is None:
         return None
-    if any(f.confidence == "certain" for f in guesses) or not (guesses or exit_code in _KILLED):
-        return None
+    used, limit = map(format_size, facts.fullest)
     return (
-        f"The SIGKILL was not for this machine's memory: the kernel counted no such kill, and at most "
-        f"{_amounts(facts.fullest)} was in use. A person, a scheduler or another program sent it."
+        f"The SIGKILL was not for this machine's memory: the kernel counted no such kill, and {used} of {limit} "
+        "was in use. A person, a scheduler or another program sent it."
     )
 
 
+def _guess(findings: Sequence[Finding]) -> Finding | None:
+    return next((f for f in findings if f.cause == _CAUSE and f.severity == "error"), None)
+
+
 def _counted(kill: Kill, facts: MemoryFacts, guess: Finding | None, confidence: Confidence) -> Finding:
-    victim = kill.victim or "a process of the job"
+    victim = _victim(kill.gone, guess)
     counter = "cgroup" if kill.in_cgroup else "/proc/vmstat"
-    counted = Evidence(counter, "the kernel's oom_kill count rose as the process ended")
-    summary = f"The kernel killed {victim} because memory ran out."
-    return _finding(summary, confidence, facts, kill.peak, kill.victim, [counted, *(guess.evidence if guess else ())])
+    count = Evidence(counter, "the kernel's oom_kill count rose as the process ended")
+    return _finding(
+        f"The kernel killed {victim or 'a process of the job'} because memory ran out.",
+        confidence,
+        facts,
+        kill.peak,
+        f"it last held {format_size(victim.resident)}" if victim else _largest(kill.gone),
+        [count, *(guess.evidence if guess else ())],
+    )
 
 
 def _uncounted(facts: MemoryFacts, guess: Finding | None, confidence: Confidence) -> Finding:
     if facts.tight:
         summary = "A process of the job was killed while memory was nearly full."
     else:
-        summary = "A process of the job was killed. Memory was ample when last measured, but may have run out at once."
-    return _finding(summary, confidence, facts, facts.fullest, facts.largest, guess.evidence if guess else ())
+        summary = (
+            "A process of the job was killed. Memory was not short when last measured, but may have run out since."
+        )
+    evidence = guess.evidence if guess else ()
+    return _finding(summary, confidence, facts, facts.fullest, _largest(facts.processes), evidence)
+
+
+def _victim(gone: Sequence[Process], guess: Finding | None) -> Process | None:
+    """The process that the log names; where it tells of no kill, one so large that the kernel had no other choice."""
+    if guess is not None:
+        numbers = {number for evidence in guess.evidence for number in re.findall(r"\d+", evidence.text)}
+        return next((process for process in gone if str(process.pid) in numbers), None)
+    total = sum(process.resident for process in gone)
+    return next((process for process in gone if process.resident > 2 / 3 * total), None)
+
+
+def _largest(processes: Sequence[Process]) -> str | None:
+    largest = max(processes, key=lambda process: process.resident, default=None)
+    return f"the largest process was {largest}, with {format_size(largest.resident)}" if largest else None
 
 
 def _finding(
@@ -104,23 +134,19 @@ def _finding(
     confidence: Confidence,
     facts: MemoryFacts,
     peak: Reading | None,
-    process: Process | None,
+    process: str | None,
     evidence: Sequence[Evidence],
 ) -> Finding:
-    details = []
-    if peak is not None:
-        details.append(
-            f"the limit is {format_size(peak.limit)}; the peak that was measured is {format_size(peak.used)}"
-        )
-    if process is not None:
-        details.append(f"{process} last held {format_size(process.resident)}")
-    if facts.limit_file is not None:
-        details.append(f"the limit is set in {facts.limit_file}")
-    situation = causes.Situation(facts.platforms, available=peak.limit if peak else None)
-    return causes.finding(
-        _CAUSE, summary, confidence=confidence, situation=situation, details=details, evidence=evidence
+    details = (
+        process,
+        f"the limit is {format_size(peak.limit)}; the measured peak is {format_size(peak.used)}" if peak else None,
+        f"the limit is set in {facts.limit_file}" if facts.limit_file else None,
     )
-
-
-def _amounts(reading: Reading) -> str:
-    return f"{format_size(reading.used)} of {format_size(reading.limit)}"
+    return causes.finding(
+        _CAUSE,
+        summary,
+        confidence=confidence,
+        situation=causes.Situation(facts.platforms, available=peak.limit if peak else None),
+        details=filter(None, details),
+        evidence=evidence,
+    )

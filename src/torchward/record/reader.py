@@ -1,0 +1,146 @@
+"""Reading a record back: a finished run's, a live one's, or one that was cut off in the middle of a line."""
+
+import errno
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, Literal
+
+from torchward.findings import Finding
+from torchward.record import SCHEMA, folders
+from torchward.record.bounds import Entry
+from torchward.record.entries import is_valid
+from torchward.record.tail import TAIL_LINES
+
+LARGEST_RECORD = 64_000_000
+_LONGEST_HEADER = 4_000_000
+
+State = Literal["running", "finished", "abandoned"]
+"""An `abandoned` run has no report: `run` itself was killed, or the machine went down."""
+
+
+class UnreadableRecord(Exception):
+    """Its message is one line for the user."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """`entries` are in order of time. `ended` is the time of the last, and `report` is None until the run finishes."""
+
+    path: str
+    command: tuple[str, ...]
+    directory: str | None
+    host: str
+    started: float
+    ended: float
+    state: State
+    report: dict[str, Any] | None
+    entries: tuple[Entry, ...]
+
+    def of_kind(self, kind: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry["kind"] == kind]
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.report["exit_code"] if self.report else None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The report's; until there is one, the warnings so far."""
+        found = self.report["findings"] if self.report else [entry["finding"] for entry in self.of_kind("finding")]
+        return [Finding.from_dict(finding) for finding in found]
+
+    @property
+    def log(self) -> list[str]:
+        return [line for entry in self.of_kind("log") for line in entry["text"].split("\n")][-TAIL_LINES:]
+
+
+def find_journal(path: str | None) -> str:
+    """The run that `path` means: a run's file, a report beside one, or the latest in a folder; by default the last."""
+    if path is None:
+        root = folders.default_root()
+        if not os.path.isdir(root) or (journal := _latest_under(root)) is None:
+            raise UnreadableRecord("no run has been recorded yet: start one with `torchward run -- COMMAND`")
+        return journal
+    if os.path.isdir(path):
+        if (journal := _latest_under(path)) is None:
+            raise UnreadableRecord(f"{path} holds no record of a run")
+        return journal
+    if not os.path.exists(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    return _journal_of_report(path) or path if path.endswith(".json") else path
+
+
+def read_run(path: str) -> Run:
+    """Lines that are damaged, or of a kind that this release does not know, are passed over."""
+    with open(path, "rb") as file:
+        header = _header(path, file.readline(_LONGEST_HEADER))
+        data = file.read(LARGEST_RECORD + 1)
+    if len(data) > LARGEST_RECORD:
+        raise UnreadableRecord(f"{path} is over {LARGEST_RECORD // 1_000_000} MB, which no record is")
+    entries = sorted((e for e in _entries(data) if e["time"] >= header["time"]), key=itemgetter("time"))
+    report = next((entry["report"] for entry in entries if entry["kind"] == "finished"), None)
+    return Run(
+        path=path,
+        command=tuple(header["command"]),
+        directory=header["directory"],
+        host=header["host"],
+        started=header["time"],
+        ended=entries[-1]["time"] if entries else header["time"],
+        state="finished" if report else "running" if _is_live(path, header["host"]) else "abandoned",
+        report=report,
+        entries=tuple(entries),
+    )
+
+
+def _latest_under(folder: str) -> str | None:
+    for place in (folder, *reversed(folders.run_folders(folder))):
+        with suppress(FileNotFoundError, NotADirectoryError):  # Another `run` may be pruning.
+            if journals := [journal for journal in folders.journals_in(place) if os.path.getsize(journal)]:
+                return journals[-1]
+    return None
+
+
+def _journal_of_report(path: str) -> str | None:
+    with open(path, "rb") as file:
+        report = _parsed(file.read(LARGEST_RECORD))
+    for journal in reversed(folders.journals_in(os.path.dirname(path) or os.curdir)):
+        with suppress(OSError, UnreadableRecord):
+            if report is not None and read_run(journal).report == report:
+                return journal
+    return None
+
+
+def _header(path: str, line: bytes) -> Entry:
+    header = _parsed(line)
+    if isinstance(header, dict) and header.get("kind") == "run":
+        if isinstance(schema := header.get("schema"), int) and schema > SCHEMA:
+            raise UnreadableRecord(f"{path} was written by a later torchward (format {schema}): upgrade to read it")
+        if is_valid(header):
+            return header
+    raise UnreadableRecord(f"{path} is not a record of `torchward run`: give its folder, or its run-*.jsonl file")
+
+
+def _entries(data: bytes) -> Iterator[Entry]:
+    return (entry for line in data.splitlines() if line.startswith(b"{") and is_valid(entry := _parsed(line)))
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_live(path: str, host: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    locked = folders.is_locked(path)
+    if locked or (locked is False and host == socket.gethostname()):
+        return locked
+    return time.time() - os.stat(path).st_mtime < folders.SILENT_SECONDS

@@ -1,0 +1,130 @@
+"""The geometry of the page's plots. Positions are percentages from the top left, so that a plot takes any size."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from torchward.record import gauges
+from torchward.record.reader import Run
+from torchward.render import story
+from torchward.render.story import Resource
+
+_HEADROOM = 1.12
+_OFF_SCALE = 0.15  # Below this part of its limit a curve would be a flat line, so the limit is left out.
+_MARK_GAP = 0.8  # Marks of one kind that are closer than this are drawn as one.
+_MOST_TIME_TICKS = 5
+_TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
+_DAY = 86400
+_OUTLIVE_THE_JOB = (gauges.DISK, gauges.INODES)
+
+
+class Tick(NamedTuple):
+    position: float
+    label: str
+
+
+class Mark(NamedTuple):
+    """`kind` is `checkpoint`, `warning`, `restart` or `failure`."""
+
+    position: float
+    kind: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`line` and `area` are SVG paths. `limit` is None where the limit is far off the scale."""
+
+    resource: Resource
+    line: str
+    area: str
+    limit: Tick | None
+    levels: list[Tick]
+
+
+def plot(run: Run, resource: Resource) -> Plot:
+    peak = resource.peak
+    on_scale = peak.share >= _OFF_SCALE
+    top = max(peak) * _HEADROOM if on_scale else max(peak.used, 1) * 1.45
+
+    def height(amount: float) -> float:
+        return round(100 - 100 * amount / top, 2)
+
+    starts = (
+        [] if resource.kind in _OUTLIVE_THE_JOB else [e["time"] - run.started for e in run.of_kind("attempt-started")]
+    )
+    line = area = ""
+    for _, readings in groupby(resource.readings, key=lambda pair: bisect_right(starts, pair[0])):
+        points = [(_across(run, time), height(reading.used)) for time, reading in readings]
+        if resource.kind in _OUTLIVE_THE_JOB:
+            points = list(_stepped(points))
+        path = "M" + "L".join(f"{x:g} {y:g}" for x, y in (points * 2 if len(points) == 1 else points))
+        line += path
+        area += f"{path}V100H{points[0][0]:g}Z"
+    step = _round_step(top / 4)
+    ceiling = 0.88 * peak.limit if on_scale else 0.92 * top
+    levels = [step * number for number in range(1, 5) if step * number < ceiling and (peak.used or on_scale)]
+    return Plot(
+        resource,
+        line,
+        area,
+        Tick(height(peak.limit), resource.amount(peak.limit)) if on_scale else None,
+        [Tick(100, "0"), *(Tick(height(level), resource.amount(level).replace(".0 ", " ")) for level in levels)],
+    )
+
+
+def time_ticks(run: Run) -> list[Tick]:
+    seconds = run.ended - run.started
+    least = seconds / _MOST_TIME_TICKS
+    step = next((step for step in _TIME_STEPS if step >= least), None) or math.ceil(least / _DAY) * _DAY
+    return [Tick(_across(run, time), _time_label(time)) for time in range(0, int(seconds * 0.97) + 1, step)]
+
+
+def marks(run: Run) -> list[Mark]:
+    found = [
+        Mark(_across(run, save["time"] - run.started), "checkpoint", f"Saved {story.save_text(run, save)}")
+        for save in run.of_kind("checkpoint")
+    ]
+    started = False
+    for seconds, kind, tone, text in story.timeline(run):
+        if kind == "attempt-started":
+            found += [Mark(_across(run, seconds), "restart", text)] if started else []
+            started = True
+        elif tone in ("error", "warning"):
+            failed = kind in ("attempt-ended", "save-failed")
+            found.append(Mark(_across(run, seconds), "failure" if failed else "warning", text))
+    spaced, latest = [], dict[str, float]()
+    for mark in found:
+        if mark.position - latest.get(mark.kind, -math.inf) >= _MARK_GAP:
+            spaced.append(mark)
+            latest[mark.kind] = mark.position
+    return spaced
+
+
+def _across(run: Run, seconds: float) -> float:
+    return round(100 * seconds / (run.ended - run.started or 1), 2)
+
+
+def _stepped(points: list[tuple[float, float]]) -> Iterator[tuple[float, float]]:
+    """A disk keeps its level until the next save, and to the end of the run."""
+    level = points[0][1]
+    for x, y in points:
+        if y != level:
+            yield x, level
+        yield x, (level := y)
+    yield 100, level
+
+
+def _round_step(least: float) -> int:
+    power = 10 ** math.floor(math.log10(max(least, 1)))
+    return int(next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least))
+
+
+def _time_label(seconds: int) -> str:
+    if not seconds:
+        return "0"
+    length, unit = next(pair for pair in ((_DAY, "d"), (3600, "h"), (60, "min"), (1, "s")) if seconds % pair[0] == 0)
+    return f"{seconds // length} {unit}"

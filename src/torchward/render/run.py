@@ -1,0 +1,98 @@
+"""What `report` prints: the outcome and the findings, each resource's peak, the timeline, and a failed job's last words."""
+
+import sys
+
+import click
+
+from torchward.findings import printable
+from torchward.record.reader import Run
+from torchward.render import story
+from torchward.render.json import print_json
+from torchward.render.story import Resource, Tone
+from torchward.render.terminal import print_findings, style
+
+_BARS = "▁▂▃▄▅▆▇█"
+_SPARK_WIDTH = 20
+_MOMENTS = 30
+_LOG_LINES = 12
+
+
+def print_run(run: Run) -> None:
+    tone, outcome = story.outcome(run)
+    click.echo(f"{_toned(tone, outcome)}: {printable(story.command_line(run))}")
+    place = f"started {story.start_time(run)} on {run.host}" + (f", in {run.directory}" if run.directory else "")
+    click.echo(style("source", printable(place)))
+    if explanation := story.explanation(run):
+        click.echo("\n  ".join(["\n" + printable(explanation), *map(printable, story.exception_lines(run))]))
+    if findings := story.all_findings(run):
+        click.echo()
+        print_findings(findings)
+    _section("Peak use", _resource_lines(run))
+    _section("Timeline", _timeline_lines(run))
+    if run.exit_code != 0:
+        _section("End of standard error", [printable(line) for line in run.log[-_LOG_LINES:]])
+    click.echo("\n" + style("source", printable(f"record: {run.path}")))
+
+
+def print_run_json(run: Run) -> None:
+    report = run.report or {}
+    print_json(
+        findings=[finding.to_dict() for finding in run.findings],
+        exit_code=run.exit_code,
+        attempts=report.get("attempts", []),
+        exception=report.get("exception"),
+        state=run.state,
+        command=run.command,
+        host=run.host,
+        started=run.started,
+        seconds=round(run.ended - run.started, 3),
+        saves=story.saves(run),
+        resources=[{"name": r.name, "peak": r.peak.used, "limit": r.peak.limit} for r in story.resources(run)],
+        record=run.path,
+    )
+
+
+def _section(title: str, lines: list[str]) -> None:
+    if lines:
+        click.echo("\n".join(["", title, *(f"  {line}".rstrip() for line in lines)]))
+
+
+def _resource_lines(run: Run) -> list[str]:
+    resources = story.resources(run)
+    titles = [printable(resource.title) for resource in resources]
+    amounts = [f"{r.amount(r.peak.used)} of {r.amount(r.peak.limit)}" for r in resources]
+    title_width, amount_width = (max(map(len, column), default=0) for column in (titles, amounts))
+    return [
+        f"{title:<{title_width}}  {_toned(resource.tone, f'{resource.percent:>4}')}  {amount:<{amount_width}}  "
+        + (_toned(resource.tone, _spark(resource, run.ended - run.started)) if sys.stdout.isatty() else "")
+        for resource, title, amount in zip(resources, titles, amounts, strict=True)
+    ]
+
+
+def _spark(resource: Resource, seconds: float) -> str:
+    """The resource over the run, with its limit as the top."""
+    shares: dict[int, float] = {}
+    for time, reading in resource.readings:
+        column = min(int(time / (seconds or 1) * _SPARK_WIDTH), _SPARK_WIDTH - 1)
+        shares[column] = max(reading.share, shares.get(column, 0))
+    bars, bar = "", " "
+    for column in range(_SPARK_WIDTH):
+        if column in shares:
+            bar = _BARS[min(int(shares[column] * len(_BARS)), len(_BARS) - 1)]
+        bars += bar
+    return bars
+
+
+def _timeline_lines(run: Run) -> list[str]:
+    moments = list(story.timeline(run))
+    left_out, moments = len(moments) - _MOMENTS, moments[-_MOMENTS:]
+    width = len(story.clock(run.ended - run.started))
+    lines = [style("source", f"{left_out:,} earlier events are left out")] if left_out > 0 else []
+    for seconds, _, tone, text in moments:
+        when = style("source", f"{story.clock(seconds):>{width}}")
+        lines.append(f"{when}  {printable(text) if tone == 'ok' else _toned(tone, printable(text))}")
+    return lines
+
+
+def _toned(tone: Tone, text: str) -> str:
+    return text if tone == "plain" else style(tone, text)

@@ -1,0 +1,237 @@
+"""A recorded run in words and figures: what the terminal and the page both tell of it."""
+
+import os
+import shlex
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from torchward.diagnosis.frames import Frame
+from torchward.findings import Finding, root_cause
+from torchward.findings.units import count, format_size, format_time
+from torchward.record import gauges
+from torchward.record.bounds import Entry
+from torchward.record.gauges import Reading, format_amount, split_name
+from torchward.record.reader import Run
+
+Tone = Literal["ok", "warning", "error", "plain"]
+
+_MOST_RESOURCES = 64
+_NEAR, _AT = 0.8, 0.95  # Parts of a limit.
+
+_TITLES = {
+    gauges.JOB_MEMORY: "Memory of the job",
+    gauges.CGROUP_MEMORY: "Memory of its cgroup",
+    gauges.MACHINE_MEMORY: "Memory of the machine",
+    gauges.ADDRESS_SPACE: "Address space",
+    gauges.GPU: "Memory of GPU {}",
+    gauges.DISK: "Space on {}",
+    gauges.INODES: "Inodes on {}",
+    gauges.SHM: "/dev/shm",
+    gauges.DESCRIPTORS: "Open files",
+}
+_MEMORY = (gauges.CGROUP_MEMORY, gauges.MACHINE_MEMORY)
+_RESOURCES_OF_CAUSE = {
+    "disk-full": (gauges.DISK,),
+    "inodes-exhausted": (gauges.INODES,),
+    "shm-exhausted": (gauges.SHM,),
+    "fd-exhausted": (gauges.DESCRIPTORS,),
+    "oom-killed": _MEMORY,
+    "host-oom": (gauges.ADDRESS_SPACE, *_MEMORY),
+    "gpu-oom": (gauges.GPU,),
+}
+
+
+@dataclass(frozen=True)
+class Resource:
+    """One gauge over a run. Times are seconds from its start."""
+
+    name: str
+    readings: tuple[tuple[float, Reading], ...]
+
+    @property
+    def kind(self) -> str:
+        return split_name(self.name)[0]
+
+    @property
+    def title(self) -> str:
+        return _TITLES[self.kind].format(split_name(self.name)[1])
+
+    @property
+    def peak(self) -> Reading:
+        return max((reading for _, reading in self.readings), key=lambda reading: (reading.used, reading.limit))
+
+    @property
+    def percent(self) -> str:
+        share = self.peak.share
+        return "<1%" if 0 < share < 0.01 else f"{int(share * 100)}%"
+
+    @property
+    def tone(self) -> Tone:
+        return "error" if self.peak.share >= _AT else "warning" if self.peak.share >= _NEAR else "plain"
+
+    def amount(self, amount: float) -> str:
+        return format_amount(self.kind, amount)
+
+
+class Moment(NamedTuple):
+    """A line of the timeline, `seconds` after the start."""
+
+    seconds: float
+    kind: str
+    tone: Tone
+    text: str
+
+
+def outcome(run: Run) -> tuple[Tone, str]:
+    """How the run ended, in a few words."""
+    duration = format_time(run.ended - run.started)
+    if run.state == "running":
+        return "plain", f"Running for {duration}"
+    if run.exit_code is None:
+        return "warning", f"Cut off after {duration}"
+    if run.exit_code == 0:
+        return "ok", f"Finished after {duration}"
+    return "error", f"Failed after {duration}, with {_exit(run.exit_code)}"
+
+
+def explanation(run: Run) -> str | None:
+    """What can be said of a run that no finding explains."""
+    if run.state == "abandoned":
+        return "The record has no end: torchward itself was killed, or the machine went down."
+    if not run.exit_code or root_cause(run.findings):
+        return None
+    if exception_lines(run):
+        return "This looks like an ordinary error in the program, not a failure of the machine."
+    if any(finding.severity == "error" for finding in run.findings):
+        return "The record does not settle why the job failed."
+    last_start = max((entry["time"] for entry in run.of_kind("attempt-started")), default=0)
+    if signals := [entry for entry in run.of_kind("signal") if entry["time"] >= last_start]:
+        return f"The job ended after it was sent {signals[-1]['name']}."
+    return "Nothing shows a failure of the machine."
+
+
+def exception_lines(run: Run) -> list[str]:
+    """An ordinary bug's exception, under the user's own frame, as Python would show them."""
+    if not run.report or (error := run.report["exception"]) is None:
+        return []
+    if (frame := error["frame"]) is None:
+        return [error["text"]]
+    place = str(Frame(frame["path"], frame["line"], frame["function"]))
+    return [place, *([f"  {frame['source']}"] if frame["source"] else []), error["text"]]
+
+
+def all_findings(run: Run) -> list[Finding]:
+    """The report's findings, then those of earlier attempts and the warnings that it does not repeat."""
+    findings = run.findings
+    earlier = [f for attempt in reversed(run.report["attempts"] if run.report else []) for f in attempt["findings"][:1]]
+    causes = {finding.cause for finding in findings}
+    for finding in map(Finding.from_dict, [*earlier, *(entry["finding"] for entry in run.of_kind("finding"))]):
+        if finding.cause not in causes:
+            causes.add(finding.cause)
+            findings.append(finding)
+    return findings
+
+
+def command_line(run: Run) -> str:
+    return " ".join(argument if argument.endswith("***") else shlex.quote(argument) for argument in run.command)
+
+
+def start_time(run: Run) -> str:
+    return f"{datetime.fromtimestamp(run.started, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def clock(seconds: float) -> str:
+    """`0:07`, `1:02:03`, `3d 04:05:06`."""
+    minutes, second = divmod(int(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d {hour:02}:{minute:02}:{second:02}"
+    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def resources(run: Run) -> list[Resource]:
+    series: dict[str, list[tuple[float, Reading]]] = {}
+    for sample in run.of_kind("sample"):
+        for name, reading in sample["gauges"].items():
+            if name in series or (split_name(name)[0] in _TITLES and len(series) < _MOST_RESOURCES):
+                series.setdefault(name, []).append((sample["time"] - run.started, Reading(*reading)))
+    found = (Resource(name, tuple(readings)) for name, readings in series.items())
+    return sorted(found, key=lambda resource: list(_TITLES).index(resource.kind))
+
+
+def culprit(findings: list[Finding], candidates: list[Resource]) -> Resource | None:
+    """The resource that the first finding is about: one that it names, or else the fullest of its kind."""
+    if not findings:
+        return None
+    words = findings[0].summary.split()
+    suspects = [r for r in candidates if r.kind in _RESOURCES_OF_CAUSE.get(findings[0].cause, ())]
+    return max(suspects, key=lambda r: (split_name(r.name)[1] in words, r.peak.share), default=None)
+
+
+def saves(run: Run) -> int:
+    return sum(entry["count"] for entry in run.of_kind("checkpoint"))
+
+
+def timeline(run: Run) -> Iterator[Moment]:
+    """Each event, with the saves between two others told as one."""
+    events = [entry for entry in run.entries if entry["kind"] not in ("run", "sample", "log", "finished")]
+    for are_saves, group in groupby(events, key=lambda entry: entry["kind"] == "checkpoint"):
+        entries = list(group)
+        if are_saves:
+            yield Moment(entries[-1]["time"] - run.started, "checkpoint", "ok", _saves_text(run, entries))
+        else:
+            yield from (Moment(e["time"] - run.started, e["kind"], *_event_text(run, e)) for e in entries)
+
+
+def save_text(run: Run, save: Entry) -> str:
+    return f"{_short(run, save['path'])} ({format_size(save['bytes'])} in {_brief(save['seconds'])})"
+
+
+def _saves_text(run: Run, entries: list[Entry]) -> str:
+    number, last = sum(entry["count"] for entry in entries), save_text(run, entries[-1])
+    return f"Saved {last}" if number == 1 else f"{count(number, 'save')}, the last {last}"
+
+
+def _event_text(run: Run, entry: Entry) -> tuple[Tone, str]:
+    match entry["kind"]:
+        case "attempt-started":
+            return "plain", "Started" if entry["attempt"] <= 1 else f"Started again, attempt {entry['attempt']}"
+        case "attempt-ended" if entry["exit_code"] == 0:
+            return "ok", "Finished"
+        case "attempt-ended":
+            cause = _cause_of_attempt(run, entry["attempt"])
+            return "error", f"Failed with {_exit(entry['exit_code'])}" + (f": {cause}" if cause else "")
+        case "save-failed":
+            rank = "" if entry.get("rank") is None else f" on rank {entry['rank']}"
+            return "error", f"Saving {_short(run, entry['path'])} failed{rank}"
+        case "finding":
+            return entry["finding"]["severity"], entry["finding"]["summary"]
+        case "signal":
+            return "warning", f"Received {entry['name']}"
+        case "set-aside":
+            return "warning", f"Set {_short(run, entry['path'])} aside, as {_short(run, entry['to'])}"
+    return "warning", "Took every process's stack"
+
+
+def _cause_of_attempt(run: Run, number: int) -> str | None:
+    attempts = [attempt for attempt in (run.report["attempts"] if run.report else []) if attempt["attempt"] == number]
+    root = root_cause(Finding.from_dict(finding) for attempt in attempts for finding in attempt["findings"])
+    return root.cause if root else None
+
+
+def _exit(code: int) -> str:
+    names = {128 + number.value: number.name for number in signal.Signals}
+    return f"exit code {code} ({names[code]})" if code in names else f"exit code {code}"
+
+
+def _short(run: Run, path: str) -> str:
+    return path.removeprefix(run.directory + os.sep) if run.directory else path
+
+
+def _brief(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.95 else format_time(seconds)
