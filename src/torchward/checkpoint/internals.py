@@ -150,50 +150,56 @@ class Records(Protocol):
 def load_through(open_records: Callable[[Any], AbstractContextManager[Records | None]]) -> Callable[..., Any] | None:
     """`torch.load`, reading each zip archive through `open_records(file)`, or by itself where that gives None.
 
-    It is torch's own code with one global name bound anew, so that the safe default, the environment's overrides and
-    the other formats stay torch's to decide. None if this torch is built otherwise.
+    It is a copy of torch's own function with a few global names bound anew, so that the safe default, the unpickler,
+    the environment's overrides and the other formats all stay torch's. None if this torch is built otherwise.
     """
-    load = unguarded("load")
-    code = getattr(load, "__code__", None)
-    if code is None or load.__globals__ is not vars(serialization) or "_open_zipfile_reader" not in code.co_names:
-        return None
-    if not (inner := getattr(serialization, "_load", None)) or "get_storage_from_record" not in _names_in(inner):
+    load, load_zip = unguarded("load"), getattr(serialization, "_load", None)
+    if not (_uses(load, "_open_zipfile_reader") and _uses(load_zip, "get_storage_from_record", "detect_fake_mode")):
         return None
 
     @contextmanager
     def open_reader(file: Any) -> Iterator[object]:
         with serialization._open_zipfile_reader(file) as reader, open_records(file) as records:
-            yield reader if records is None else _Reader(reader, records)
+            if records is None:
+                yield reader
+            else:
+                yield _Overlay(
+                    reader,
+                    get_record=records.read,
+                    get_storage_from_record=lambda name, size, kind: _Loaded(records.storage(name, size)),
+                )
 
-    rebound = types.FunctionType(
-        code, {**load.__globals__, "_open_zipfile_reader": open_reader}, None, load.__defaults__
-    )
-    rebound.__kwdefaults__ = load.__kwdefaults__
-    return rebound
+    # torch asks twice per storage whether tensors are being faked, which takes longer than reading a small one.
+    fake_mode = torch._guards.detect_fake_mode(None)
+    asked_once = _Overlay(torch, _guards=_Overlay(torch._guards, detect_fake_mode=lambda inputs: fake_mode))
+    return _rebound(load, _open_zipfile_reader=open_reader, _load=_rebound(load_zip, torch=asked_once))
 
 
 @functools.cache
-def _names_in(function: Callable[..., Any]) -> set[str]:
-    """The attributes that the functions inside `function` use."""
-    constants = getattr(getattr(function, "__code__", None), "co_consts", ())
-    return {name for code in constants if isinstance(code, types.CodeType) for name in code.co_names}
+def _uses(function: object, *names: str) -> bool:
+    """Whether it is `torch.serialization`'s own function, and it or one inside it mentions all of `names`."""
+    if not isinstance(function, types.FunctionType) or function.__globals__ is not vars(serialization):
+        return False
+    codes = [code for code in (function.__code__, *function.__code__.co_consts) if isinstance(code, types.CodeType)]
+    return {name for code in codes for name in code.co_names}.issuperset(names)
 
 
-class _Reader:
-    """Stands in for `PyTorchFileReader`, which still answers all that is not a record's bytes."""
+def _rebound(function: Any, **names: object) -> Callable[..., Any]:
+    copy = types.FunctionType(function.__code__, function.__globals__ | names, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
-    def __init__(self, reader: object, records: Records) -> None:
-        self._reader = reader
-        self._records = records
+
+class _Overlay:
+    """An object with some attributes replaced."""
+
+    def __init__(self, beneath: object, **replaced: object) -> None:
+        self._beneath = beneath
+        vars(self).update(replaced)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._reader, name)
-
-    def get_record(self, name: str) -> bytes:
-        return self._records.read(name)
-
-    def get_storage_from_record(self, name: str, size: int, kind: type) -> "_Loaded":
-        return _Loaded(self._records.storage(name, size))
+        value = vars(self)[name] = getattr(self._beneath, name)
+        return value
 
 
 class _Loaded:

@@ -1,0 +1,140 @@
+"""What torchdata's `StatefulDataLoader` needs, beyond its own state, to go on exactly where it was.
+
+Every use of a private name of torchdata is here. Tested on torchdata 0.11.
+"""
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from torchward.checkpoint import preemption
+
+_MODULE = "torchdata.stateful_dataloader.stateful_dataloader"
+_REVIVALS = 3  # Slurm signals every process, and then torchrun signals them again.
+
+_known: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def is_stateful_loader(value: object) -> bool:
+    module = sys.modules.get(_MODULE)
+    return module is not None and isinstance(value, module.StatefulDataLoader)
+
+
+def capture(loader: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The loader's own state, and what that leaves out.
+
+    Asking a loader that has not started would start it, and so change the job's random numbers by saving.
+    """
+    state = loader.state_dict() if loader._iterator is not None else loader.next_iter_state or {}
+    return state, {
+        "workers": loader.num_workers,
+        "generators": [generator.get_state() for generator in _generators(loader)],
+        "epochs": [int(sampler.epoch) for sampler in _samplers_with_epochs(loader)],
+    }
+
+
+def restore(loader: Any, state: dict[str, Any], extras: dict[str, Any] | None) -> None:
+    """Put the loader back, and start its iterator. That draws from torch's generator, so restore that afterwards."""
+    if extras is not None:
+        for sampler, epoch in zip(_samplers_with_epochs(loader), extras["epochs"], strict=False):
+            sampler.set_epoch(epoch)
+    if state:
+        held = _iterator_held_by_job(loader)
+        loader.load_state_dict(_with_true_position(loader, state))
+        if held is None:
+            loader.state_dict()  # Starts the iterator that the next `iter(loader)` returns.
+        else:
+            _restart(held, loader, loader.next_iter_state)
+            loader._iterator, loader.next_iter_state = held, None
+        if loader._iterator._finished and loader.num_workers == 0 and _is_distributed(loader.sampler):
+            loader.sampler.next_yielded = None  # Else it would skip the whole of the next epoch too.
+    if extras is not None:
+        for generator, saved in zip(_generators(loader), extras["generators"], strict=False):
+            generator.set_state(saved)
+
+
+def outlive_workers(loader: Any) -> None:
+    """If the signal that preempts the job kills this loader's workers, start new ones, so that the step can end."""
+    if loader.num_workers:
+        _known.add(loader)
+        _patch_iterator()
+
+
+def _samplers(loader: Any) -> list[Any]:
+    found = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    return list({id(sampler): sampler for sampler in found}.values())
+
+
+def _samplers_with_epochs(loader: Any) -> list[Any]:
+    return [sampler for sampler in _samplers(loader) if hasattr(sampler, "set_epoch") and hasattr(sampler, "epoch")]
+
+
+def _generators(loader: Any) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for owner in (loader, *_samplers(loader)))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _is_distributed(sampler: object) -> bool:
+    return isinstance(sampler, sys.modules["torchdata.stateful_dataloader.sampler"].StatefulDistributedSampler)
+
+
+def _with_true_position(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Until an epoch's first batch, `StatefulDistributedSampler` still reports where the last epoch ended."""
+    batches = state.get("_snapshot", {}).get("_main_snapshot", state).get("_sampler_iter_state") or {}
+    if _is_distributed(loader.sampler) and {"sampler_state", "samples_yielded"} <= batches.keys():
+        batches["sampler_state"]["yielded"] = batches["samples_yielded"]
+    return state
+
+
+def _iterator_held_by_job(loader: Any) -> Any:
+    """An iterator made before the restore. `load_state_dict` alone would leave it at the start of the first epoch."""
+    if loader._iterator is None:
+        return None
+    iterator, loader._iterator = weakref.ref(loader._iterator), None
+    return iterator()
+
+
+def _restart(iterator: Any, loader: Any, state: dict[str, Any]) -> None:
+    if loader.num_workers:
+        iterator._shutdown_workers()
+    iterator.__init__(loader, state)
+
+
+@functools.cache
+def _patch_iterator() -> None:
+    kind = sys.modules[_MODULE]._StatefulMultiProcessingDataLoaderIter
+    next_data = kind._next_data
+
+    @functools.wraps(next_data)
+    def next_data_despite_signal(iterator: Any) -> Any:
+        for _ in range(_REVIVALS):
+            if not _lost_workers_to_signal(iterator):
+                try:
+                    return next_data(iterator)
+                except StopIteration:
+                    raise
+                except Exception:
+                    if not _lost_workers_to_signal(iterator):
+                        raise
+            _revive(iterator)
+        return next_data(iterator)
+
+    kind._next_data = next_data_despite_signal
+
+
+def _lost_workers_to_signal(iterator: Any) -> bool:
+    if not preemption.is_under_way() or not any(loader._iterator is iterator for loader in _known):
+        return False
+    return not iterator._shutdown and any(-(worker.exitcode or 0) in preemption.SIGNALS for worker in iterator._workers)
+
+
+def _revive(iterator: Any) -> None:
+    loader = next(loader for loader in _known if loader._iterator is iterator)
+    state, extras = capture(loader)
+    with torch.random.fork_rng(devices=[]):
+        _restart(iterator, loader, _with_true_position(loader, state))
+    for generator, saved in zip(_generators(loader), extras["generators"], strict=True):
+        generator.set_state(saved)

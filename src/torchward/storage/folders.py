@@ -1,0 +1,196 @@
+"""Committing and removing checkpoint folders, so that each is either whole or not there, whatever happens.
+
+On a disk a folder comes and goes by one rename. Object storage has none, so there a folder is written in place, and
+holds the file `UNFINISHED` for as long as it is not whole.
+"""
+
+import errno
+import itertools
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from torchward.storage import aside, locations, remote, syscalls
+from torchward.storage.sync import sync_folder
+
+UNFINISHED = ".torchward-unfinished"
+
+_NEW = ".torchward-new-"
+_REPLACED = ".torchward-replaced-"
+_REMOVED = ".torchward-removed-"
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Files written to `folder` will appear at `path`.
+
+    `taken` names the files of a whole checkpoint that is being replaced in place. Only its index may be overwritten,
+    and that last.
+    """
+
+    path: str
+    folder: str
+    taken: frozenset[str] = frozenset()
+
+
+def make_folder(path: str) -> None:
+    """Make `path` and its parents, durably."""
+    if locations.is_url(path):
+        remote.make_folder(path)
+    elif not os.path.isdir(path := os.path.abspath(path)):
+        parent = os.path.dirname(path)
+        if not os.path.lexists(parent) and parent != path:
+            make_folder(parent)
+        try:
+            syscalls.mkdir(path)
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
+        sync_folder(parent)
+
+
+def stage(path: str) -> Staging:
+    if not locations.is_url(path):
+        staging = Staging(path, _beside(path, _NEW))
+        syscalls.mkdir(staging.folder)
+        return staging
+    names = _names(path)
+    if names and UNFINISHED not in names:
+        return Staging(path, path, names)
+    _mark_unfinished(path)
+    return Staging(path, path)
+
+
+def publish(staging: Staging, written: Collection[str]) -> None:
+    """Make a folder appear with the files `written`, each of which is already durable."""
+    path = staging.path
+    if locations.is_url(path):
+        for name in sorted(_names(path).difference(written), key=UNFINISHED.__eq__):
+            remote.remove_file(locations.join(path, name))
+        return
+    parent, name = os.path.split(path)
+    sync_folder(staging.folder)
+    old = os.path.join(parent, _REPLACED + name) if os.path.lexists(path) else None
+    if old is not None:
+        if os.path.lexists(old):
+            remove(old)
+        syscalls.rename(path, old)  # `sweep` brings it back if the next rename never happens.
+    try:
+        syscalls.rename(staging.folder, path)
+    except BaseException:
+        if old is not None and not os.path.lexists(path):
+            syscalls.rename(old, path)
+        raise
+    sync_folder(parent)
+    if old is not None:
+        with suppress(OSError):
+            remove(old)
+
+
+def discard(staging: Staging) -> None:
+    """Give back the space of a folder that was not published. What this cannot do, `sweep` will."""
+    with suppress(OSError):
+        if not locations.is_url(staging.folder):
+            _delete(staging.folder)
+        elif is_unfinished(staging.folder):
+            remove(staging.folder)
+
+
+def is_unfinished(folder: str) -> bool:
+    try:
+        locations.entry(locations.join(folder, UNFINISHED))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def remove(path: str) -> None:
+    """Remove a file or a folder. Of a symlink, only the link goes."""
+    if locations.is_url(path):
+        if locations.entry(path).is_folder:
+            _mark_unfinished(path)
+        _delete_remote(locations.entry(path))
+    elif os.path.isdir(path) and not os.path.islink(path):
+        doomed = _beside(path, _REMOVED)
+        syscalls.rename(path, doomed)
+        sync_folder(os.path.dirname(path))
+        _delete(doomed)
+    else:
+        syscalls.unlink(path)
+
+
+def set_aside(path: str) -> str:
+    """Move a file or a folder to a hidden name that ends in `.set-aside`, and return that."""
+    if not locations.is_url(path):
+        return aside.set_aside(path)
+    parent, _, name = path.rpartition("/")
+    taken = _names(parent)
+    names = (f".{name}{f'.{number}' if number > 1 else ''}.set-aside" for number in itertools.count(1))
+    destination = locations.join(parent, next(name for name in names if name not in taken))
+    _copy_remote(locations.entry(path), destination)
+    remove(path)
+    return destination
+
+
+def sweep(folder: str) -> None:
+    """Finish what a killed job left half done on a disk. Only the job that holds the folder may call this."""
+    if locations.is_url(folder):
+        return
+    for name in os.listdir(folder):
+        path = os.path.join(folder, name)
+        if name.startswith(_REPLACED):
+            original = os.path.join(folder, name.removeprefix(_REPLACED))
+            if os.path.lexists(original):
+                with suppress(OSError):
+                    remove(path)
+            else:
+                syscalls.rename(path, original)
+        elif name.startswith((_NEW, _REMOVED)):
+            with suppress(OSError):
+                _delete(path)
+
+
+def _beside(path: str, prefix: str) -> str:
+    return os.path.join(os.path.dirname(path), f"{prefix}{os.urandom(8).hex()}")
+
+
+def _delete(folder: str) -> None:
+    for name in os.listdir(folder):
+        path = os.path.join(folder, name)
+        if os.path.isdir(path) and not os.path.islink(path):
+            _delete(path)
+        else:
+            syscalls.unlink(path)
+    syscalls.rmdir(folder)
+
+
+def _names(url: str) -> frozenset[str]:
+    try:
+        return frozenset(entry.name for entry in locations.entries(url))
+    except FileNotFoundError:
+        return frozenset()
+
+
+def _mark_unfinished(url: str) -> None:
+    remote.make_folder(url)
+    with remote.upload(locations.join(url, UNFINISHED)) as file:
+        file.write(b"This folder is being written or removed. It is not a checkpoint.\n")
+
+
+def _delete_remote(entry: locations.Entry) -> None:
+    if not entry.is_folder:
+        remote.remove_file(entry.path)
+        return
+    for inner in sorted(locations.entries(entry.path), key=lambda inner: inner.name == UNFINISHED):
+        _delete_remote(inner)
+    remote.remove_empty_folder(entry.path)
+
+
+def _copy_remote(entry: locations.Entry, destination: str) -> None:
+    if not entry.is_folder:
+        remote.copy_file(entry.path, destination)
+        return
+    remote.make_folder(destination)
+    for inner in locations.entries(entry.path):
+        _copy_remote(inner, locations.join(destination, inner.name))

@@ -1,0 +1,183 @@
+"""One job to a checkpoint folder. A job that is killed leaves nothing that keeps the next one out."""
+
+import errno
+import json
+import os
+import platform
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Protocol
+
+from torchward.findings import printable
+from torchward.storage import locations, remote, strays, syscalls
+
+NAME = ".torchward-lock"
+
+RENEW_SECONDS = 10.0
+LEASE_SECONDS = 30.0
+"""Object storage has no locks, so a job renews an object there. One that stays unchanged for this long is free."""
+
+_LOOKS_PER_LEASE = 30
+_LARGEST_NOTE = 4096
+
+
+class Lock(Protocol):
+    def confirm(self) -> None:
+        """Raise if another job has taken the folder."""
+
+    def release(self) -> None: ...
+
+
+def lock_folder(folder: str) -> Lock:
+    """Raises `OSError` with `EBUSY` if a live job holds `folder`."""
+    return _Lease(folder) if locations.is_url(folder) else _FileLock(folder)
+
+
+def _this_job() -> dict[str, Any]:
+    return {"host": platform.node(), "pid": os.getpid(), "pids": _pid_namespace(), "job": os.urandom(8).hex()}
+
+
+def _pid_namespace() -> str | None:
+    """The same in two processes only if a process id means the same to both."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return None
+
+
+def _read_note(path: str) -> dict[str, Any] | None:
+    try:
+        with locations.open_read(path) as file:
+            note = json.loads(file.read(_LARGEST_NOTE))
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        return {}
+    return note if isinstance(note, dict) else {}
+
+
+def _busy(folder: str, holder: dict[str, Any] | None) -> OSError:
+    who = printable(f" (process {holder.get('pid')} on {holder.get('host')})") if holder else ""
+    advice = "Give each job a folder of its own"
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        advice += ", and let the ranks of one job call init_process_group first"
+    return OSError(errno.EBUSY, f"Another job{who} is using this checkpoint folder. {advice}", folder)
+
+
+class _FileLock:
+    """A folder that takes no lock is used without one: it may still be read, and a save will say what is wrong."""
+
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, NAME)
+        self._fd: int | None = None
+        try:
+            held = self._acquire()
+        except OSError:
+            self.release()
+            return
+        if not held:
+            self.forget()
+            raise _busy(folder, _read_note(self._path))
+        assert self._fd is not None
+        with suppress(OSError):
+            syscalls.ftruncate(self._fd, 0)
+            syscalls.write(self._fd, json.dumps(_this_job()).encode())
+
+    def _acquire(self) -> bool:
+        while True:
+            self._fd = syscalls.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            _file_locks.add(self)
+            if not strays.claim(self._fd):
+                return False
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(self._fd), os.stat(self._path)):
+                    return True
+            self.forget()  # Its last holder removed it between the open and the lock.
+
+    def confirm(self) -> None:
+        """The kernel gives a held lock to no one else."""
+
+    def release(self) -> None:
+        if self._fd is not None:
+            with suppress(OSError):
+                syscalls.unlink(self._path)
+            self.forget()
+
+    def forget(self) -> None:
+        _file_locks.discard(self)
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with suppress(OSError):
+                syscalls.close(fd)
+
+
+_file_locks: set[_FileLock] = set()
+
+
+def _forget_locks() -> None:
+    """A DataLoader worker outlives a killed parent by seconds, and must not hold the folder against its restart."""
+    for lock in list(_file_locks):
+        lock.forget()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_locks)
+
+
+class _Lease:
+    """Two jobs that start in the same instant may both get this far. `confirm` then stops all but the last."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._url = locations.join(folder, NAME)
+        self._note = _this_job()
+        self._released = threading.Event()
+        self._wait_until_free()
+        with suppress(PermissionError):  # Keys that may only read.
+            self._write()
+        self._renewer = threading.Thread(target=self._renew, name="torchward-lease", daemon=True)
+        self._renewer.start()
+
+    def _wait_until_free(self) -> None:
+        """Goes by change, not by age, so that no two clocks have to agree."""
+        holder = _read_note(self._url)
+        if holder is None or _is_dead(holder):
+            return
+        for _ in range(_LOOKS_PER_LEASE):
+            time.sleep(LEASE_SECONDS / _LOOKS_PER_LEASE)
+            if (now := _read_note(self._url)) is None:
+                return
+            if now != holder:
+                raise _busy(self._folder, now)
+
+    def _write(self) -> None:
+        with remote.upload(self._url) as file:
+            file.write(json.dumps({**self._note, "renewed": time.time()}).encode())
+
+    def _renew(self) -> None:
+        while not self._released.wait(RENEW_SECONDS):
+            with suppress(OSError):
+                self.confirm()
+                self._write()
+
+    def confirm(self) -> None:
+        holder = _read_note(self._url)
+        if holder and holder.get("job") != self._note["job"]:
+            raise _busy(self._folder, holder)
+
+    def release(self) -> None:
+        if os.getpid() == self._note["pid"]:
+            self._released.set()
+            self._renewer.join()
+            with suppress(OSError):
+                self.confirm()
+                remote.remove_file(self._url)
+
+
+def _is_dead(holder: dict[str, Any]) -> bool:
+    """Known only of a process on this machine, which lets a local restart skip the wait."""
+    here = _pid_namespace()
+    return here is not None and holder.get("pids") == here and not os.path.exists(f"/proc/{holder.get('pid')}")

@@ -1,0 +1,218 @@
+import errno
+import os
+import sys
+import threading
+
+import pytest
+import torch
+
+import torchward
+from tests.checkpoint import training
+from tests.checkpoint.killing import kill_and_resume
+from tests.checkpoint.launching import results
+from tests.support.processes import torchward as command
+
+
+def listing(folder):
+    return sorted(os.listdir(folder))
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(b"data.pkl") + 100] ^= 1
+    path.write_bytes(data)
+
+
+def count_to(folder, total, every=None, **options):
+    state = {"count": 0}
+    with torchward.Checkpoints(folder, **options) as checkpoints:
+        for _ in checkpoints.steps(state, total, every):
+            state["count"] += 1
+    return state["count"]
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_run_stopped_after_every_step_ends_on_the_same_weights(tmp_path, background):
+    _, expected = training.train(tmp_path / "unstopped", 24, every=None)
+    for step in range(1, 25):
+        ran, weights = training.train(tmp_path / "stopped", 24, 1, stop_after=step, keep=1, background=background)
+        assert ran == [step]
+    assert weights == expected
+
+
+def test_a_run_killed_at_random_moments_ends_on_the_same_weights(tmp_path):
+    assert [same for _, same in kill_and_resume(tmp_path, 1, 4, {"workers": 1})] == [True] * 4
+
+
+def test_every_nth_step_and_the_last_are_saved_and_nothing_else_is_left(tmp_path):
+    count_to(tmp_path / "new" / "folder", 7, 3)
+    assert listing(tmp_path / "new" / "folder") == ["step-00000003.pt", "step-00000006.pt", "step-00000007.pt"]
+
+
+def test_steps_are_saved_by_the_clock(tmp_path, monkeypatch):
+    class Clock:
+        now = 0
+
+        def monotonic(self):
+            return self.now
+
+    monkeypatch.setattr("torchward.checkpoint.checkpoints.time", clock := Clock())
+    for _ in torchward.Checkpoints(tmp_path).steps({}, 7, every_seconds=25):
+        clock.now += 10
+    assert listing(tmp_path) == ["step-00000003.pt", "step-00000006.pt", "step-00000007.pt"]
+
+
+def test_a_finished_run_is_restored_and_runs_no_step(tmp_path):
+    _, weights = training.train(tmp_path, 4)
+    assert training.train(tmp_path, 4) == ([], weights)
+    assert training.train(tmp_path, 2) == ([], weights)
+    assert training.train(tmp_path, 6)[0] == [5, 6]
+
+
+def test_plain_torch_loads_a_checkpoint(tmp_path):
+    _, weights = training.train(tmp_path, 3)
+    saved, fresh = torch.load(tmp_path / "step-00000003.pt", weights_only=True), training.build()
+    assert list(saved) == [*fresh, "torchward"]
+    for key in ("model", "optim", "scheduler", "scaler", "loader"):
+        fresh[key].load_state_dict(saved[key])
+    assert training.digest(fresh) == weights
+
+
+def test_a_file_that_plain_torch_saved_is_resumed(tmp_path):
+    torch.save({"count": 5}, tmp_path / "step-00000005.pt")
+    assert count_to(tmp_path, 8) == 8
+
+
+def test_a_step_left_by_an_exception_is_not_saved_and_the_one_before_is(tmp_path):
+    state = {"count": 0}
+    with pytest.raises(ZeroDivisionError), torchward.Checkpoints(tmp_path) as checkpoints:
+        steps = checkpoints.steps(state, 5, every=1)
+        for step in steps:
+            state["count"] += 1 / (3 - step)
+    assert listing(tmp_path) == ["step-00000001.pt", "step-00000002.pt"]
+
+
+def test_a_background_save_holds_the_state_as_it_was(tmp_path):
+    state = {"weights": torch.zeros(1 << 20), "log": []}
+    with torchward.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(0, state)
+        state["weights"] += 1
+        state["log"].append("later")
+        assert checkpoints.restore(state) == 0
+    assert not state["weights"].any()
+    assert state["log"] == []
+
+
+def test_without_a_with_block_a_save_is_done_when_it_returns(tmp_path):
+    torchward.Checkpoints(tmp_path).save(1, {"count": 1})
+    assert listing(tmp_path) == ["step-00000001.pt"]
+
+
+def test_restoring_from_no_folder_gives_none_and_makes_none(tmp_path):
+    assert torchward.Checkpoints(tmp_path / "absent").restore({"count": 0}) is None
+    assert listing(tmp_path) == []
+
+
+def test_it_works_outside_the_main_thread(tmp_path):
+    thread = threading.Thread(target=count_to, args=(tmp_path, 2))
+    thread.start()
+    thread.join()
+    assert listing(tmp_path) == ["step-00000002.pt"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [flip_a_bit, lambda path: os.truncate(path, 1000), lambda path: path.write_bytes(b"")],
+    ids=["flipped", "cut", "empty"],
+)
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_resumed(tmp_path, damage, caplog):
+    _, expected = training.train(tmp_path, 6)
+    damage(tmp_path / "step-00000006.pt")
+    damaged = (tmp_path / "step-00000006.pt").read_bytes()
+    assert training.train(tmp_path, 6) == ([4, 5, 6], expected)
+    assert (tmp_path / ".step-00000006.pt.set-aside").read_bytes() == damaged
+    assert "set aside" in caplog.text
+
+
+def test_with_no_good_checkpoint_it_never_starts_over(tmp_path):
+    count_to(tmp_path, 2, 1)
+    for path in tmp_path.iterdir():
+        flip_a_bit(path)
+    for _ in range(2):
+        with pytest.raises(torchward.DamagedCheckpoint, match="2 checkpoints and no good one") as caught:
+            count_to(tmp_path, 3)
+        assert caught.value.findings[0].cause == "checkpoint-corrupt"
+    assert listing(tmp_path) == ["step-00000001.pt", "step-00000002.pt"]
+
+
+def test_a_later_layout_is_refused_and_left_alone(tmp_path):
+    torch.save({"count": 1, "torchward": {"version": 2}}, tmp_path / "step-00000001.pt")
+    with pytest.raises(ValueError, match="Upgrade torchward"):
+        count_to(tmp_path, 2, keep=1)
+    assert listing(tmp_path) == ["step-00000001.pt"]
+
+
+def test_a_second_job_on_a_folder_is_refused_until_the_first_ends(tmp_path):
+    with torchward.Checkpoints(tmp_path), pytest.raises(OSError, match=f"Another job .process {os.getpid()}") as caught:
+        results(1, count_to, tmp_path, 1)
+    assert caught.value.errno == errno.EBUSY
+    assert results(1, count_to, tmp_path, 1) == [1]
+
+
+def test_a_running_jobs_checkpoints_can_be_read(tmp_path):
+    count_to(tmp_path, 1)
+    with torchward.Checkpoints(tmp_path):
+        assert torchward.Checkpoints(tmp_path).restore({"count": 0}) == 1
+
+
+FILLS_THE_DISK = """
+import sys, torch, torchward
+state = {"weights": torch.zeros(100_000)}
+def train(checkpoints):
+    for step in checkpoints.steps(state, 9, every=1):
+        if step == 2:
+            state["weights"] = torch.zeros(1_000_000)
+        if step == 3 and sys.argv[2] == "break":
+            break
+if sys.argv[2] == "break":
+    train(torchward.Checkpoints(sys.argv[1], keep=1))
+else:
+    with torchward.Checkpoints(sys.argv[1], keep=1) as checkpoints:
+        train(checkpoints)
+"""
+
+
+@pytest.mark.parametrize("ending", ["with", "break"])
+def test_a_full_disk_fails_the_job_and_the_old_checkpoint_stays(tmp_path, mounts, ending):
+    seen = mounts.tmpfs(tmp_path / "disk", "size=2m")
+    ended = mounts.run(sys.executable, "-c", FILLS_THE_DISK, tmp_path / "disk", ending)
+    assert ended.returncode == 1
+    assert "SaveError: [Errno 28] No space left on device" in ended.stderr
+    assert listing(seen) == ["step-00000001.pt"]
+
+
+def test_it_resumes_under_torchward_run(tmp_path):
+    training.train(tmp_path / "run", 12, stop_after=7)
+    _, expected = training.train(tmp_path / "unstopped", 12)
+    ended = command(
+        "run", "--checkpoint-dir", tmp_path / "run", "--", sys.executable, training.__file__, tmp_path / "run"
+    )
+    assert f'done [[7, 8, 9, 10, 11, 12], "{expected}"]' in ended.stdout, ended.stderr
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda folder: torchward.Checkpoints(folder, keep=0),
+        lambda folder: torchward.Checkpoints(folder, keep_every=1.5),
+        lambda folder: torchward.Checkpoints(""),
+        lambda folder: torchward.Checkpoints(folder).steps({}, 10, every=0),
+        lambda folder: torchward.Checkpoints(folder).steps({}, 10, every_seconds=-1),
+        lambda folder: torchward.Checkpoints(folder).save(-1, {}),
+        lambda folder: torchward.Checkpoints(folder).save(1, {"torchward": 1}),
+    ],
+)
+def test_a_bad_argument_is_refused_at_once(tmp_path, misuse):
+    with pytest.raises(ValueError):
+        misuse(tmp_path)
+    assert listing(tmp_path) == []

@@ -1,0 +1,124 @@
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+import pytest
+import torch
+
+import torchward
+from tests.checkpoint import training
+from tests.checkpoint.launching import outcomes, results
+from tests.checkpoint.test_checkpoints import listing
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+
+
+def signal_group(number):
+    """As torchrun does. Returns once the DataLoader's workers have had time to die of it."""
+    workers = multiprocessing.active_children()
+    os.killpg(0, number)
+    for worker in workers:
+        worker.join(60)
+
+
+def preempted_at(folder, at, number, rank=0, **options):
+    def during(step):
+        if step == at and rank == (torch.distributed.get_rank() if torch.distributed.is_initialized() else 0):
+            signal_group(number)
+
+    training.train(folder, every=None, during=during, **options)
+
+
+def exit_codes(*arguments, **options):
+    return [getattr(outcome, "code", outcome) for outcome in outcomes(*arguments, **options)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_signal_to_the_whole_group_finishes_the_step_saves_and_exits(tmp_path, number, workers):
+    job = {"workers": workers}
+    assert exit_codes(1, preempted_at, tmp_path / "run", 4, number, job=job) == [128 + number]
+    assert listing(tmp_path / "run") == ["step-00000004.pt"]
+    _, expected = results(1, training.train, tmp_path / "unstopped", job=job)[0]
+    assert results(1, training.train, tmp_path / "run", job=job) == [(list(range(5, 13)), expected)]
+
+
+def test_a_signal_to_one_rank_stops_all_at_the_same_step(tmp_path):
+    job = {"wrap": "ddp", "workers": 1}
+    assert exit_codes(2, preempted_at, tmp_path / "run", 4, signal.SIGTERM, rank=1, job=job) == [143, 143]
+    assert listing(tmp_path / "run") == ["step-00000004"]
+    _, expected = results(2, training.train, tmp_path / "unstopped", job=job)[0]
+    assert results(2, training.train, tmp_path / "run", job=job) == [(list(range(5, 13)), expected)] * 2
+
+
+def with_a_loader_outside_state(folder, batches_needed):
+    batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+    with torchward.Checkpoints(folder) as checkpoints:
+        for step in checkpoints.steps({}, 9, every=2):
+            next(batches)
+            if step == 3:
+                signal_group(signal.SIGTERM)
+                for _ in range(batches_needed):
+                    next(batches)
+
+
+@pytest.mark.parametrize(("batches_needed", "newest"), [(0, "step-00000003.pt"), (9, "step-00000002.pt")])
+def test_a_step_is_saved_only_if_it_can_end_without_dead_workers(tmp_path, batches_needed, newest):
+    assert exit_codes(1, with_a_loader_outside_state, tmp_path, batches_needed) == [143]
+    assert listing(tmp_path)[-1] == newest
+
+
+@pytest.fixture
+def handled():
+    """The signals that reach the job's own SIGUSR1 handler."""
+    numbers = []
+    before = signal.signal(signal.SIGUSR1, lambda number, frame: numbers.append(number))
+    yield numbers
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_the_jobs_own_handler_runs_after_the_save_and_is_put_back(tmp_path, handled):
+    handlers = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGUSR1)
+    with pytest.raises(SystemExit), torchward.Checkpoints(tmp_path) as checkpoints:
+        for _ in checkpoints.steps({}, 9):
+            signal.raise_signal(signal.SIGUSR1)
+            assert handled == []
+    assert handled == [signal.SIGUSR1]
+    assert (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGUSR1)) == handlers
+
+
+def test_a_loop_of_ones_own_is_told_to_stop_and_left_to_end_as_it_likes(tmp_path, handled):
+    with torchward.Checkpoints(tmp_path) as checkpoints:
+        assert not checkpoints.should_stop()
+        signal.raise_signal(signal.SIGUSR1)
+        assert checkpoints.should_stop()
+        checkpoints.save(1, {})
+        assert checkpoints.should_stop()
+    assert listing(tmp_path) == ["step-00000001.pt"]
+
+
+def test_a_signal_that_nothing_asked_about_is_not_swallowed(tmp_path, handled):
+    with pytest.raises(SystemExit) as caught, torchward.Checkpoints(tmp_path):
+        signal.raise_signal(signal.SIGUSR1)
+    assert caught.value.code == 128 + signal.SIGUSR1
+
+
+def test_after_the_last_step_a_signal_is_not_held(tmp_path, handled):
+    with torchward.Checkpoints(tmp_path) as checkpoints:
+        list(checkpoints.steps({}, 1))
+        signal.raise_signal(signal.SIGUSR1)
+        assert handled == [signal.SIGUSR1]
+
+
+def test_a_forked_child_can_still_be_terminated(tmp_path):
+    context = multiprocessing.get_context("fork")
+    with torchward.Checkpoints(tmp_path):
+        started = context.Event()
+        child = context.Process(target=lambda: (started.set(), time.sleep(60)))
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
