@@ -96,7 +96,6 @@ def _verify(source: str | BinaryIO, start: int, name: str) -> None:
     else:
         source.seek(start)
         result = formats.verify_file(source, name)
-        source.seek(start)
     if result.is_bad:
         raise DamagedCheckpoint(f"{printable(name)} cannot be loaded.", result.findings) from None
 

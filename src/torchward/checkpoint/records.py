@@ -35,7 +35,7 @@ class CheckedRecords:
         self._start = start
         self._source = source
         self._crew = crew
-        self._records = {_key(record.name.partition("/")[2]): record for record in records}
+        self._records = {record.name.partition("/")[2].lower(): record for record in records}
         self._unread = dict.fromkeys(records)
         self._positional = hasattr(os, "preadv") and type(getattr(file, "raw", file)) is io.FileIO
         large = (record for record in records if record.size > _SMALL and "/data/" in record.name)
@@ -73,7 +73,7 @@ class CheckedRecords:
                 _check(record, self._source.crc(data_offset(self._source, record), record.size))
 
     def _take(self, name: str) -> Record:
-        if (record := self._records.get(_key(name))) is None:
+        if (record := self._records.get(name.lower())) is None:  # torch ignores case.
             raise Incomplete(f"lacks its record {name}")
         self._unread.pop(record, None)
         return record
@@ -87,21 +87,20 @@ class CheckedRecords:
 
     def _read_ahead(self) -> None:
         """torch asks for storages in the order of the file."""
-        while self._upcoming and self._bytes_ahead + self._upcoming[0].size <= _READ_AHEAD:
-            if (record := self._upcoming.popleft()) in self._unread:
+        while self._upcoming:
+            if (record := self._upcoming[0]) in self._unread:
+                if self._bytes_ahead + record.size > _READ_AHEAD:
+                    return
                 self._ahead[record] = self._begin(record)
                 self._bytes_ahead += record.size
-        while self._upcoming and self._upcoming[0] not in self._unread:
             self._upcoming.popleft()
 
     def _begin(self, record: Record) -> _Reading:
         storage = torch.UntypedStorage(record.size)
         _ask_for_huge_pages(storage.data_ptr(), record.size)
         offset = self._start + data_offset(self._source, record)
-        starts = range(0, record.size, _SHARE)
-        if self._positional:
-            return storage, [self._crew.submit(self._fill, storage, at, offset + at) for at in starts]
-        return storage, [Crew(0).submit(self._fill, storage, at, offset + at) for at in starts]
+        crew = self._crew if self._positional else Crew(0)
+        return storage, [crew.submit(self._fill, storage, at, offset + at) for at in range(0, record.size, _SHARE)]
 
     def _fill(self, storage: torch.UntypedStorage, at: int, offset: int) -> int:
         """Read one share of a storage, and return its CRC."""
@@ -121,10 +120,6 @@ class CheckedRecords:
         data = self._file.read(len(view))
         view[: len(data)] = data
         return len(data)
-
-
-def _key(name: str) -> str:
-    return name.lower()  # As in torch's reader.
 
 
 def _check(record: Record, crc: int) -> None:
