@@ -18,6 +18,13 @@ from torchward.formats.zip_scan import Scan, scan
 
 Kind = Literal["save", "script", "export", "package"]
 
+LOADERS: dict[Kind, str] = {
+    "save": "torch.load",
+    "script": "torch.jit.load",
+    "export": "torch.export.load",
+    "package": "torch.package.PackageImporter",
+}
+
 _VERSIONS = ("version", ".data/version")
 _OLD_EXPORT = "serialized_exported_program.json"  # Until torch 2.7, at the top of a plain zip.
 _EXPORT_PARTS = ("archive_format", "models/", "data/weights/", "data/constants/", "data/aotinductor/", "data/sample_")

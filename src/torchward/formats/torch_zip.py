@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchward.findings import Finding
 from torchward.formats import zip_records
-from torchward.formats.archive import Archive, examine
+from torchward.formats.archive import LOADERS, Archive, examine
 from torchward.formats.damage import damaged, repair_fix
 from torchward.formats.faults import CannotJudge
 from torchward.formats.loading_advice import advise_on_devices, advise_on_pickle, wrong_loader
@@ -13,12 +13,7 @@ from torchward.formats.result import CheckResult, Format, unknown
 from torchward.formats.source import Source
 from torchward.formats.tensors import tensors_in
 
-_KINDS = {
-    "save": ("a torch.save archive", "torch.load"),
-    "script": ("a TorchScript archive", "torch.jit.load"),
-    "export": ("a torch.export archive", "torch.export.load"),
-    "package": ("a torch.package archive", "torch.package.PackageImporter"),
-}
+_MAKERS = {"save": "torch.save", "script": "TorchScript", "export": "torch.export", "package": "torch.package"}
 
 
 def verify_zip(source: Source, path: str) -> CheckResult:
@@ -37,7 +32,7 @@ def verify_zip(source: Source, path: str) -> CheckResult:
         return unknown(path, "is a zip archive, but not one of torch's")
     if archive.doubt is not None:
         return unknown(path, f"fails no checksum, but {archive.doubt}", format)
-    what, loader = _KINDS[archive.kind]
+    what, loader = f"a {_MAKERS[archive.kind]} archive", LOADERS[archive.kind]
     checksums = "every checksum matches" if archive.has_checksums else "it is complete, but was saved without checksums"
     return CheckResult(
         path,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,6 +10,9 @@ from torchward.findings import printable
 from torchward.findings.units import count
 from torchward.formats import CheckResult
 from torchward.render.terminal import print_findings, style
+
+if TYPE_CHECKING:
+    from torchward.formats.repairing import Repair
 
 MAX_FINDINGS_SHOWN = 10
 
@@ -49,6 +53,25 @@ def print_table(results: Sequence[CheckResult]) -> None:
     )
     if len(findings) > MAX_FINDINGS_SHOWN or any(result.findings and not result.is_bad for result in results):
         click.echo("Check one by itself for all that is known of it.")
+
+
+def print_repair(repair: "Repair", output: str, *, err: bool) -> None:
+    result, lost = repair.result, repair.lost_tensors
+    lines = [f"{result.path} {result.summary}."]
+    if result.is_bad:
+        lines.append(result.findings[0].fixes[0].text)
+    if lost:
+        lines += [f"{count(len(lost), 'tensor')} lost:", *(f"  {name}" for name in lost)]
+    if repair.refusal:
+        lines.append(f"Nothing was written: {repair.refusal}.")
+        lines += ["Add --partial to keep the other tensors."] * repair.needs_partial
+    elif lost:
+        lines.append(
+            f"Wrote {output} without them. Load it with {repair.load_with}, then load_state_dict(strict=False)."
+        )
+    else:
+        lines.append(f"Wrote {output}, with nothing lost. Load it with {repair.load_with}.")
+    click.echo("\n".join(map(printable, lines)), err=err)
 
 
 def print_passed_over(results: Sequence[CheckResult]) -> None:

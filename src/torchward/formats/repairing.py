@@ -1,0 +1,73 @@
+"""Writing a loadable copy of a damaged file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from torchward.formats.checking import verify
+from torchward.formats.faults import CannotJudge, Fault
+from torchward.formats.result import CheckResult
+from torchward.formats.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
+from torchward.formats.source import Source
+from torchward.storage import locations
+from torchward.storage.commit import commit
+
+_SALVAGERS = {
+    "torch-zip": salvage_zip,
+    "torchscript": salvage_zip,
+    "torch-legacy": salvage_legacy,
+    "safetensors": salvage_safetensors,
+}
+
+
+@dataclass(frozen=True)
+class Repair:
+    """`result` is the verdict on the original. `refusal` says why nothing was written, if so."""
+
+    result: CheckResult
+    lost_tensors: tuple[str, ...] = ()
+    load_with: str | None = None
+    refusal: str | None = None
+    needs_partial: bool = False
+
+
+def repair(path: str, output: str, *, partial: bool, progress: Callable[[int], None] = lambda done: None) -> Repair:
+    """`output` must be another file than `path`. Raises `OSError` if `path` cannot be read."""
+    result = verify(path)
+    if result.verdict == "in-progress" or (result.verdict != "ok" and result.format not in _SALVAGERS):
+        return Repair(result, refusal=f"it {result.summary}")
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        progress(done)
+
+    with locations.open_read(path) as file:
+        source = Source(file, advance)
+        try:
+            salvage = _copy(source, result) if result.verdict == "ok" else _SALVAGERS[result.format](source)
+            if salvage.lost_tensors and not partial:
+                return Repair(result, salvage.lost_tensors, refusal="tensors would be lost", needs_partial=True)
+            if failure := _write(salvage, output):
+                return Repair(result, salvage.lost_tensors, refusal=failure)
+        except (Fault, CannotJudge) as reason:
+            return Repair(result, result.damaged_tensors, refusal=f"it {reason}")
+    return Repair(result, salvage.lost_tensors, salvage.load_with)
+
+
+def _copy(source: Source, result: CheckResult) -> Salvage:
+    def write(file: BinaryIO) -> None:
+        file.writelines(source.chunks(0, source.size))
+
+    return Salvage((), result.load_with or "", write)
+
+
+def _write(salvage: Salvage, output: str) -> str | None:
+    """Returns why it failed, if it did."""
+    try:
+        with commit(output) as draft, open(draft.fd, "wb", closefd=False) as file:
+            salvage.write(file)
+    except OSError as error:
+        return f"{output}: {error.strerror or error}"
+    return None
