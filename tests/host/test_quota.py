@@ -22,7 +22,7 @@ def test_a_user_over_the_soft_limit_on_nfs():
 
 
 def test_lustre_wraps_a_long_name_and_brackets_an_unsure_total():
-    output = "/lustre/scratch/projects\n          [512]       0    4096       -     99*     90     100 6d23h59m\nSome errors happened\n"
+    output = "/lustre/scratch/projects\n      [512]     0    4096     -     99*     90     100 6d23h59m\nSome errors\n"
     assert parse_quota("group", output) == Quota(
         "group", Allowance(512 << 10, None, 4096 << 10), Allowance(99, 90, 100)
     )

@@ -7,6 +7,7 @@ from typing import Literal
 from torchward import causes
 from torchward.causes import Situation
 from torchward.findings import Confidence, Evidence, Finding, Fix, Severity
+from torchward.host.limits import Limit
 
 Grade = tuple[Severity, Confidence]
 
@@ -72,6 +73,15 @@ def skipped(name: str, reason: str) -> Check:
 def worst(checks: Iterable[Check]) -> Check:
     """The first error, else the first warning, else the first."""
     return max(checks, key=lambda check: (check.status == "error", check.status == "warning"))
+
+
+def hard_limit_note(rlimit: Limit, needed: int) -> list[str]:
+    """Why pasting a `ulimit` command may be refused. A plain `ulimit -n 64` lowers the hard limit too."""
+    if rlimit.hard is None or rlimit.hard >= needed:
+        return []
+    return [
+        "The hard limit is too low as well, and only root can raise it: change it where it was set, and start anew."
+    ]
 
 
 def grade_of(available: int, *, least: int, ample: int) -> Grade | None:

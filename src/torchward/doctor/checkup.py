@@ -54,7 +54,7 @@ def _storage(job: Job, machine: Machine) -> list[Check]:
 
 def _loading(job: Job, machine: Machine) -> list[Check]:
     return [
-        loading.check_shared_memory(job, machine.shm),
+        loading.check_shared_memory(job, machine.shm, machine.file_size),
         loading.check_open_files(job, machine.open_files),
         loading.check_processes(job, machine.tasks, machine.cpus),
         loading.check_memory_maps(job, machine.memory_maps),

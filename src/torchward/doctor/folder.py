@@ -41,7 +41,7 @@ def look_at(path: str) -> Folder:
         os.path.realpath(path),
         space_at(nearest),
         mount,
-        type=mount and mount.type,
+        type=mount.type if mount else None,
         exists=os.path.isdir(path),
         obstacle=_obstacle(path),
         refusal=refusal,

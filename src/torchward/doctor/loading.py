@@ -5,10 +5,11 @@ The counts are those of torch 2.13 on Linux. The tests hold them to a real DataL
 
 import errno
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from torchward.causes import Situation
-from torchward.doctor.check import AT_RISK, FAILED, MAY_FAIL, WILL_FAIL, Check, grade_of, skipped
+from torchward.doctor.check import AT_RISK, FAILED, MAY_FAIL, WILL_FAIL, Check, grade_of, hard_limit_note, skipped
 from torchward.doctor.folder import Folder
 from torchward.doctor.job import Job, Loader
 from torchward.findings.units import count, format_size
@@ -28,7 +29,7 @@ _TENSORS_PER_BATCH = 4
 _SPARE_FILES, _SPARE_THREADS, _SPARE_MAPS = 64, 32, 8000
 
 
-def check_shared_memory(job: Job, shm: Folder | None) -> Check:
+def check_shared_memory(job: Job, shm: Folder | None, file_size: Limit) -> Check:
     if shm is None:
         return skipped("shared-memory", "only Linux gives it a fixed size")
     if job.workers == 0:
@@ -40,6 +41,11 @@ def check_shared_memory(job: Job, shm: Folder | None) -> Check:
         check = Check("shared-memory", f"{os.strerror(refusal)} in {SHM}", "write")
         summary = f"DataLoader workers cannot start, because nothing can be written in {SHM}."
         return check.finds("shm-exhausted", FAILED if stated.workers else AT_RISK, summary, situation)
+    if file_size.soft is not None and file_size.soft < stated.batch_bytes:
+        check = Check("shared-memory", f"this shell allows files of {format_size(file_size.soft)}", "ulimit -f")
+        summary = f"A batch travels as a file, and one of {format_size(stated.batch_bytes)} cannot be made."
+        note = hard_limit_note(file_size, stated.batch_bytes)
+        return check.finds("file-too-large", WILL_FAIL, summary, Situation(job.platforms), details=note)
     if not shm.space.total:
         return Check("shared-memory", f"{SHM} has no size limit")
     fact = f"{format_size(free)} free in {SHM}, for {_batches(assumed)}"
@@ -69,7 +75,8 @@ def check_open_files(job: Job, rlimit: Limit) -> Check:
     ample = _SPARE_FILES + _LOADERS * FILES_PER_WORKER * assumed.workers + tensors
     hard = "" if rlimit.hard in (None, rlimit.soft) else f", which can be raised to {rlimit.hard:,}"
     check = Check("open-files", f"{rlimit.soft:,} for each process{hard}", "ulimit -n")
-    return _check_count(job, check, "fd-exhausted", "open files", rlimit.soft, least=least, ample=ample)
+    note = hard_limit_note(rlimit, ample)
+    return _check_count(job, check, "fd-exhausted", "open files", rlimit.soft, least=least, ample=ample, details=note)
 
 
 def check_processes(job: Job, tasks: "TaskLimit | None", cpus: int) -> Check:
@@ -94,7 +101,16 @@ def check_memory_maps(job: Job, limit: int | None) -> Check:
 
 
 def _check_count(
-    job: Job, check: Check, cause: str, things: str, limit: int, *, least: int, ample: int, used: int = 0
+    job: Job,
+    check: Check,
+    cause: str,
+    things: str,
+    limit: int,
+    *,
+    least: int,
+    ample: int,
+    used: int = 0,
+    details: Iterable[str] = (),
 ) -> Check:
     free = max(0, limit - used)
     if (grade := grade_of(free, least=least, ample=ample)) is None:
@@ -104,7 +120,7 @@ def _check_count(
     else:
         need = f"With {count(job.stated_loader.workers, 'worker')}, the job needs at least {least:,}"
     situation = Situation(job.platforms, needed=used + ample, available=limit)
-    return check.finds(cause, grade, f"{need} {things}, and it can have {free:,}.", situation)
+    return check.finds(cause, grade, f"{need} {things}, and it can have {free:,}.", situation, details=details)
 
 
 def _batches(loader: Loader) -> str:

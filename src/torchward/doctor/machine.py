@@ -71,7 +71,7 @@ def survey(job: Job, python: Interpreter) -> Machine:
         tasks=tightest_task_limit(),
         memory_maps=read_number("/proc/sys/vm/max_map_count"),
         cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1,
-        cgroup=cgroup and cgroup_memory(cgroup),
+        cgroup=cgroup_memory(cgroup) if cgroup else None,
         has_gpu=bool(gpus or shutil.which("nvidia-smi")) or os.path.exists("/dev/kfd"),  # The last is AMD's.
         gpus=gpus,
         visible_gpus=visible_gpus(gpus, os.environ),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torchward.causes import Situation
-from torchward.doctor.check import MAY_FAIL, WILL_FAIL, Check, grade_of, skipped, worst
+from torchward.doctor.check import MAY_FAIL, WILL_FAIL, Check, Grade, grade_of, hard_limit_note, skipped, worst
 from torchward.doctor.folder import Folder
 from torchward.doctor.footprint import Footprint
 from torchward.doctor.job import Job
@@ -69,28 +69,36 @@ def check_address_space(
     job: Job, address_space: Limit, data: Limit, machine: Memory, footprint: Footprint | None, *, has_gpu: bool
 ) -> Check:
     """A limit below the machine's memory is always worth a word, and so is any on the address space beside a GPU."""
-    checks = [Check("address-space", "no limit")]
-    for flag, limit, at_start in (("-d", data.soft, TORCH_MEMORY), ("-v", address_space.soft, TORCH_ADDRESS_SPACE)):
-        if limit is None:
+    # Without a GPU, all that one file saves is first in one process's memory.
+    tensors = job.stated_loader.batch_bytes + (footprint.largest_file if footprint and not has_gpu else 0)
+    checks = []
+    for flag, limit, at_start in (("-v", address_space, TORCH_ADDRESS_SPACE), ("-d", data, TORCH_MEMORY)):
+        if limit.soft is None:
             continue
-        # Without a GPU, all that one file saves is first in one process's memory.
-        least = at_start + job.stated_loader.batch_bytes + (footprint.largest_file if footprint and not has_gpu else 0)
-        check = Check("address-space", f"{format_size(limit)} for each process", f"ulimit {flag}")
-        if limit < least:
-            grade, summary = WILL_FAIL, f"The job needs at least {format_size(least)} in one process"
+        check = Check("address-space", f"{format_size(limit.soft)} for each process", f"ulimit {flag}")
+        least = at_start + tensors
+        if limit.soft < least:
+            check = _refused(job, check, limit, WILL_FAIL, f"the job needs at least {format_size(least)}", least)
+        elif limit.soft < machine.total:
+            reason = f"the machine has {format_size(machine.total)}"
+            check = _refused(job, check, limit, MAY_FAIL, reason, machine.total)
         elif has_gpu and flag == "-v":
-            grade, summary = MAY_FAIL, "CUDA reserves far more address space than it uses"
-        elif limit < machine.total:
-            grade, summary = MAY_FAIL, f"The machine has {format_size(machine.total)} of memory"
-        else:
-            checks.append(check)
-            continue
-        fix = Fix("Lift the limit, in the shell or job script that starts the job.", f"ulimit {flag} unlimited")
-        summary += f", but ulimit {flag} refuses a process more than {format_size(limit)}."
-        checks.append(
-            check.finds("host-oom", grade, summary, Situation(job.platforms), fixes=[fix], catalogue_fixes=False)
-        )
-    return worst(reversed(checks))
+            check = _refused(job, check, limit, MAY_FAIL, "CUDA reserves far more than it uses", limit.soft + 1)
+        checks.append(check)
+    return worst(checks) if checks else Check("address-space", "no limit")
+
+
+def _refused(job: Job, check: Check, limit: Limit, grade: Grade, reason: str, needed: int) -> Check:
+    lifted = "unlimited" if limit.hard is None or limit.hard < needed else limit.hard // 1024
+    return check.finds(
+        "host-oom",
+        grade,
+        f"{check.source} refuses memory beyond {check.fact}, though {reason}.",
+        Situation(job.platforms),
+        details=hard_limit_note(limit, needed),
+        fixes=[Fix("Lift the limit, in the shell or job script that starts the job.", f"{check.source} {lifted}")],
+        catalogue_fixes=False,
+    )
 
 
 def check_commit(job: Job, machine: Memory, *, has_gpu: bool) -> Check:

@@ -85,7 +85,7 @@ def _loading(job: Job, *, guarded: bool) -> Iterator[Check]:
 
         shm = look_at(SHM)
         if shm.refusal or not shm.exists or shm.space.free <= DOCKER_DEFAULT_SHM:
-            yield check_shared_memory(job, shm)
+            yield check_shared_memory(job, shm, rlimit("FSIZE"))
 
 
 def _versions(job: Job, command: Sequence[str]) -> Iterator[Check]:

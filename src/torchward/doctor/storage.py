@@ -7,7 +7,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torchward.causes import Situation
-from torchward.doctor.check import AT_RISK, FAILED, MAY_FAIL, WILL_FAIL, Check, Grade, grade_of, skipped, worst
+from torchward.doctor.check import (
+    AT_RISK,
+    FAILED,
+    MAY_FAIL,
+    WILL_FAIL,
+    Check,
+    Grade,
+    grade_of,
+    hard_limit_note,
+    skipped,
+    worst,
+)
 from torchward.doctor.folder import Folder
 from torchward.doctor.footprint import Footprint
 from torchward.doctor.job import Job
@@ -143,7 +154,7 @@ def check_file_size(job: Job, folder: Folder, footprint: Footprint | None, rlimi
         grade,
         summary,
         situation_at(job, folder, needed, limit),
-        details=_origin(footprint),
+        details=[*_origin(footprint), *hard_limit_note(rlimit, needed)],
         fixes=[] if by_rlimit else [another_disk],
         catalogue_fixes=by_rlimit,
     )
@@ -155,9 +166,13 @@ def _check_room(
     if footprint is None:
         if free >= LOW_SPACE:
             return check
+        situation = situation_at(job, folder)
+        if not free:
+            return check.finds(cause, WILL_FAIL, f"No room is left for checkpoints in {folder.path}.", situation)
         summary = f"Only {format_size(free)} is left for checkpoints in {folder.path}."
-        hint = "Give --checkpoint-size to learn whether that is enough."
-        return check.finds(cause, MAY_FAIL, summary, situation_at(job, folder, available=free), details=[hint])
+        return check.finds(
+            cause, MAY_FAIL, summary, situation, details=["Give --checkpoint-size to learn if it will do."]
+        )
     needed = footprint.bytes_to_keep(job.keep or 1)
     size = format_size(footprint.size)
     check = replace(check, fact=f"{check.fact}: room for {count(free // footprint.size, 'more checkpoint')} of {size}")

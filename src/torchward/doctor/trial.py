@@ -9,6 +9,7 @@ from dataclasses import replace
 import psutil
 
 from torchward.doctor.folder import Folder, look_at
+from torchward.host.limits import rlimit
 from torchward.host.mounts import nearest_existing
 from torchward.storage import strays
 from torchward.storage.commit import commit
@@ -33,7 +34,7 @@ def write_in(path: str) -> Folder:
     folder = replace(folder, type=kind, refusal=None, largest_file=_FAT_LARGEST_FILE if kind in _FAT else None)
     try:
         with commit(strays.temporary_path(nearest_existing(path))) as draft:
-            draft.write(os.urandom(TEST_WRITE_BYTES))
+            draft.write(os.urandom(TEST_WRITE_BYTES)[: rlimit("FSIZE").soft])  # That limit has its own check.
             sync_file(draft.fd)  # NFS reports a full disk or an exceeded quota only now.
             folder = replace(folder, largest_file=folder.largest_file or _furthest_offset(draft.fd))
             raise _Abandon

@@ -1,0 +1,49 @@
+"""An ordinary job, with no torchward in it: `job.py save FOLDER BYTES KEEP`, or `job.py load WORKERS BATCH_BYTES`."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+
+def save(folder, size, keep):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for step in range(int(keep) + 2):
+        with open(f"{folder}/step-{step}.pt", "wb") as file:  # Given a path, torch would lose the errno.
+            torch.save(torch.zeros(int(size) - 4096, dtype=torch.uint8), file)
+        Path(f"{folder}/step-{step - int(keep)}.pt").unlink(missing_ok=True)
+
+
+class Batches:
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        return torch.zeros(self.size, dtype=torch.uint8)
+
+
+def die_with_the_feeder(error, batch):
+    """A worker's feeder thread would only print its error, and leave the job hanging."""
+    print(repr(error), file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def load(workers, size):
+    import multiprocessing.queues
+
+    multiprocessing.queues.Queue._on_queue_feeder_error = staticmethod(die_with_the_feeder)
+    threading.excepthook = lambda raised: die_with_the_feeder(raised.exc_value, None)
+    loader = torch.utils.data.DataLoader(Batches(int(size)), num_workers=int(workers), multiprocessing_context="fork")
+    for step, _ in enumerate(loader):
+        if step == 0:
+            time.sleep(2)  # Training is slower than loading, so the workers' queues fill.
+
+
+if __name__ == "__main__":
+    {"save": save, "load": load}[sys.argv[1]](*sys.argv[2:])
