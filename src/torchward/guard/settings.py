@@ -1,5 +1,6 @@
 """What the guard is asked to do. It travels in the same `TORCHWARD_*` variables that `run` reads."""
 
+import functools
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -37,8 +38,14 @@ class Settings:
             wait = parse_time(environ.get("TORCHWARD_WAIT_FOR_SPACE") or "0")
         except ValueError as error:
             raise ValueError(f"TORCHWARD_WAIT_FOR_SPACE: {error}") from None
-        folders = (_absolute(environ.get(f"TORCHWARD_{name}_DIR")) for name in ("CHECKPOINT", "SPILL"))
-        return cls(next(folders), next(folders), wait, without)
+        checkpoint_dir, spill_dir = environ.get("TORCHWARD_CHECKPOINT_DIR"), environ.get("TORCHWARD_SPILL_DIR")
+        return cls(_absolute(checkpoint_dir), _absolute(spill_dir), wait, without)
+
+
+@functools.cache
+def current() -> Settings:
+    """This process's settings, as they were when the guard started."""
+    return Settings.from_environment(os.environ)
 
 
 def _absolute(path: str | None) -> str | None:

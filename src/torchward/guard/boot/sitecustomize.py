@@ -1,4 +1,4 @@
-# ruff: noqa: UP
+# ruff: noqa: UP004, UP031, UP036
 # mypy: ignore-errors
 """The way into an unmodified job: `run` puts this folder, which holds nothing else, first on PYTHONPATH.
 

@@ -1,0 +1,63 @@
+"""Lightning, under both of its package names. Tested on 2.5 and 2.6.
+
+Its own save goes by way of `TMPDIR`, which is not atomic across file systems, and it swallows `PermissionError`.
+"""
+
+import functools
+import io
+import os
+import sys
+from typing import Any
+
+import torch
+
+from torchward.guard.messages import is_news, trouble
+from torchward.guard.safety import contained, require_parameters
+from torchward.guard.saves.faults import Fault, describe
+from torchward.guard.saves.files import save_bytes
+
+_WRITER = "Lightning's checkpoints"
+
+
+def install(torch_io: Any) -> None:
+    stock = torch_io._atomic_save
+    require_parameters(stock, "checkpoint", "filepath")
+    cloud_io: Any = sys.modules[stock.__module__]
+    swallows = "PermissionError" in stock.__code__.co_names
+
+    @functools.wraps(stock)
+    def atomic_save(checkpoint: object, filepath: Any, *args: Any, **options: Any) -> None:
+        path = None
+        if not args and not options:
+            with contained(_WRITER):
+                path = _local_path(cloud_io.fsspec, filepath)
+        if path is None:
+            return stock(checkpoint, filepath, *args, **options)
+        buffer = io.BytesIO()
+        torch.save(checkpoint, buffer)
+        try:
+            # `last.ckpt` may be a link to another checkpoint, which must not be overwritten through it.
+            save_bytes(_WRITER, path, buffer.getvalue(), replaces_links=True)
+        except PermissionError as error:
+            if not swallows:
+                raise
+            _report_swallowed(path, error)
+        return None
+
+    torch_io._atomic_save = cloud_io._atomic_save = atomic_save
+
+
+def _local_path(fsspec: Any, filepath: object) -> str | None:
+    if "://" in str(filepath) and not str(filepath).startswith("file://"):
+        return None
+    filesystem, path = fsspec.core.url_to_fs(str(filepath))
+    return str(path) if type(filesystem).__name__ == "LocalFileSystem" else None
+
+
+def _report_swallowed(path: str, error: PermissionError) -> None:
+    """The job goes on, as Lightning has it, but not in silence."""
+    with contained(_WRITER):
+        fault = Fault.of(error)
+        fault.details.append("Lightning hides this error: the job goes on, and saves nothing.")
+        if is_news(f"swallowed in {os.path.dirname(path)}") and (finding := describe(fault, path)) is not None:
+            trouble(finding)

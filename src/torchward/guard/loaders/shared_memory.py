@@ -1,0 +1,156 @@
+"""Passing tensors between processes when `/dev/shm` is too small. Tested on torch 2.1, 2.9, 2.13 and 2.14.
+
+While `/dev/shm` has plenty of room, torch does all of it. When room is short the guard makes each segment: there if
+it can be reserved, since torch would leak a file or die of SIGBUS on finding out, and else as a memory file.
+"""
+
+import functools
+import os
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing import context, reduction
+from typing import Any
+
+from torchward.guard.memory_files import has_memory_files, memory_file
+from torchward.guard.messages import notice
+from torchward.guard.safety import contained, require_parameters
+
+SHM = "/dev/shm"
+
+_PROTECTS = "tensors in a small /dev/shm"
+_PLENTY = 64  # Room for this many segments of a size, since other workers are making theirs at the same moment.
+_PLENTY_BY_NAME = 4  # The `file_system` strategy was chosen to save descriptors, so it is overruled later.
+_SPARE_BYTES = 256 << 10  # Left for semaphores.
+
+
+def install(torch: Any) -> None:
+    if not has_memory_files():
+        return
+    storage_type, reductions = torch.UntypedStorage, torch.multiprocessing.reductions
+    require_parameters(reductions.rebuild_storage_fd, "cls", "df", "size")
+    stock_new, stock_share = storage_type._new_shared.__func__, storage_type.share_memory_
+    stock_reduce = reductions.reduce_storage
+    sharing = _Sharing(torch)
+
+    @functools.wraps(stock_new)
+    def new_shared(cls: type, size: int, **options: Any) -> Any:
+        if str(options.get("device", "cpu")) == "cpu" and sharing.is_short(size):
+            with contained(_PROTECTS):
+                if (segment := sharing.new_segment(size)) is not None:
+                    return segment
+        return stock_new(cls, size, **options)
+
+    @functools.wraps(stock_share)
+    def share_memory_(self: Any, *args: Any, **options: Any) -> Any:
+        with contained(_PROTECTS):
+            if sharing.needs_segment(self):
+                sharing.move(self)
+            if sharing.descriptor_despite_strategy(self) is not None:
+                return self
+        return stock_share(self, *args, **options)
+
+    def reduce_storage(storage: Any) -> Any:
+        fd = None
+        if sharing.by_name() or not storage.is_shared():
+            with contained(_PROTECTS):
+                if sharing.needs_segment(storage):
+                    storage = sharing.move_or_copy(storage)
+                fd = sharing.descriptor_despite_strategy(storage)
+        if fd is None:
+            return stock_reduce(storage)
+        reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
+        return reductions.rebuild_storage_fd, (type(storage), reduction.DupFd(fd), storage.nbytes())
+
+    storage_type._new_shared = classmethod(new_shared)
+    storage_type.share_memory_ = share_memory_
+    reduction.register(storage_type, reduce_storage)
+
+
+class _Sharing:
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._can_move = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+        self.move = torch.storage._share_memory_lock_protected(self._move)
+
+    def by_name(self) -> bool:
+        return bool(self._torch.multiprocessing.get_sharing_strategy() == "file_system")
+
+    def is_short(self, size: int) -> bool:
+        return size > 0 and not _has_room(size * (_PLENTY_BY_NAME if self.by_name() else _PLENTY))
+
+    def needs_segment(self, storage: Any) -> bool:
+        return storage.device.type == "cpu" and not storage.is_shared() and self.is_short(storage.nbytes())
+
+    def descriptor_despite_strategy(self, storage: Any) -> int | None:
+        """Under `file_system`, torch would copy a segment that has a descriptor into `/dev/shm` after all."""
+        if self.by_name() and storage.device.type == "cpu" and storage.is_shared():
+            with suppress(RuntimeError):
+                return fd if (fd := int(storage._get_shared_fd())) >= 0 else None
+        return None
+
+    def new_segment(self, size: int) -> Any:
+        """None where descriptors or memory have run out, which torch reports in its own words."""
+        with suppress(OSError, RuntimeError):
+            fd = _reserved_in_shm(size)
+            fd = _reserved_in_memory(size) if fd is None else fd
+            try:
+                return self._torch.UntypedStorage._new_shared_fd_cpu(fd, size)
+            finally:
+                os.close(fd)
+        return None
+
+    def _move(self, storage: Any) -> None:
+        if self._can_move and not storage.is_shared() and (segment := self.new_segment(storage.nbytes())) is not None:
+            segment.copy_(storage)
+            storage._swap_data_ptr_(segment)
+
+    def move_or_copy(self, storage: Any) -> Any:
+        """An older torch cannot move a storage. A copy serves a DataLoader; elsewhere, writes may have to be shared."""
+        if self._can_move or not self._is_for_a_loader(storage.nbytes()):
+            self.move(storage)
+            return storage
+        if (segment := self.new_segment(storage.nbytes())) is None:
+            return storage
+        segment.copy_(storage)
+        if (starting := context.get_spawning_popen()) is not None:  # It only notes the descriptor's number.
+            vars(starting).setdefault("_torchward_segments", []).append(segment)
+        return segment
+
+    def _is_for_a_loader(self, size: int) -> bool:
+        if self._torch.utils.data.get_worker_info() is not None:
+            return True
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        return not _has_room(size) and any(name.endswith("dataloader") for name in callers)
+
+
+def _has_room(size: int) -> bool:
+    try:
+        room = os.statvfs(SHM)
+    except OSError:
+        return False
+    if room.f_flag & os.ST_RDONLY or (room.f_files and not room.f_favail):
+        return False
+    return not room.f_blocks or room.f_bavail * room.f_frsize >= size + _SPARE_BYTES
+
+
+def _reserved_in_shm(size: int) -> int | None:
+    with suppress(OSError):
+        if _has_room(size):
+            return _reserved(os.open(SHM, os.O_RDWR | os.O_TMPFILE, 0o600), size)
+    return None
+
+
+def _reserved_in_memory(size: int) -> int:
+    fd = _reserved(memory_file(), size)
+    notice(f"{SHM} has too little room, so tensors that do not fit there pass between processes in other memory.")
+    return fd
+
+
+def _reserved(fd: int, size: int) -> int:
+    try:
+        os.posix_fallocate(fd, 0, size)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd

@@ -1,0 +1,95 @@
+"""`torch.jit.save` and `torch.export.save`, neither of which goes through `torch.save`."""
+
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from torchward.checkpoint.archive import archive_name
+from torchward.guard.memory_files import has_memory_files, memory_file
+from torchward.guard.saves import torch_writer
+from torchward.guard.saves.files import Content, save_file
+from torchward.guard.saves.torch_writer import SaveTo
+from torchward.storage.commit import Draft
+
+_SCRIPT, _EXPORT = "torch.jit.save", "torch.export.save"
+_COPY_CHUNK = 8 << 20
+
+
+def prepare_script(
+    stock: Callable[..., None], program: Any, path: object, args: Sequence[Any], options: Mapping[str, Any]
+) -> Callable[[], None] | None:
+    """TorchScript's writer aborts the process when a write fails, so it is only ever given memory to write to."""
+    if not isinstance(path, str) or "\0" in path or not archive_name(path):
+        return None
+
+    def content(size: int, write: Callable[[Draft], None]) -> Content:
+        plainly = functools.partial(stock, program, path, *args, **options)
+        return Content(_SCRIPT, write, plainly, size, as_raised=torch_writer.as_runtime_error(_SCRIPT))
+
+    def in_bytes() -> Content:
+        data = program.save_to_buffer(*args, **options)  # Its inner folder is `archive`, not the file's name.
+        return content(len(data), lambda draft: draft.write(data))
+
+    def in_memory_file(file: io.FileIO) -> Content:
+        stock(program, torch_writer.alias(f"/proc/self/fd/{file.fileno()}", path), *args, **options)
+        return content(os.fstat(file.fileno()).st_size, functools.partial(_copy, file))
+
+    def save_through(fd: int) -> None:
+        with io.FileIO(fd) as file:
+            save_file(path, functools.partial(in_memory_file, file))
+
+    if has_memory_files() and os.path.isdir("/proc/self/fd") and not _size_is_limited() and torch_writer.takes_aliases():
+        return functools.partial(save_through, memory_file())
+    return functools.partial(save_file, path, in_bytes)
+
+
+def _size_is_limited() -> bool:
+    """`ulimit -f` holds for memory files too."""
+    assert sys.platform != "win32"
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
+
+
+def _copy(file: io.FileIO, draft: Draft) -> None:
+    file.seek(0)
+    while chunk := file.read(_COPY_CHUNK):
+        draft.write(chunk)
+
+
+def prepare_export(save_to: SaveTo, f: object) -> Callable[[], None] | None:
+    if not isinstance(f, str | os.PathLike) or not isinstance(path := os.fspath(f), str) or not archive_name(path):
+        return None
+    by_torch = os.path.isdir(os.path.join(torch.export.__path__[0], "pt2_archive"))  # Before 2.8, by `zipfile`.
+    by_name = by_torch and torch_writer.takes_aliases()
+
+    def write(draft: Draft) -> None:
+        if by_name:
+            torch_writer.write_by_name(draft, save_to, _Alias(torch_writer.alias(draft.path, path), path))
+        else:
+            torch_writer.write_by_file(draft, save_to)
+
+    content = Content(_EXPORT, write, lambda: save_to(f), measure=lambda: torch_writer.measure(save_to))
+    if by_torch:
+        content = replace(content, as_raised=torch_writer.as_runtime_error(_EXPORT))
+    return functools.partial(save_file, path, content)
+
+
+@dataclass(frozen=True)
+class _Alias(os.PathLike[str]):
+    """Shows as the path that was asked for, in the warning that torch logs about an unusual suffix."""
+
+    opens: str
+    shows: str
+
+    def __fspath__(self) -> str:
+        return self.opens
+
+    def __str__(self) -> str:
+        return self.shows

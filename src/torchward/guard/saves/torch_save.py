@@ -1,0 +1,119 @@
+"""`torch.save`, with torch's bytes: by torchward's writer where that is known to give them, else by torch's own."""
+
+import functools
+import io
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torchward.checkpoint.archive import archive_name, pack
+from torchward.checkpoint.saving import Options
+from torchward.guard.safety import is_interruption
+from torchward.guard.saves import folders, torch_writer
+from torchward.guard.saves.faults import NotOurs
+from torchward.guard.saves.files import Content, save_file, save_plainly
+from torchward.guard.saves.progress import Report
+from torchward.guard.saves.torch_writer import SaveTo
+from torchward.storage.commit import Draft
+from torchward.storage.stream import stream
+
+_WRITER = "torch.save"
+_as_raised = torch_writer.as_runtime_error(_WRITER)
+
+
+def prepare(
+    stock: Callable[..., None], obj: object, f: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> Callable[[], None] | None:
+    """The guarded save, not yet begun. None where torch is best left to itself."""
+
+    def save_to(destination: Any) -> None:
+        stock(obj, destination, *args, **keywords)
+
+    try:
+        options: Options | None = Options(*args, **keywords)
+    except TypeError:  # An argument of a later torch.
+        options = None
+    zipped = options is None or options._use_new_zipfile_serialization
+    if not isinstance(f, str | os.PathLike):
+        return _prepare_file_object(save_to, f, zipped)
+    path = os.fspath(f)
+    if not isinstance(path, str) or "\0" in path or (zipped and not archive_name(path)):
+        return None
+    # torch opens the file in Python for the legacy format and for a name that is not ASCII, and so raises otherwise.
+    by_name = zipped and path.isascii()
+    if by_name and options is not None and options.packable:
+        return functools.partial(save_file, path, functools.partial(_packed, path, obj, options, save_to))
+    if by_name and torch_writer.takes_aliases():
+
+        def write(draft: Draft) -> None:
+            torch_writer.write_by_name(draft, save_to, torch_writer.alias(draft.path, path))
+    else:
+
+        def write(draft: Draft) -> None:
+            torch_writer.write_by_file(draft, save_to)
+
+    measure = functools.partial(torch_writer.measure, save_to)
+    content = Content(_WRITER, write, lambda: save_to(path), measure=measure, as_raised=_as_raised)
+    return functools.partial(save_file, path, content)
+
+
+def _packed(path: str, obj: object, options: Options, save_to: SaveTo) -> Content:
+    """`obj` is pickled once, before any file is touched, however many times it then has to be written."""
+    archive = pack(obj, archive_name(path), options.pickle_protocol)
+
+    def write(draft: Draft) -> None:
+        with stream(draft) as append:
+            try:
+                archive.write_to(append)
+            except RuntimeError as error:  # A storage that cannot be read: a plain save would fail too, over the old.
+                raise NotOurs(error) from None
+
+    def write_plainly() -> None:
+        try:
+            file = open(path, "wb")  # noqa: SIM115
+        except OSError:
+            file = None
+        if file is None:
+            save_to(path)  # For torch's own exception, which comes before it pickles anything.
+            return
+        try:
+            with file:
+                archive.write_to(file.write)
+        except OSError as error:
+            if is_interruption(error):
+                raise
+            raise _as_raised(error) from error
+
+    return Content(_WRITER, write, write_plainly, archive.size, as_raised=_as_raised)
+
+
+def _prepare_file_object(save_to: SaveTo, file: Any, zipped: bool) -> Callable[[], None] | None:
+    """The file is already open, so all that can be done is to lose no byte, and to explain a failure."""
+    name = getattr(file, "name", None)
+    write = functools.partial(save_to, _WholeWrites(file) if zipped and isinstance(file, io.RawIOBase) else file)
+
+    def save() -> None:
+        if not isinstance(name, str) or not os.path.isfile(name) or folders.holding(name):
+            write()
+            return
+        with Report(name) as report:
+            save_plainly(name, write, report)
+
+    return save
+
+
+class _WholeWrites:
+    """An unbuffered file takes at most 2 GiB at a time, and less on a full disk. torch ignores the count."""
+
+    def __init__(self, file: io.RawIOBase) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        # A job's own subclass may return None for "all of it", which torch has always accepted.
+        while (written := self._file.write(view)) and written < len(view):
+            view = view[written:]
+        return len(data)

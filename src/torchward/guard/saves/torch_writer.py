@@ -1,0 +1,139 @@
+"""Getting torch's own C++ writer to fill a draft, and learning why it could not. Tested on torch 2.1 to 2.14."""
+
+import errno
+import functools
+import io
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchward.guard.safety import is_interruption
+from torchward.guard.saves.faults import Fault, NotOurs, chain
+from torchward.storage import syscalls
+from torchward.storage.commit import Draft
+from torchward.storage.sync import write_all
+
+SaveTo = Callable[[Any], object]
+"""Saves to a path or a file object."""
+
+_WRITER_ERROR = re.compile("PytorchStreamWriter failed|unexpected pos|iostream error")
+_PROBE_BYTES = 1 << 20
+_END_RECORD = b"PK\x05\x06"
+_END_RECORD_BYTES = 22
+
+
+def alias(real: str, asked_for: str) -> str:
+    """A name that opens `real`, but gives the archive the inner folder that a save to `asked_for` would have.
+
+    torch takes that folder's name from after the last slash of either kind, and the system reads up to the NUL.
+    """
+    return f"{real}\0\\{os.path.basename(asked_for)}"
+
+
+@functools.cache
+def takes_aliases() -> bool:
+    try:
+        writer: Any = torch._C.PyTorchFileWriter(alias(os.devnull, "probe.pt"))
+        writer.write_end_of_file()
+        return bool(writer.archive_name() == "probe")
+    except Exception:
+        return False
+
+
+def write_by_name(draft: Draft, save_to: SaveTo, name: object) -> None:
+    """Let torch open the draft as `name`. It loses the errno, so after a failure one more write asks for it again."""
+    try:
+        save_to(name)
+    except Exception as error:
+        from_writer = not is_interruption(error) and any(_WRITER_ERROR.search(str(link)) for link in chain(error))
+        code = _probe(draft) if from_writer else None
+        if not draft.in_place:
+            syscalls.ftruncate(draft.fd, 0)  # The failed writer keeps the file, and its space, while the error lives.
+        raise (NotOurs(error) if code is None else Fault(code, error)) from None
+    if not _has_an_end(draft):  # Older versions do not notice when their last write fails.
+        raise Fault(_probe(draft) or errno.EIO)
+
+
+def write_by_file(draft: Draft, save_to: SaveTo) -> None:
+    raw = _DraftFile(draft.fd, "wb", closefd=False)
+    file = io.BufferedWriter(raw)
+    try:
+        with raw:  # Closed from below, so that a second failure, of the flush, does not replace torch's exception.
+            save_to(file)
+            file.flush()
+    except Exception as error:
+        # The legacy format writes to the descriptor itself.
+        code = raw.code or (_probe(draft) if str(error).startswith("write(): fd") else None)
+        if code is None or is_interruption(error):
+            raise NotOurs(error) from None
+        raise Fault(code, error) from None
+
+
+def measure(save_to: SaveTo) -> int | None:
+    """The size of the file, to within the length of its inner names, by saving it to nowhere."""
+    counter = _Counter()
+    try:
+        save_to(counter)
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        return None
+    return counter.size
+
+
+def as_runtime_error(writer: str) -> Callable[[OSError], BaseException]:
+    """torch raises `RuntimeError` for a full disk, and jobs catch that."""
+
+    def convert(error: OSError) -> BaseException:
+        return RuntimeError(f"{writer} failed: {error}")
+
+    return convert
+
+
+def _probe(draft: Draft) -> int | None:
+    try:
+        os.lseek(draft.fd, 0, os.SEEK_END)
+        write_all(draft.fd, bytes(_PROBE_BYTES))
+        syscalls.fsync(draft.fd)
+    except OSError as error:
+        return error.errno
+    return None
+
+
+def _has_an_end(draft: Draft) -> bool:
+    with open(draft.path, "rb", buffering=0) as file:
+        file.seek(max(0, os.fstat(draft.fd).st_size - _END_RECORD_BYTES))
+        return file.read(len(_END_RECORD)) == _END_RECORD
+
+
+class _DraftFile(io.FileIO):
+    code: int | None = None
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.code = error.errno
+            raise
+
+
+class _Counter(io.RawIOBase):
+    size = _position = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = offset + (self._position if whence == os.SEEK_CUR else 0)
+        return self._position
+
+    def write(self, data: Any, /) -> int:
+        written = memoryview(data).nbytes
+        self.size = max(self.size, self.seek(written, os.SEEK_CUR))
+        return written
