@@ -14,24 +14,22 @@ if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis
 
 
+class _Failure(click.ClickException):
+    exit_code = OWN_FAILURE
+
+
 class _Run(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Bad usage exits 125 here, since 2 may be the job's own code."""
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            raise _failure(error.format_message()) from None
+            raise _Failure(error.format_message()) from None
 
 
 class _Protection(click.Choice):  # type: ignore[type-arg]  # Generic only in recent releases of click.
     def split_envvar_value(self, rv: str) -> list[str]:
         return rv.replace(",", " ").split()
-
-
-def _failure(message: str) -> click.ClickException:
-    error = click.ClickException(message)
-    error.exit_code = OWN_FAILURE
-    return error
 
 
 def _folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
@@ -41,6 +39,12 @@ def _folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str
     if os.path.exists(path) and not os.path.isdir(path):
         raise click.BadParameter(f"{path} is not a folder")
     return path
+
+
+def _not_negative(ctx: click.Context, param: click.Parameter, number: int) -> int:
+    if number < 0:
+        raise click.BadParameter(f"{number} is less than 0")
+    return number
 
 
 def _describe_bug(diagnosis: "Diagnosis") -> str:
@@ -54,7 +58,12 @@ def _describe_bug(diagnosis: "Diagnosis") -> str:
     "--checkpoint-dir", metavar="DIR", callback=_folder, help="Before each start, set aside damaged checkpoints there."
 )
 @click.option(
-    "--restarts", metavar="N", type=click.IntRange(min=0), default=0, help="Start the job again where that can help."
+    "--restarts",
+    metavar="N",
+    type=int,
+    callback=_not_negative,
+    default=0,
+    help="Start the job again where that can help.",
 )
 @click.option("--spill-dir", metavar="DIR", callback=_folder, help="On a full disk, save there and leave a symlink.")
 @click.option("--wait-for-space", type=TIME, default="0", help="On a full disk, hold the job for so long, and retry.")
@@ -65,7 +74,7 @@ def _describe_bug(diagnosis: "Diagnosis") -> str:
 @click.option("--without", type=_Protection(PROTECTIONS), multiple=True, help="Turn off a protection. Repeatable.")
 @click.argument("job", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
-def command(ctx: click.Context, job: tuple[str, ...], without: tuple[str, ...], **options: Any) -> None:
+def command(ctx: click.Context, /, job: tuple[str, ...], without: tuple[str, ...], **options: Any) -> None:
     """Run an unmodified job under protection, and say why it died.
 
     Each option is also read from TORCHWARD_<OPTION>. Times are written 90s, 30m or 2h. The exit code is the job's;
@@ -76,11 +85,11 @@ def command(ctx: click.Context, job: tuple[str, ...], without: tuple[str, ...], 
       torchward run --checkpoint-dir ckpt --restarts 3 -- python train.py
     """
     if not job:
-        raise _failure("no command to run. For example: torchward run -- python train.py")
+        raise _Failure("no command to run. For example: torchward run -- python train.py")
     from torchward.supervisor.run import supervise
 
     try:
         code = supervise(Options(job, without=frozenset(without), **options), style, _describe_bug)
     except Exception as error:
-        raise _failure(f"run failed: {type(error).__name__}: {error}") from None
+        raise _Failure(f"run failed: {type(error).__name__}: {error}") from None
     ctx.exit(code)

@@ -46,7 +46,8 @@ class _Connection:
         if not self.tried and (setting := os.environ.get(ADDRESS_VARIABLE)):
             self.tried = True
             with suppress(OSError, ValueError):
-                self._connect(*setting.split())
+                token, address = setting.split()
+                self._connect(token, address)
         return self.socket
 
     def _connect(self, token: str, address: str) -> None:

@@ -80,6 +80,23 @@ class Attempt:
         return 128 + signal.SIGTERM if code == 0 and self.stacks is not None else code
 
     def wait(self) -> None:
+        with self._voice.optional("watching the job"):
+            self._watch()
+        while not self._ended.wait(_TICK_SECONDS):  # Only if the watch has failed.
+            if (number := self._session.pause(0)) and not self._witness.saw(number):
+                self._process.send_signal(number)
+        self.seconds = time.time() - self.started
+        with self._voice.optional("watching the job"):
+            self._pump(0)
+            self.stopped_by = self._stopping_signal()
+            if self.exit_code or self.stopped_by:
+                self._end_leftovers()
+            self._hear(0)
+        self._session.family.forget(self._witness.pid or 0)
+        self._witness.dismiss()
+        self._relay.finish()
+
+    def _watch(self) -> None:
         timeout = self._session.options.hang_timeout
         activity = Activity(timeout) if timeout else None
         while not self._ended.is_set():
@@ -89,16 +106,6 @@ class Attempt:
             elif timeout and activity and activity.due() and self.stacks is None:
                 with self._voice.optional("--hang-timeout"):
                     self._watch_for_hang(activity, timeout)
-        self._pump(0)
-        self.seconds = time.time() - self.started
-        self.stopped_by = self._stopping_signal()
-        if self.exit_code or self.stopped_by:
-            with self._voice.optional("ending the job's other processes"):
-                self._end_leftovers()
-        self._session.family.forget(self._witness.pid or 0)
-        self._witness.dismiss()
-        self._relay.finish()
-        self._pump(0)
 
     def _await_exit(self) -> None:
         self._process.wait()

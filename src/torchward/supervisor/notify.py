@@ -17,22 +17,17 @@ LONGEST_SECONDS = 60
 
 
 class Notifier:
-    def __init__(self, command: str | None, voice: Voice, family: Family) -> None:
-        self._command, self._voice, self._family = command, voice, family
+    def __init__(self, voice: Voice, family: Family) -> None:
+        self._voice, self._family = voice, family
         self._threads: list[threading.Thread] = []
 
-    def notify(self, document: Mapping[str, object]) -> None:
-        """Start the command. Nothing of the job goes into its command line: it reads `document` as JSON."""
-        if self._command is None:
-            return
-        with self._voice.optional("--notify"):
-            process = subprocess.Popen(
-                self._command, shell=True, stdin=subprocess.PIPE, stdout=STDERR, start_new_session=True
-            )
-            self._family.exclude(process.pid)
-            thread = threading.Thread(target=self._attend, args=(process, json.dumps(document) + "\n"), daemon=True)
-            thread.start()
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+    def notify(self, command: str, document: Mapping[str, object]) -> None:
+        """Start `command`. Nothing of the job goes into its command line: it reads `document` as JSON."""
+        process = subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, stdout=STDERR, start_new_session=True)
+        self._family.exclude(process.pid)
+        thread = threading.Thread(target=self._attend, args=(process, json.dumps(document) + "\n"), daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def busy(self) -> bool:
         return any(thread.is_alive() for thread in self._threads)

@@ -55,9 +55,6 @@ class _Run:
             self._voice.say(str(refusal))
             self._show(refusal.findings[:1])
             return refusal.exit_code
-        finally:
-            while self._session.notifier.busy() and not self._session.pause(0.05):
-                pass
 
     def _check_first(self) -> None:
         options = self._options
@@ -104,7 +101,8 @@ class _Run:
 
     def _back_off(self, attempt: Attempt, outcome: Outcome) -> int | None:
         """Returns a signal that came meanwhile."""
-        self._explain(attempt, outcome)
+        with self._voice.optional("the report"):
+            self._explain(attempt, outcome)
         self._session.notify(outcome.findings, exit_code=outcome.exit_code, restarting=True)
         pause = pause_before_restart(self._failures)
         self._voice.say(f"restart {len(self._failures)} of {self._options.restarts} in {format_time(pause)}")
@@ -116,10 +114,11 @@ class _Run:
 
     def _conclude(self, attempt: Attempt, outcome: Outcome) -> int:
         trouble = bool(outcome.exit_code or outcome.findings) and not outcome.interrupted
-        self._finish(outcome.exit_code, outcome.findings, notify=trouble)
-        if outcome.findings and (folder := self._session.record.folder):
-            self._voice.say(f"for the whole run: torchward report {shell_path(folder)}")
-        self._explain(attempt, outcome)
+        with self._voice.optional("the report"):
+            self._finish(outcome.exit_code, outcome.findings, notify=trouble)
+            if outcome.findings and (folder := self._session.record.folder):
+                self._voice.say(f"for the whole run: torchward report {shell_path(folder)}")
+            self._explain(attempt, outcome)
         return outcome.exit_code
 
     def _finish(self, exit_code: int, findings: list[Finding], *, notify: bool = False) -> int:
@@ -138,6 +137,8 @@ class _Run:
         )
         if notify:
             self._session.notify(findings, exception=exception, exit_code=exit_code, restarting=False)
+        while self._session.notifier.busy() and not self._session.pause(0.05):
+            pass
         return exit_code
 
     def _explain(self, attempt: Attempt, outcome: Outcome) -> None:

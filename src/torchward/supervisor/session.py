@@ -2,8 +2,8 @@
 
 import os
 import signal
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from torchward.findings import Finding
 from torchward.findings.text import Style
@@ -28,7 +28,7 @@ class Session:
         self.voice = Voice(style)
         self.listener = Listener()
         self.family = Family()
-        self.notifier = Notifier(options.notify, self.voice, self.family)
+        self.notifier = Notifier(self.voice, self.family)
         self.record = self._open_record()
         self.monitor: Monitor | None = None
         self.warnings: dict[str, Finding] = {}
@@ -55,8 +55,10 @@ class Session:
                 self.notify([finding])
 
     def notify(self, findings: Sequence[Finding], **keys: object) -> None:
-        document: Mapping[str, Any] = {"schema": SCHEMA, "findings": [f.to_dict() for f in findings], **keys}
-        self.notifier.notify(self.record.masked(document))
+        if command := self.options.notify:
+            with self.voice.optional("--notify"):
+                document = {"schema": SCHEMA, "findings": [finding.to_dict() for finding in findings], **keys}
+                self.notifier.notify(command, self.record.masked(document))
 
     def pause(self, seconds: float) -> int | None:
         """Wait while no job runs, until anything happens. Returns a signal, if one came."""

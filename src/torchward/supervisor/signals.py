@@ -70,7 +70,7 @@ class Witness:
 
     @property
     def pid(self) -> int | None:
-        return self._process and self._process.pid
+        return self._process.pid if self._process else None
 
     def saw(self, number: int) -> bool:
         """Whether the signal that `run` has just caught went to its whole process group."""

@@ -1,0 +1,72 @@
+import os
+import shlex
+import subprocess
+
+import pytest
+import torch
+
+LISTS = "print(*sorted(os.listdir('my ckpt')))"
+OPTION = ("--checkpoint-dir", "my ckpt")
+
+
+@pytest.fixture
+def folder(jobs):
+    folder = jobs.folder / "my ckpt"
+    folder.mkdir()
+    return folder
+
+
+def save(path, *, cut=False):
+    torch.save({"weight": torch.arange(5000)}, path)
+    if cut:
+        os.truncate(path, 9000)
+    os.utime(path, (1e9, 1e9))
+    return path.read_bytes()
+
+
+def test_only_damaged_checkpoints_newer_than_the_good_one_are_set_aside_and_can_be_put_back(jobs, folder):
+    save(folder / "step_1.pt", cut=True)
+    save(folder / "step_2.pt")
+    cut = save(folder / "step_10.pt", cut=True)
+    (folder / "notes.txt").touch()
+    result = jobs.run(LISTS, *OPTION)
+    assert (result.returncode, result.stdout) == (0, "notes.txt step_1.pt step_2.pt\n")
+    undo = next(line.partition("to undo that: ")[2] for line in result.stderr.splitlines() if "to undo" in line)
+    subprocess.run(shlex.split(undo), cwd=jobs.folder, check=True)
+    assert (folder / "step_10.pt").read_bytes() == cut
+
+
+def test_job_does_not_start_over_when_no_checkpoint_is_good(jobs, folder):
+    save(folder / "step_1.pt", cut=True)
+    result = jobs.run(LISTS, *OPTION)
+    assert (result.returncode, result.stdout, os.listdir(folder)) == (125, "", ["step_1.pt"])
+    assert (jobs.answer[0], jobs.report["attempts"]) == ("checkpoint-truncated", [])
+
+
+def test_job_may_start_over_if_this_run_began_with_no_checkpoint(jobs):
+    job = f"""
+        if not os.path.exists("my ckpt"):
+            os.mkdir("my ckpt")
+            open("my ckpt/step_1.pt", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        {LISTS}
+    """
+    result = jobs.run(job, *OPTION, "--restarts", 1)
+    assert (result.returncode, result.stdout) == (0, "\n")
+
+
+def test_checkpoint_that_another_job_is_writing_stays(jobs, folder):
+    save(folder / "step_1.pt")
+    save(folder / "step_2.pt", cut=True)
+    with open(folder / "step_2.pt", "ab"):
+        assert jobs.run(LISTS, *OPTION).stdout == "step_1.pt step_2.pt\n"
+
+
+def test_checkpoint_that_grows_with_no_writer_in_sight_stays(jobs, folder):
+    """As one does that another machine writes."""
+    save(folder / "step_1.pt")
+    save(folder / "step_2.pt", cut=True)
+    with subprocess.Popen(["sh", "-c", "while :; do echo >> step_2.pt; sleep 0.1; done"], cwd=folder) as writer:
+        result = jobs.run(LISTS, *OPTION)
+        writer.kill()
+    assert result.stdout == "step_1.pt step_2.pt\n"
