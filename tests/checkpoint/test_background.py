@@ -174,7 +174,7 @@ def test_callback_may_save_again(disk):
 def test_ctrl_c_during_a_snapshot_saves_nothing_and_harms_no_later_save(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("torchward.checkpoint.snapshot._copy", lambda share: signal.raise_signal(signal.SIGINT))
-        torchward.save_async(noise(9), "a.pt")
+        torchward.save_async(noise(1 << 20), "a.pt")
     assert gc.isenabled()
     torchward.save_async(2, "b.pt").result()
     assert os.listdir() == ["b.pt"]

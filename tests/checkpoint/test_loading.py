@@ -1,3 +1,4 @@
+import errno
 import gzip
 import io
 import os
@@ -113,6 +114,14 @@ def test_no_flipped_bit_gives_other_values_or_another_error(at, bit):
     except torchward.DamagedCheckpoint:
         return
     assert by_torch(loaded) == TINY
+
+
+def test_bad_read_of_a_healthy_file_is_an_io_error_not_damage(path, monkeypatch):
+    read, slips = os.preadv, iter([1])
+    monkeypatch.setattr(os, "preadv", lambda fd, buffers, offset: read(fd, buffers, offset + next(slips, 0)))
+    with pytest.raises(OSError, match="on one reading") as caught:
+        torchward.load(path)
+    assert caught.value.errno == errno.EIO
 
 
 def test_damaged_pickle_is_never_run(path):

@@ -16,7 +16,6 @@ import torchward
 from tests.checkpoint.objects import Tagged, Wrapper, by_torch, noise, objects
 from tests.storage.faults import each_failure, power_losses
 from tests.support.processes import run
-from tests.support.s3 import s3, s3_server  # noqa: F401
 from torchward.checkpoint import archive
 from torchward.record import channel
 from torchward.storage import stream
@@ -235,7 +234,7 @@ def test_arguments_in_the_wrong_order_get_one_clear_line():
 
 
 @both
-def test_url_is_saved_and_loaded(save, route, s3):  # noqa: F811
+def test_url_is_saved_and_loaded(save, route, s3):
     save(STATE, f"{s3.url}/archive.pt")
     assert s3.get("archive.pt") == by_torch(STATE)
     assert by_torch(torchward.load(f"{s3.url}/archive.pt")) == by_torch(STATE)

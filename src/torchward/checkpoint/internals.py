@@ -8,7 +8,6 @@ import copyreg
 import functools
 import inspect
 import io
-import os
 import pickle
 import types
 from collections import OrderedDict
@@ -49,7 +48,7 @@ def is_customised() -> bool:
 
 def name_digest(names: Iterable[str]) -> int:
     """The first half of `serialization_id`. It follows the order of a C++ hash table, so only torch can tell it."""
-    writer: Any = torch._C.PyTorchFileWriter(os.devnull)
+    writer: Any = torch._C.PyTorchFileWriter(io.BytesIO())
     try:
         for name in names:
             writer.write_record(name, "", 0)

@@ -1,5 +1,6 @@
 """`torchward.load`: `torch.load`, with every checksum verified."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ from torchward.checkpoint.collector import collector_paused
 from torchward.checkpoint.records import CheckedRecords
 from torchward.checkpoint.saving import absolute
 from torchward.findings import DamagedCheckpoint, printable
+from torchward.formats.damage import damaged
 from torchward.formats.faults import CannotJudge, Fault
 from torchward.formats.source import Source
 from torchward.formats.zip_directory import STORED, read_directory
@@ -65,11 +67,14 @@ def _load(source: str | BinaryIO, name: str, options: dict[str, Any]) -> Any:
     except (DamagedCheckpoint, MemoryError):
         raise
     except Exception as error:
+        second_look = None
         with suppress(OSError, AttributeError, ValueError):
-            _verify(source, start, name)
-        if isinstance(error, Fault):  # It reads well now: it has been replaced, or the fault was on the way here.
-            raise DamagedCheckpoint(f"{printable(f'{name} {error}')}.") from None
-        raise
+            second_look = _verify(source, start, name)
+        if not isinstance(error, Fault):
+            raise
+        if second_look is not None and second_look.verdict == "ok":  # Nobody should set this file aside.
+            raise OSError(errno.EIO, f"It {printable(str(error))} on one reading, and not on the next", name) from None
+        raise _refusal(damaged(name, "torch-zip", error)) from None
 
 
 @contextmanager
@@ -89,15 +94,23 @@ def _open_records(file: BinaryIO, start: int, name: str, *, mapped: bool) -> Ite
         checked.check_the_rest()
 
 
-def _verify(source: str | BinaryIO, start: int, name: str) -> None:
+def _verify(source: str | BinaryIO, start: int, name: str) -> formats.CheckResult | None:
+    """Raise if any of the file is bad, naming all the tensors that are."""
     if isinstance(source, str):
+        if not os.path.isfile(source):  # Opening a pipe again would wait for ever.
+            return None
         with open(source, "rb") as file:
             result = formats.verify_file(file, name)
     else:
         source.seek(start)
         result = formats.verify_file(source, name)
     if result.is_bad:
-        raise DamagedCheckpoint(f"{printable(name)} cannot be loaded.", result.findings) from None
+        raise _refusal(result) from None
+    return result
+
+
+def _refusal(result: formats.CheckResult) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"{printable(result.path)} cannot be loaded.", result.findings)
 
 
 def _maps_by_default() -> bool:

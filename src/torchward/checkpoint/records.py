@@ -38,8 +38,7 @@ class CheckedRecords:
         self._records = {record.name.partition("/")[2].lower(): record for record in records}
         self._unread = dict.fromkeys(records)
         self._positional = hasattr(os, "preadv") and type(getattr(file, "raw", file)) is io.FileIO
-        large = (record for record in records if record.size > _SMALL and "/data/" in record.name)
-        self._upcoming = deque(large if self._positional else ())
+        self._upcoming = deque(record for record in records if record.size > _SMALL and "/data/" in record.name)
         self._ahead: dict[Record, _Reading] = {}
         self._bytes_ahead = 0
 
@@ -54,6 +53,8 @@ class CheckedRecords:
             storage = torch.UntypedStorage(size)
             ctypes.memmove(storage.data_ptr(), self._read_whole(record), size)
             return storage
+        if not self._positional:
+            return self._copy(record)
         if record in self._ahead:
             storage, shares = self._ahead.pop(record)
             self._bytes_ahead -= size
@@ -63,14 +64,14 @@ class CheckedRecords:
         crc = 0
         for at, share in zip(range(0, size, _SHARE), shares, strict=True):
             crc = crc32_combine(crc, share.result(), min(_SHARE, size - at))
-        _check(record, crc)
+        _check(record, crc, size)
         return storage
 
     def check_the_rest(self) -> None:
         """Verify what torch read by itself, or not at all. Storages that it did not want are left unread."""
         for record in self._unread:
             if not record.name.partition("/")[2].startswith("data/"):
-                _check(record, self._source.crc(data_offset(self._source, record), record.size))
+                _check(record, self._source.crc(data_offset(self._source, record), record.size), record.size)
 
     def _take(self, name: str) -> Record:
         if (record := self._records.get(name.lower())) is None:  # torch ignores case.
@@ -80,9 +81,7 @@ class CheckedRecords:
 
     def _read_whole(self, record: Record) -> bytes:
         data = self._source.read(data_offset(self._source, record), record.size)
-        if len(data) < record.size:
-            raise Truncated(f"ends inside {record.name}")
-        _check(record, crc32(data))
+        _check(record, crc32(data), len(data))
         return data
 
     def _read_ahead(self) -> None:
@@ -96,42 +95,48 @@ class CheckedRecords:
             self._upcoming.popleft()
 
     def _begin(self, record: Record) -> _Reading:
-        storage = torch.UntypedStorage(record.size)
-        _ask_for_huge_pages(storage.data_ptr(), record.size)
+        storage = _allocate(record.size)
         offset = self._start + data_offset(self._source, record)
-        crew = self._crew if self._positional else Crew(0)
-        return storage, [crew.submit(self._fill, storage, at, offset + at) for at in range(0, record.size, _SHARE)]
+        shares = range(0, record.size, _SHARE)
+        return storage, [self._crew.submit(_read_share, self._file.fileno(), offset, storage, at) for at in shares]
 
-    def _fill(self, storage: torch.UntypedStorage, at: int, offset: int) -> int:
-        """Read one share of a storage, and return its CRC."""
-        view = memoryview((ctypes.c_char * _SHARE).from_address(storage.data_ptr() + at)).cast("B")
-        view, crc = view[: storage.nbytes() - at], 0
-        while view:
-            if not (count := self._read_into(view[:_CHUNK], offset)):
-                raise Truncated(f"ends at byte {offset:,}")
-            crc = crc32(view[:count], crc)
-            view, offset = view[count:], offset + count
-        return crc
-
-    def _read_into(self, view: memoryview, offset: int) -> int:
-        if self._positional:
-            return os.preadv(self._file.fileno(), [view], offset)
-        self._file.seek(offset)
-        data = self._file.read(len(view))
-        view[: len(data)] = data
-        return len(data)
+    def _copy(self, record: Record) -> torch.UntypedStorage:
+        """Through the blocks of the source, so that nothing is downloaded twice."""
+        storage = _allocate(record.size)
+        at = crc = 0
+        for chunk in self._source.chunks(data_offset(self._source, record), record.size):
+            ctypes.memmove(storage.data_ptr() + at, chunk, len(chunk))
+            at, crc = at + len(chunk), crc32(chunk, crc)
+        _check(record, crc, at)
+        return storage
 
 
-def _check(record: Record, crc: int) -> None:
+def _read_share(fd: int, offset: int, storage: torch.UntypedStorage, at: int) -> int:
+    """Fill one share, from `at`, of the storage that is at `offset` in a file. Returns its CRC."""
+    view = memoryview((ctypes.c_char * _SHARE).from_address(storage.data_ptr() + at)).cast("B")
+    view, crc = view[: storage.nbytes() - at], 0
+    while view:
+        if not (count := os.preadv(fd, [view[:_CHUNK]], offset + at)):
+            raise Truncated(f"ends at byte {offset + at:,}")
+        crc = crc32(view[:count], crc)
+        view, at = view[count:], at + count
+    return crc
+
+
+def _check(record: Record, crc: int, size: int) -> None:
+    if size < record.size:
+        raise Truncated(f"ends inside {record.name}")
     if record.crc not in (crc, 0):  # torch writes 0 when it is told to compute none.
         raise Corrupt(f"fails its checksum in {record.name}")
 
 
-def _ask_for_huge_pages(address: int, size: int) -> None:
-    """Most of a load is page faults, and a huge page takes one for 512."""
+def _allocate(size: int) -> torch.UntypedStorage:
+    """Most of a large load is page faults, and a huge page takes one for 512."""
+    storage = torch.UntypedStorage(size)
     if sys.platform == "linux":
-        into_page = address % mmap.PAGESIZE
-        _madvise()(address - into_page, size + into_page, mmap.MADV_HUGEPAGE)
+        into_page = storage.data_ptr() % mmap.PAGESIZE
+        _madvise()(storage.data_ptr() - into_page, size + into_page, mmap.MADV_HUGEPAGE)
+    return storage
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from torchward.record import channel
 from torchward.storage.commit import commit
 from torchward.storage.failure import save_error
 from torchward.storage.locations import is_url
+from torchward.storage.remote import upload
 from torchward.storage.stream import Write, stream
 from torchward.storage.sync import sync_file
 
@@ -71,8 +72,6 @@ def store(path: str, contents: Contents, *, asked_for: str | None = None) -> int
     """Put `contents` at a path or URL, atomically and durably, and return their size. Raises `SaveError`."""
     try:
         if is_url(path):
-            from torchward.storage.remote import upload
-
             with upload(path) as file:
                 contents.write_to(functools.partial(_write_fully, file))
                 return file.tell()
@@ -146,13 +145,14 @@ class _Sink:
         self.error: BaseException | None = None
 
     def write(self, data: bytes | memoryview) -> int:
+        view = memoryview(data).cast("B")
         try:
             if self.error is None:
-                self._write(data)
+                self._write(view)
         except BaseException as error:
             self.error = error
             raise
-        return len(data)
+        return len(view)
 
     def seek(self, distance: int, whence: int) -> None:
         """Only ever forward from here, over the data that `skip_data` leaves out."""

@@ -19,6 +19,7 @@ from torchward.checkpoint.layout import Layout
 from torchward.storage.crew import Crew, cores
 from torchward.storage.stream import Write, address_of, allocate
 
+_SMALL = 32 << 10  # Copied without letting go of the GIL, which can take longer to win back.
 _SHARE = 16 << 20  # What one thread copies at a time.
 _SLACK = 64  # A buffer has this fraction to spare, since a checkpoint grows a little as its counters and lists do.
 _CUDA_HOST_REGISTER_PORTABLE = 1
@@ -102,10 +103,14 @@ def _copy_storages(storages: Sequence[tuple[int, torch.UntypedStorage, int]], bu
     base = address_of(buffer.memory)
     on_host, on_devices = [], []
     for at, storage, size in storages:
-        if size and storage.device == CPU:
-            on_host.append((base + at, host_address(storage, size), size))
-        elif size:
+        if not size:
+            continue
+        if storage.device != CPU:
             on_devices.append((buffer.memory[at : at + size], storage))
+        elif size <= _SMALL:
+            buffer.memory[at : at + size] = ctypes.string_at(host_address(storage, size), size)
+        else:
+            on_host.append((base + at, host_address(storage, size), size))
     gpus = {storage.device for _, storage in on_devices if storage.device.type == "cuda"}
     if gpus:
         buffer.pin()
