@@ -4,12 +4,13 @@ python benchmarks/saving.py [--folder DIR] [--rounds N] [PART...]
 """
 
 import argparse
+import ctypes
+import gc
 import mmap
+import multiprocessing
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -24,15 +25,6 @@ from timing import print_ratios, race
 import torchward
 
 MIB = 1 << 20
-
-# A second load in one process reuses the first one's memory, and may be twice as fast. So each gets a fresh process.
-LOAD = """
-import sys, time, torch, safetensors.torch, torchward.checkpoint.loading
-path = sys.argv[1]
-started = time.perf_counter()
-state = {}
-print(time.perf_counter() - started)
-"""
 
 
 def large(size=1024 * MIB):
@@ -97,7 +89,7 @@ def size_of(state):
     return sum(map(size_of, state.values())) if isinstance(state, dict) else getattr(state, "nbytes", 0)
 
 
-def saves(title, state, folder, rounds, flat=True, with_dcp=True):
+def saves(title, state, folder, rounds, flat, dcp_rounds):
     contenders = {
         "torch.save": lambda path: torch.save(state, path),
         "torch.save + fsync": lambda path: (torch.save(state, path), fsync(path)),
@@ -107,30 +99,55 @@ def saves(title, state, folder, rounds, flat=True, with_dcp=True):
     }
     if flat:
         contenders["safetensors + fsync"] = lambda path: (safetensors.torch.save_file(state, path), fsync(path))
-    if with_dcp:
-        contenders["dcp.save"] = lambda path: dcp.save(state, checkpoint_id=path, no_dist=True)
-        contenders["dcp.async_save, stall"] = lambda path: dcp.async_save(state, checkpoint_id=path, no_dist=True)
+    slow = {
+        "dcp.save": lambda path: dcp.save(state, checkpoint_id=path, no_dist=True),
+        "dcp.async_save, stall": lambda path: dcp.async_save(state, checkpoint_id=path, no_dist=True),
+    }
+    memory = extra_memory(afresh(folder, contenders["torchward.save"]))
     first = afresh(folder, contenders["torchward.save_async, stall"])()
     seconds = race({name: afresh(folder, save) for name, save in contenders.items()}, rounds)
-    print_ratios(f"{title}: saving", seconds, "torch.save + fsync")
+    seconds |= race({name: afresh(folder, save) for name, save in slow.items()}, min(rounds, dcp_rounds))
+    print_ratios(f"{title}: saving under a new name", seconds, "torch.save + fsync")
     for ours, peer in [
         ("torchward.save", "torch.save + fsync"),
         ("torchward.save", "safetensors + fsync"),
         ("torchward.save", "torch.save"),
+        ("torchward.save", "dcp.save"),
         ("torchward.save", "raw write + fsync"),
         ("torchward.save_async, stall", "torch.save"),
+        ("torchward.save_async, stall", "dcp.async_save, stall"),
     ]:
         if peer in seconds:
             print(f"  {ours} / {peer}: {seconds[ours] / seconds[peer]:.2f}")
     print(f"  the first stall, once / torch.save: {first / seconds['torch.save']:.2f}")
-    print(
-        f"  extra memory of torchward.save: {extra_memory(afresh(folder, contenders['torchward.save'])) / MIB:.0f} MiB"
-    )
+    print(f"  extra memory of torchward.save: {memory / MIB:.0f} MiB")
+
+
+def overwrites(title, state, folder, rounds):
+    def over(save):
+        def contender():
+            started = time.perf_counter()
+            save(state, path)
+            seconds = time.perf_counter() - started
+            fsync(path)
+            return seconds
+
+        path = folder / f"{save.__module__}.pt"
+        contender()
+        return contender
+
+    seconds = race({"torch.save": over(torch.save), "torchward.save": over(torchward.save)}, rounds)
+    print_ratios(f"{title}: saving over the last checkpoint", seconds, "torch.save")
+    empty(folder)
+
+
+def empty(folder):
+    for file in folder.iterdir():
+        file.unlink()
 
 
 def extra_memory(action):
     """How far `action` raises the resident size, once the allocator has given back what it can."""
-    import ctypes
 
     def status(key):
         return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) << 10
@@ -142,30 +159,49 @@ def extra_memory(action):
     return status("VmHWM") - before
 
 
-def loads(title, state, folder, rounds, flat=True):
-    def fresh(call, path):
-        return lambda: float(subprocess.check_output([sys.executable, "-c", LOAD.format(call), path]))
+def read_safetensors(path):
+    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
 
+
+def time_load(load, path):
+    gc.collect()  # Touches each object, so that the load does not pay for the fork.
+    started = time.perf_counter()
+    state = load(path)
+    seconds = time.perf_counter() - started
+    assert state
+    return seconds
+
+
+def in_new_process(load, path):
+    """A second load in one process reuses the first one's memory, and may be twice as fast."""
+
+    def contender():
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            return pool.apply(time_load, (load, path))
+
+    return contender
+
+
+def loads(title, state, folder, rounds, flat):
     torch.save(state, path := folder / "model.pt")
     fsync(path)
     contenders = {
-        "torch.load": fresh("torch.load(path)", path),
-        "torchward.load, verified": fresh("torchward.load(path)", path),
+        "torch.load": in_new_process(torch.load, path),
+        "torchward.load, verified": in_new_process(torchward.load, path),
     }
     if flat:
         safetensors.torch.save_file(state, other := folder / "model.safetensors")
         fsync(other)
-        copied = "{name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}"
-        contenders["safetensors, read into memory"] = fresh(copied, other)
+        contenders["safetensors, read into memory"] = in_new_process(read_safetensors, other)
     print_ratios(f"{title}: loading from the page cache", race(contenders, rounds), "torch.load")
-    for file in folder.glob("model.*"):
-        file.unlink()
+    empty(folder)
 
 
-def compare(title, make, flat=True, with_dcp=True):
+def compare(title, make, *, flat=True, dcp_rounds):
     def part(folder, rounds):
         state = make()
-        saves(title, state, folder, rounds, flat, with_dcp)
+        saves(title, state, folder, rounds, flat, dcp_rounds)
+        overwrites(title, state, folder, min(rounds, 3))
         loads(title, state, folder, rounds, flat)
 
     return part
@@ -211,13 +247,13 @@ def scaling(folder, rounds):
         return lambda: save() / size_of(state) * 1e9
 
     contenders = {f"{megabytes} MB": per_gigabyte(megabytes) for megabytes in (400, 1000, 2000, 4000)}
-    print_ratios("torchward.save, per GB", race(contenders, rounds), "400 MB")
+    print_ratios("torchward.save, per GB", race(contenders, min(rounds, 3)), "400 MB")
 
 
 PARTS = {
-    "L": compare("L, 1 GiB in 300 tensors", large),
-    "S": compare("S, 20,000 tensors, 72 MiB", small),
-    "gpt2": compare("GPT-2 with AdamW, 1.5 GB", gpt2, flat=False),
+    "L": compare("L, 1 GiB in 300 tensors", large, dcp_rounds=3),
+    "S": compare("S, 20,000 tensors, 72 MiB", small, dcp_rounds=1),
+    "gpt2": compare("GPT-2 with AdamW, 1.5 GB", gpt2, flat=False, dcp_rounds=1),
     "training": training,
     "scaling": scaling,
 }
@@ -232,6 +268,7 @@ def main():
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", module="torch.distributed")
+    multiprocessing.set_forkserver_preload(["torch.distributed.checkpoint", "torchward.checkpoint.loading"])
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         for part in arguments.parts or PARTS:
             PARTS[part](Path(folder), arguments.rounds)

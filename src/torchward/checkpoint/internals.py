@@ -127,13 +127,14 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
     return pickled.getvalue(), storages
 
 
+@functools.cache
 def _storage_types() -> dict[torch.dtype, type]:
     """The class by which the pickle names the storage of each ordinary dtype."""
     names = torch.storage._dtype_to_storage_type_map()
     return {dtype: getattr(torch, name) for dtype, name in names.items() if not name.startswith("Q")}
 
 
-def _location(obj: object, storage: torch.UntypedStorage) -> str:
+def _location(obj: object, storage: Any) -> str:
     fake = getattr(obj, "_fake_device", None)
     return str(serialization.location_tag(storage) if fake is None else fake)
 

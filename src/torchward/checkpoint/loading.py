@@ -12,7 +12,7 @@ from torchward import formats
 from torchward.checkpoint import internals, pending
 from torchward.checkpoint.collector import collector_paused
 from torchward.checkpoint.records import CheckedRecords
-from torchward.checkpoint.saving import absolute
+from torchward.checkpoint.saving import absolute, name_of
 from torchward.findings import DamagedCheckpoint, printable
 from torchward.formats.damage import damaged
 from torchward.formats.faults import CannotJudge, Fault
@@ -39,7 +39,7 @@ def load(
     options = {"map_location": map_location, "pickle_module": pickle_module, "weights_only": weights_only, "mmap": mmap}
     options |= pickle_load_args
     if not isinstance(f, str | os.PathLike):
-        return _load(cast(BinaryIO, f), str(getattr(f, "name", "<file object>")), options)
+        return _load(cast(BinaryIO, f), name_of(f), options)
     path = os.fsdecode(f)
     pending.wait_for(absolute(path))
     if not is_url(path):

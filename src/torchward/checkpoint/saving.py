@@ -82,7 +82,7 @@ def store(path: str, contents: Contents, *, asked_for: str | None = None) -> int
                 contents.write_to(write)
             return contents.size or os.fstat(draft.fd).st_size
     except OSError as error:
-        raise save_error(error, asked_for or path, needed=contents.size, rank=channel.current_rank()) from None
+        raise _explained(error, asked_for or path, contents) from None
 
 
 @dataclass
@@ -110,6 +110,10 @@ def absolute(path: str) -> str:
         return path if is_url(path) or os.path.isabs(path) or not path else os.path.join(os.getcwd(), path)
     except FileNotFoundError:  # The working folder has been deleted, and the save will say so.
         return path
+
+
+def name_of(file: object) -> str:
+    return str(getattr(file, "name", "<file object>"))
 
 
 def name_inside(path: str) -> str:
@@ -170,10 +174,13 @@ def _store_in(file: IO[bytes], contents: Contents) -> None:
         if isinstance(raw := getattr(file, "raw", file), io.FileIO):
             sync_file(raw.fileno())
     except OSError as error:
-        if error.errno is None:  # No fault of the system's: a file that was opened for reading, say.
-            raise
-        name = str(getattr(file, "name", "<file object>"))
-        raise save_error(error, name, needed=contents.size, rank=channel.current_rank()) from None
+        raise _explained(error, name_of(file), contents) from None
+
+
+def _explained(error: OSError, path: str, contents: Contents) -> OSError:
+    if error.errno is None:  # Not from the system: a signal handler's TimeoutError, or a file opened for reading.
+        return error
+    return save_error(error, path, needed=contents.size, rank=channel.current_rank())
 
 
 def _write_fully(file: IO[bytes], data: bytes | memoryview) -> None:
