@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.record.runs import DISK_FULL, failed_run, write_journal
+from tests.record.runs import DISK_FULL, failed_run, report_of, write_journal
 from tests.support.processes import torchward
 
 
@@ -78,3 +78,12 @@ def test_bad_input_gets_one_line_and_costs_no_file(tmp_path, arguments, words):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert words in done.stderr
     assert (tmp_path / "model.pt").read_bytes() == b"PK\x03\x04\xff"
+
+
+def test_the_cause_of_a_restart_is_told_apart_from_the_outcome(tmp_path):
+    entries, report = failed_run(), report_of(0)
+    report["attempts"].insert(0, {**report_of(1, [DISK_FULL])["attempts"][0], "attempt": 1})
+    entries[-1]["report"] = report
+    shown = torchward("report", write_journal(tmp_path, entries)).stdout
+    assert shown.startswith("Finished after")
+    assert shown.index("Timeline") < shown.index("Attempt 1\n  disk-full (certain)")

@@ -18,7 +18,7 @@ DISK_FULL = Finding(
 
 def report_of(exit_code=0, findings=(), exception=None):
     found = [finding.to_dict() for finding in findings]
-    attempt = {"attempt": 1, "started": START, "seconds": 1.0, "exit_code": exit_code, "findings": found}
+    attempt = {"attempt": 2, "started": START, "seconds": 1.0, "exit_code": exit_code, "findings": found}
     return {"schema": 1, "findings": found, "exit_code": exit_code, "attempts": [attempt], "exception": exception}
 
 

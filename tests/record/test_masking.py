@@ -19,6 +19,7 @@ def mask(text, command=(), **environ):
         "--api-key {}",
         "--hf_token={}",
         "--wandb-key {}",
+        "--db-pass {}",
         "--hub.token '{} and more'",
         "AWS_SECRET_ACCESS_KEY={}",
         "export DB_PASSWORD={}; python train.py",

@@ -64,7 +64,7 @@ def test_the_resource_that_ran_out_is_drawn_to_scale_against_its_limit_with_its_
     assert (seconds_of("checkpoint"), seconds_of("restart"), seconds_of("failure")) == (
         [30, 60, 90],
         [43],
-        [41, 119, 120],
+        [41, 120],
     )
     assert all(line.rect["width"] > 200 for line in find("figure .line"))
 

@@ -61,7 +61,8 @@ def _merged_checkpoints(saves: Sequence[Entry]) -> Entry:
 
 
 def _log_tail(entries: list[Entry]) -> list[Entry]:
-    kept, room = [], _LOG_CHARACTERS
+    kept: list[Entry] = []
+    room = _LOG_CHARACTERS
     for entry in reversed(entries):
         if room <= 0 or len(kept) == LONGEST_LIST:
             break

@@ -11,9 +11,7 @@ from torchward.storage import strays, syscalls
 KEPT_RUNS = 100
 REPORT = "report.json"
 
-# Locks may not reach across machines, so a file that was written this lately may have a live writer too.
-SILENT_SECONDS = 600
-
+_SILENT_SECONDS = 600
 _STAMP = r"\d{8}-\d{6}-\d{6}[0-9a-f]{4}"
 _RUN_FOLDER = re.compile(_STAMP)
 _JOURNAL = re.compile(rf"run-{_STAMP}\.jsonl")
@@ -64,13 +62,19 @@ def prune(root: str) -> None:
     """Delete all but the newest runs under `root`. A live run stays, and so does any file that `run` did not write."""
     for folder in run_folders(root)[:-KEPT_RUNS]:
         with suppress(OSError):
-            if not os.path.islink(folder) and (journals := journals_in(folder)) and all(map(_has_ended, journals)):
+            if not os.path.islink(folder) and _has_ended(folder):
                 for name in os.listdir(folder):
                     if name == REPORT or _JOURNAL.fullmatch(name) or strays.is_temporary(name):
                         syscalls.unlink(os.path.join(folder, name))
                 syscalls.rmdir(folder)
 
 
-def _has_ended(journal: str) -> bool:
-    reported = os.path.exists(os.path.join(os.path.dirname(journal), REPORT))
-    return not is_locked(journal) and (reported or time.time() - os.stat(journal).st_mtime > SILENT_SECONDS)
+def is_silent(path: str) -> bool:
+    """Locks may not reach across machines, so a file that was written lately may have a live writer too."""
+    return time.time() - os.stat(path).st_mtime > _SILENT_SECONDS
+
+
+def _has_ended(folder: str) -> bool:
+    journals = journals_in(folder)
+    reported = os.path.exists(os.path.join(folder, REPORT))
+    return not any(map(is_locked, journals)) and (reported or all(map(is_silent, journals or [folder])))

@@ -10,6 +10,8 @@ from torchward.storage.sync import write_all
 
 _SMALLEST_REWRITE = 256_000
 _MOST_ENTRIES = 4_000  # In memory, while the disk takes none.
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_PRIVATE = 0o600
 
 
 class Journal:
@@ -21,6 +23,7 @@ class Journal:
         self._entries: list[Entry] = []
         self._unwritten: list[Entry] = []
         self._fd: int | None = None
+        self._locked = False
         self._size = 0
         self._rewrite_at = _SMALLEST_REWRITE
 
@@ -33,8 +36,9 @@ class Journal:
     def flush(self) -> None:
         """Write all that is new, or none of it and raise OSError."""
         if self._size >= self._rewrite_at:
-            self._rewrite()
-        elif self._unwritten or not self._size:
+            with suppress(OSError):
+                self._rewrite()
+        if self._unwritten or self._fd is None:
             self._append(self._unwritten)
         self._unwritten = []
 
@@ -53,7 +57,10 @@ class Journal:
 
     def _append(self, entries: list[Entry]) -> None:
         if self._fd is None:
-            self._fd = _open_locked(self.path)
+            self._fd = syscalls.open(self.path, _APPEND, _PRIVATE)
+            self._size, self._locked = os.fstat(self._fd).st_size, False
+        with suppress(OSError):  # A reader may hold the lock for an instant, so this is tried until it is had.
+            self._locked = self._locked or strays.claim(self._fd)
         data = _encode(entries if self._size else [self._header, *entries])
         try:
             write_all(self._fd, data)
@@ -65,15 +72,15 @@ class Journal:
     def _rewrite(self) -> None:
         from torchward.storage.commit import commit
 
+        self._rewrite_at = self._size + _SMALLEST_REWRITE  # In case this fails.
         self._entries = bounded(self._entries)
         data = _encode([self._header, *self._entries])
         self._release()  # A file that is open would be overwritten in place, not replaced.
-        try:
-            with commit(self.path, durable=False, size=len(data)) as draft:
-                draft.write(data)
-            self._size, self._rewrite_at = len(data), max(_SMALLEST_REWRITE, 2 * len(data))
-        finally:
-            self._fd = _open_locked(self.path)
+        with commit(self.path, durable=False, size=len(data)) as draft:
+            with suppress(OSError):
+                os.chmod(draft.path, _PRIVATE)
+            draft.write(data)
+        self._unwritten, self._rewrite_at = [], max(_SMALLEST_REWRITE, 2 * len(data))
 
     def _release(self) -> None:
         fd, self._fd = self._fd, None
@@ -83,13 +90,6 @@ class Journal:
             if not self._size:
                 with suppress(OSError):
                     syscalls.unlink(self.path)
-
-
-def _open_locked(path: str) -> int:
-    fd = syscalls.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0), 0o600)
-    with suppress(OSError):
-        strays.claim(fd)
-    return fd
 
 
 def _encode(entries: list[Entry]) -> bytes:

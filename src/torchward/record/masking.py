@@ -15,7 +15,7 @@ _JUDGED_CHARACTERS = 128  # Of a value.
 
 # A name counts by its last word, so `--tokenizer`, `max_tokens` and `eos_token_id` are not secrets.
 _NAME = (
-    r"(?P<name>token|secret|pass(?:word|wd|phrase)|(?<![a-z])(?:pass|auth|pat|sig)|credentials?|signature|cookie"
+    r"(?P<name>token|secret|pass(?:word|wd|phrase)|(?<=[_.-])pass|(?<![a-z])(?:auth|pat|sig)|credentials?|signature|cookie"
     r"|(?:api|access|secret|private|account|auth|license)[_. -]?key(?:[_-]?id)?|key)"
 )
 _VALUE = re.compile(r""""([^"\n]{1,4096})"|'([^'\n]{1,4096})'|\\?["']?([^\s"'&\\]+)""")
@@ -26,7 +26,7 @@ _NAMED = (
 _FLAG = re.compile(rf"(?i)--?[\w.-]{{0,64}}?{_NAME}=?")
 _VARIABLE = re.compile(r"(?i)(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|KEY|CREDENTIALS?|(?<![A-Z])PASS)(?![A-Z])")
 
-_VAGUE_NAMES = frozenset({"key", "pass", "auth", "pat", "sig", "signature"})
+_VAGUE_NAMES = frozenset({"key", "auth", "pat", "sig", "signature"})
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=%:-]{16,}")
 _SPECIAL_TOKEN = re.compile(r"(?i)(?<![a-z])(?:pad|eos|bos|unk|mask|sep|cls|per|next|last|first|unexpected)[_ /-]$")
 _NO_SECRET = re.compile(r"(?i)(?:true|false|none|null|\*\*\*)[,;)}\]]*")
@@ -36,7 +36,7 @@ _SHAPED = re.compile(
     r"|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w.-]{20,}|dapi[0-9a-f]{32}"
     r"|eyJ[\w-]{8,512}\.[\w-]{8,}\.[\w-]*)"
     r"|(?s:-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z))"
-    r"|(?m:^[A-Za-z0-9+/]{64,76}$)"  # A line of such a key, whose start has gone by.
+    r"|(?m:^(?=[^\n]{0,32}[A-Z])[A-Za-z0-9+/]{64,76}$)"  # A line of such a key, whose start has gone by.
 )
 _INTRODUCED = re.compile(
     r"(?i)(://[^\s/:@]{0,128}:(?=[^\s@]{1,256}@)(?!\d+/)|://(?=[\w-]{20,256}@))[^\s@]+"

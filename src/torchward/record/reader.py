@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ def find_journal(path: str | None) -> str:
         return journal
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    return _journal_of_report(path) or path if path.endswith(".json") else path
+    return (_journal_of_report(path) if path.endswith(".json") else None) or path
 
 
 def read_run(path: str) -> Run:
@@ -143,4 +142,4 @@ def _is_live(path: str, host: str) -> bool:
     locked = folders.is_locked(path)
     if locked or (locked is False and host == socket.gethostname()):
         return locked
-    return time.time() - os.stat(path).st_mtime < folders.SILENT_SECONDS
+    return not folders.is_silent(path)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from torchward.record import SCHEMA, folders
@@ -30,6 +31,10 @@ class RecordWriter:
     Raises OSError if the folder cannot be made or written. A disk that is merely full may have room later.
     """
 
+    folder: str | None = None
+    _journal: Journal | None = None
+    _reserve: Reserve | None = None
+
     def __init__(self, folder: str | None, command: Sequence[str]) -> None:
         self._begin(command)
         self.folder = self._new_default_folder() if folder is None else _made(os.path.abspath(folder))
@@ -51,12 +56,9 @@ class RecordWriter:
         return record
 
     def _begin(self, command: Sequence[str]) -> None:
-        self.folder: str | None = None
         self._started, self._clock_at_start = time.time(), time.monotonic()
         self._run = folders.stamp(self._started)
         self._masker = Masker(command, os.environ)
-        self._journal: Journal | None = None
-        self._reserve: Reserve | None = None
         self._tail = Tail()
         self._fresh: list[Entry] = []
         self._next_batch = 0.0
@@ -158,8 +160,7 @@ class RecordWriter:
         if self._reserve is not None:
             with suppress(OSError):
                 return self._reserve.publish(report)
-        folder = self.folder or ""
-        for place in (lambda: _made(folder), self._new_default_folder, _new_temporary_folder):
+        for place in (partial(_made, self.folder or ""), self._new_default_folder, _new_temporary_folder):
             with suppress(OSError):
                 return Reserve(place(), size=0).publish(report)
         return None, report

@@ -14,7 +14,8 @@ _MOMENTS = 200
 
 
 def run_as_html(run: Run) -> str:
-    findings = story.all_findings(run)
+    earlier = story.earlier_failures(run)
+    findings = [*run.findings, *(finding for _, finding in earlier)]
     resources = story.resources(run)
     culprit = story.culprit(findings, resources)
     tone, outcome = story.outcome(run)
@@ -25,7 +26,7 @@ def run_as_html(run: Run) -> str:
         tone=tone,
         outcome=outcome,
         root=root_cause(run.findings) if run.exit_code else None,
-        findings=findings,
+        earlier=earlier,
         explanation=story.explanation(run),
         exception=story.exception_lines(run),
         command=story.command_line(run),

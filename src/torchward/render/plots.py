@@ -14,7 +14,7 @@ from torchward.render.story import Resource
 
 _HEADROOM = 1.12
 _OFF_SCALE = 0.15  # Below this part of its limit a curve would be a flat line, so the limit is left out.
-_MARK_GAP = 0.8  # Marks of one kind that are closer than this are drawn as one.
+_MARK_GAP = 1.5  # Marks of one kind that are closer than this are drawn as the last of them.
 _MOST_TIME_TICKS = 5
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
 _DAY = 86400
@@ -97,11 +97,11 @@ def marks(run: Run) -> list[Mark]:
             failed = kind in ("attempt-ended", "save-failed")
             found.append(Mark(_across(run, seconds), "failure" if failed else "warning", text))
     spaced, latest = [], dict[str, float]()
-    for mark in found:
-        if mark.position - latest.get(mark.kind, -math.inf) >= _MARK_GAP:
+    for mark in reversed(found):
+        if latest.get(mark.kind, math.inf) - mark.position >= _MARK_GAP:
             spaced.append(mark)
             latest[mark.kind] = mark.position
-    return spaced
+    return spaced[::-1]
 
 
 def _across(run: Run, seconds: float) -> float:

@@ -1,10 +1,10 @@
-"""What `report` prints: the outcome and the findings, each resource's peak, the timeline, and a failed job's last words."""
+"""What `report` prints: the findings, each resource's peak, the timeline, and a failed job's last words."""
 
 import sys
 
 import click
 
-from torchward.findings import printable
+from torchward.findings import as_text, printable
 from torchward.record.reader import Run
 from torchward.render import story
 from torchward.render.json import print_json
@@ -24,11 +24,13 @@ def print_run(run: Run) -> None:
     click.echo(style("source", printable(place)))
     if explanation := story.explanation(run):
         click.echo("\n  ".join(["\n" + printable(explanation), *map(printable, story.exception_lines(run))]))
-    if findings := story.all_findings(run):
+    if run.findings:
         click.echo()
-        print_findings(findings)
+        print_findings(run.findings)
     _section("Peak use", _resource_lines(run))
     _section("Timeline", _timeline_lines(run))
+    for number, finding in story.earlier_failures(run):
+        _section(f"Attempt {number}", as_text(finding, style).split("\n"))
     if run.exit_code != 0:
         _section("End of standard error", [printable(line) for line in run.log[-_LOG_LINES:]])
     click.echo("\n" + style("source", printable(f"record: {run.path}")))

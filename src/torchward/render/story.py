@@ -124,16 +124,15 @@ def exception_lines(run: Run) -> list[str]:
     return [place, *([f"  {frame['source']}"] if frame["source"] else []), error["text"]]
 
 
-def all_findings(run: Run) -> list[Finding]:
-    """The report's findings, then those of earlier attempts and the warnings that it does not repeat."""
-    findings = run.findings
-    earlier = [f for attempt in reversed(run.report["attempts"] if run.report else []) for f in attempt["findings"][:1]]
-    causes = {finding.cause for finding in findings}
-    for finding in map(Finding.from_dict, [*earlier, *(entry["finding"] for entry in run.of_kind("finding"))]):
-        if finding.cause not in causes:
-            causes.add(finding.cause)
-            findings.append(finding)
-    return findings
+def earlier_failures(run: Run) -> list[tuple[int, Finding]]:
+    """The attempts that were restarted, each with its first finding. A cause that came again is told once."""
+    told = {finding.cause for finding in run.findings if finding.severity == "error"}
+    failures = []
+    for attempt in run.report["attempts"][:-1] if run.report else []:
+        if attempt["findings"] and (finding := Finding.from_dict(attempt["findings"][0])).cause not in told:
+            told.add(finding.cause)
+            failures.append((attempt["attempt"], finding))
+    return failures
 
 
 def command_line(run: Run) -> str:

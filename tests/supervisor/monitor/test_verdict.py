@@ -153,10 +153,10 @@ def test_a_kill_in_our_cgroup_that_took_none_of_our_processes_is_not_ours(machin
     assert root_cause(machine.verdict(137)) is None
 
 
-def test_an_uncounted_kill_at_the_limit_is_likely_since_schedulers_kill_for_memory_too(machine):
+def test_an_uncounted_kill_at_the_limit_is_possible_since_schedulers_kill_for_memory_too(machine):
     machine.use(7_800_000_000)
     machine.sample()
-    assert grades(machine.verdict(137)) == [("oom-killed", "likely", "error")]
+    assert grades(machine.verdict(137)) == [("oom-killed", "possible", "error")]
 
 
 def test_the_killers_own_word_in_the_log_stands(machine):

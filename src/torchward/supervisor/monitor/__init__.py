@@ -19,9 +19,9 @@ from torchward.supervisor.monitor.pace import Pace
 from torchward.supervisor.monitor.sampler import Sampler
 from torchward.supervisor.monitor.saves import Save
 
-_SAMPLES_CORE_SHARE = 0.004
+_SAMPLES_CORE_SHARE = 0.003
 _DISKS_CORE_SHARE = 0.002
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL, _SAMPLES_PER_AGE = 0.35, 2.0, 60
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL, _SAMPLES_PER_AGE = 0.35, 2.0, 20
 _PATIENCE_SECONDS = 0.1
 _MOST_WAITING_SAVES = 100_000
 

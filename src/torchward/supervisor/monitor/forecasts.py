@@ -82,6 +82,8 @@ class Forecaster:
             resource, which = split_name(name)
             if (kind := _KINDS.get(resource)) is None or (kind.cause, which) in self._warned:
                 continue
+            if resource == gauges.DISK and which in self._saves and self._saves[which].growing:
+                continue  # It is judged by its checkpoints, which may yet be rotated.
             growth = self._histories[name].leak(reading.limit, kind.proofs)
             if growth and (resource != gauges.MACHINE_MEMORY or self._is_the_jobs(growth)):
                 self._warned.add((kind.cause, which))
@@ -102,14 +104,18 @@ def checkpoint_warning(mount: str, path: str, outlook: Outlook) -> Finding:
     details = [f"the last {outlook.kept} took {format_size(outlook.step)} each; {format_size(outlook.free)} is free"]
     if not sure and outlook.fits:
         details.append("No space has been freed so far. If the job is about to delete old checkpoints, all is well.")
+    folder = os.path.dirname(path)
     return causes.finding(
         "disk-full",
         summary,
         confidence="likely" if sure else "possible",
         severity="warning",
-        situation=causes.Situation(current_platforms(), path=path, mount=mount),
         details=details,
-        fixes=[Fix(f"Move or delete older checkpoints in {os.path.dirname(path)} now; the job need not stop.")],
+        fixes=[
+            Fix(f"Move or delete older checkpoints in {folder}; the job need not stop."),
+            Fix("Next time keep fewer, or give `torchward run` a --spill-dir on another disk."),
+        ],
+        catalogue_fixes=False,
     )
 
 

@@ -16,6 +16,7 @@ from torchward.supervisor.monitor.sampler import KillCounts, Sample
 from torchward.supervisor.monitor.verdict import Kill, MemoryFacts
 
 _LAST_SECONDS = 60.0
+_LATELY_SECONDS = 3600.0  # The other ranks of a killed one may wait so long before they fail.
 _DYING_SECONDS = 5.0  # The count rises first, and a large process takes a while to give up its pages.
 
 
@@ -23,11 +24,12 @@ class KillLog:
     """Follows one attempt, from the counts and the cgroup at its start."""
 
     def __init__(self, counts: KillCounts, cgroup: CgroupMemory | None) -> None:
-        self._first_counts = self._counts = counts
+        self._counts = counts
         self._first_peak = cgroup.peak if cgroup else None
         self._processes: tuple[Process, ...] = ()
         self._levels: deque[tuple[float, Reading]] = deque()
         self._rose_at: float | None = None
+        self._any_rose_at = float("-inf")
         self._kill: tuple[float, Kill] | None = None
 
     def add(self, sample: Sample) -> None:
@@ -55,7 +57,7 @@ class KillLog:
         return MemoryFacts(
             kill=kill,
             counted=counts.cgroup is not None or counts.machine is not None,
-            others=_rose(self._first_counts.machine, counts.machine) or _rose(self._first_counts.cgroup, counts.cgroup),
+            others=now - self._any_rose_at < _LATELY_SECONDS,
             fullest=fullest,
             processes=self._processes,
             limit_file=limited.limit_file if limited and shown and shown.limit == limited.limit else None,
@@ -64,7 +66,10 @@ class KillLog:
 
     def _match(self, now: float, counts: KillCounts, gone: Sequence[Process], *, ended: bool) -> None:
         in_cgroup = counts.cgroup is not None
-        if _rose(self._counts.cgroup, counts.cgroup) if in_cgroup else _rose(self._counts.machine, counts.machine):
+        ours, anyones = _rose(self._counts.cgroup, counts.cgroup), _rose(self._counts.machine, counts.machine)
+        if ours or anyones:
+            self._any_rose_at = now
+        if ours or (anyones and not in_cgroup):
             self._rose_at = now
         self._counts = counts
         if self._rose_at is None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SAVED_UP_SECONDS = 10.0  # How much idle time may be spent in one burst.
+_SAVED_UP_SECONDS = 15.0  # How much idle time may be spent in one burst.
 
 
 class Pace:

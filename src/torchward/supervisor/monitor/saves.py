@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 _SAVES_AHEAD = 2
 _COMMON_KEEP = 3  # Up to this many checkpoints, rotation is so likely that the warning waits for one more.
-_LONG_RUN_PART = 5  # A long run is warned with this part of its checkpoints to go.
+_LONG_RUN_PART, _MOST_AHEAD = 5, 100  # A long run is warned with a fifth of its checkpoints to go.
 
 _SETTLE_SECONDS = 30.0
 _SAME_SAVE_SECONDS = 1.0
@@ -68,6 +68,11 @@ class SaveHistory:
         self._measured = False
         self._levels: deque[Level] = deque(maxlen=_REMEMBERED)
 
+    @property
+    def growing(self) -> bool:
+        """Whether the last checkpoint took space for good."""
+        return len(self._levels) > 1 and _grew(self._levels[-2], self._levels[-1])
+
     def add(self, save: Save) -> None:
         pattern = _NUMBER.sub(lambda match: match[1] or "#", save.path)
         if not self._number or _is_next(self._patterns.get(pattern), save) or len(self._files) >= _REMEMBERED:
@@ -106,7 +111,7 @@ def _alarming_outlook(levels: Sequence[Level]) -> Outlook | None:
     kept = 1 + sum(step.kept for step in steps)
     seconds = _median([step.seconds for step in steps])
     fits = max(0, int((last.free - max(step, last.largest)) // step) + 1)
-    ahead = _SAVES_AHEAD - 1 if kept <= _COMMON_KEEP else max(_SAVES_AHEAD, kept // _LONG_RUN_PART)
+    ahead = min(max(_SAVES_AHEAD, kept // _LONG_RUN_PART), _MOST_AHEAD) - (kept <= _COMMON_KEEP)
     return Outlook(kept, round(step), seconds, last.free, fits) if fits <= ahead else None
 
 

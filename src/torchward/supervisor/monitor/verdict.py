@@ -32,7 +32,7 @@ class Kill:
 class MemoryFacts:
     """An attempt's memory. `fullest` is the last minute's reading that came nearest to a limit.
 
-    `counted` says that the kernel counts kills here, and `others` that it counted one that need not have been ours.
+    `counted` says that the kernel counts kills here, and `others` that it lately counted one, maybe not ours.
     """
 
     kill: Kill | None
@@ -67,7 +67,9 @@ def corrected(exit_code: int, findings: Sequence[Finding], facts: MemoryFacts) -
     if root is not None and root.cause not in _CONSEQUENCES:
         return rest
     if facts.tight:
-        return [_uncounted(facts, guess, "likely"), *rest]
+        # Where the kernel denies it, a scheduler or a daemon may still have killed for memory.
+        denied = facts.counted and not facts.others
+        return [_uncounted(facts, guess, "possible" if denied else "likely"), *rest]
     if acquittal(exit_code, findings, facts) or not (guess or facts.others):
         return rest
     return [*rest, _uncounted(facts, guess, "possible")]
