@@ -50,7 +50,7 @@ HOOKS = {
         Hook("torch", "loaders.shared_memory.install", "tensors in a small /dev/shm"),
         Hook("multiprocessing.synchronize", "loaders.semaphores.install", "semaphores in a full /dev/shm"),
         Hook("torch.utils.data._utils.worker", "loaders.feeder.guard_workers", _FEEDER),
-        Hook("torchdata.stateful_dataloader.worker", "loaders.feeder.guard_workers", _FEEDER),
+        Hook("torchdata.stateful_dataloader.stateful_dataloader", "loaders.feeder.guard_workers", _FEEDER),
         Hook("torch.utils.data.dataloader", "loaders.feeder.guard_indices", _FEEDER),
     ),
     "stacks": (

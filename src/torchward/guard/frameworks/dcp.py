@@ -27,7 +27,7 @@ from torchward.guard.saves import folders
 from torchward.guard.saves.faults import errno_under
 from torchward.guard.saves.full_disk import warn_of_overwrite
 from torchward.host.mounts import space_at
-from torchward.storage import spill, strays, syscalls
+from torchward.storage import spill, syscalls
 from torchward.storage.failure import NO_SPACE
 from torchward.storage.sync import sync_folder
 
@@ -131,7 +131,7 @@ class _Writer:
         with contained(_WRITER):
             needed = sum(filesystem._item_size(item) for item in plan.items if item.tensor_data is not None)
             if os.path.exists(os.path.join(self._path, _METADATA)):
-                prefix = f".torchward-{os.urandom(4).hex()}-{plan.storage_data.prefix}"
+                prefix = _staged(plan.storage_data.prefix)
                 staged = dataclasses.replace(plan, storage_data=dataclasses.replace(plan.storage_data, prefix=prefix))
         return folders.save_files(
             self._path,
@@ -189,6 +189,10 @@ class _Writer:
             self._writer.path = home
 
 
+def _staged(name: str) -> str:
+    return f".torchward-{os.urandom(4).hex()}-{name}"
+
+
 def _file_of(result: Any) -> str:
     return str(result.storage_data.relative_path)
 
@@ -202,7 +206,7 @@ def _give_usual_name(folder: str, name: str) -> None:
     """As a second name, so that the checkpoint stays whole until `.metadata` is written again."""
     staged, usual = os.path.join(folder, name), os.path.join(folder, _STAGED.sub("", name))
     try:
-        os.link(staged, second := strays.temporary_path(folder), follow_symlinks=False)
+        os.link(staged, second := os.path.join(folder, _staged(os.path.basename(usual))), follow_symlinks=False)
     except OSError:  # No hard links here.
         second = staged
     _replace(second, usual)

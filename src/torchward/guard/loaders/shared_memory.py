@@ -129,9 +129,14 @@ def _has_room(size: int) -> bool:
         room = os.statvfs(SHM)
     except OSError:
         return False
-    if room.f_flag & os.ST_RDONLY or (room.f_files and not room.f_favail):
+    if room.f_flag & os.ST_RDONLY or (room.f_files and not room.f_favail) or not _is_writable():
         return False
     return not room.f_blocks or room.f_bavail * room.f_frsize >= size + _SPARE_BYTES
+
+
+@functools.cache
+def _is_writable() -> bool:
+    return os.access(SHM, os.W_OK)
 
 
 def _reserved_in_shm(size: int) -> int | None:

@@ -1,0 +1,68 @@
+import os
+import zipfile
+
+import pytest
+import torch
+
+from tests.guard.jobs import MB, forked, limit_file_size, printed, protect, tmpfs
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def scripted(width):
+    program = torch.jit.trace(torch.nn.Linear(width, width), torch.ones(width))
+    return lambda path: torch.jit.save(program, path, _extra_files={"note": "x"})
+
+
+def exported(width):
+    program = torch.export.export(torch.nn.Linear(width, width), (torch.ones(width),))
+    return lambda path: torch.export.save(program, path, extra_files={"note": "x"})
+
+
+@pytest.fixture(scope="module", params=[scripted, exported])
+def saves(request):
+    """Functions that save a small program and one of 4 MiB."""
+    return request.param(4), request.param(1024)
+
+
+@forked
+def test_a_program_is_saved_with_torchs_names_and_sizes(tmp_path, saves):
+    def records():
+        saves[0](tmp_path / "model.pt2")
+        return [(record.filename, record.file_size) for record in zipfile.ZipFile(tmp_path / "model.pt2").infolist()]
+
+    stock = records()
+    protect()
+    assert records() == stock
+
+
+@pytest.mark.parametrize("cause", ["disk-full", "file-too-large"])
+@forked
+def test_a_failed_save_raises_with_its_cause_and_keeps_the_old_program(tmp_path, saves, cause):
+    path = tmpfs(tmp_path / "disk", "size=2m") / "model.pt2"
+    if cause == "file-too-large":
+        limit_file_size(MB)
+    protect()
+    saves[0](path)
+    old = path.read_bytes()
+    with pytest.raises(RuntimeError) as caught:
+        saves[1](path)
+    assert f"{cause} (certain)" in printed(caught.value)
+    assert (path.read_bytes(), os.listdir(path.parent)) == (old, ["model.pt2"])
+
+
+@forked
+def test_a_program_that_fits_only_in_the_old_ones_place_is_saved(tmp_path, saves):
+    path = tmpfs(tmp_path / "disk", "size=6m") / "model.pt2"
+    protect()
+    for _ in range(2):
+        saves[1](path)
+    assert zipfile.ZipFile(path).testzip() is None
+
+
+@forked
+def test_a_program_spills(tmp_path, saves, spill):
+    path = tmpfs(tmp_path / "disk", "size=1m") / "model.pt2"
+    protect(spill_dir=spill)
+    saves[1](path)
+    assert path.is_symlink() and zipfile.ZipFile(path).testzip() is None
