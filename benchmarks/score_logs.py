@@ -29,7 +29,7 @@ def score(cases, logs, title):
     misses = [case for case in cases if answers[case["id"]] not in (case["cause"], *case["accept"])]
     false_alarms = sum(case["cause"] == "none" for case in misses)
     right, harmless = len(cases) - len(misses), sum(case["cause"] == "none" for case in cases)
-    print(f"{title:<18}{right} of {len(cases)} ({right / len(cases):.1%}), {false_alarms} false alarms in {harmless}")
+    print(f"{title:<20}{right} of {len(cases)} ({right / len(cases):.1%}), {false_alarms} false alarms in {harmless}")
     for case in misses:
         print(f"    {case['id']}: {case['cause']}, but the answer was {answers[case['id']]}")
     return right / len(cases), false_alarms

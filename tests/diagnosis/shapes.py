@@ -6,7 +6,8 @@ import json
 import re
 import textwrap
 
-PROGRESS = "".join(f"epoch 0 step {step} loss {1 / (step + 1):.4f}\n" for step in range(20_000))
+PROGRESS = "".join(f"epoch 0 step {step} loss {1 / (step + 1):.4f}\n" for step in range(1500))
+EPILOGUE = "".join(f"{'node1:411:502 [0] NCCL INFO comm 0x55 destroyed; ' * 6}{n}\n" for n in range(1000))
 
 
 def each_line(change):
@@ -75,5 +76,5 @@ SHAPES = {
     "after-a-bar": lambda text: f"\r 45%|\u2588\u2588\u2588\u258c    | 45/100 [00:09<00:11,  4.9it/s]{text}".encode(),
     "in-prose": in_prose,
     "after-training": lambda text: (PROGRESS + text).encode(),
-    "before-an-epilogue": lambda text: f"{text}\n{'NCCL INFO comm 0x55 destroyed' * 9}\n".encode() + b"\n" * 300_000,
+    "before-an-epilogue": lambda text: f"{text}\n{EPILOGUE}".encode(),
 }

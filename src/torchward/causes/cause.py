@@ -7,8 +7,8 @@ from torchward.causes.signs import Sign
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
-ORDINARY_BUG = "an ordinary bug"
-"""In `follows`, any error that has no cause in the catalogue."""
+ANY_FAILURE = "any failure"
+"""In `follows`, every other cause, and an ordinary bug too."""
 
 
 @dataclass(frozen=True)

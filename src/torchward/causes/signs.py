@@ -23,6 +23,11 @@ SPAWNING = Fact("while starting a process")
 COMMUNICATING = Fact("in torch.distributed")
 CONNECTING = Fact("while the ranks connect")
 FORKED = Fact("in a forked process")
+UNPICKLING = Fact("inside torch's unpickler")
+COPYING = Fact("in `copy.deepcopy`")
+RECEIVING = Fact("while receiving a batch")
+REIMPORTING = Fact("a new process that starts another while it imports the main script")
+RAISED = Fact("as an exception")
 NO_FRAMES = Fact("with no traceback")
 IN_WORKER = Fact("in a DataLoader worker")
 
@@ -39,6 +44,11 @@ def winerror(number: int) -> Fact:
 def signal(name: str) -> Fact:
     """A process ended by this signal, in any shell's or launcher's words."""
     return Fact(f"death by SIG{name}")
+
+
+def file_named(*patterns: str) -> tuple[str, ...]:
+    """Wordings for the path in question, whether the message, a frame's code or an earlier line names it."""
+    return tuple(f"<file {pattern}>" for pattern in patterns)
 
 
 class Standing(IntEnum):

@@ -44,6 +44,11 @@ class Situation:
         return self.quoted(path[: max(cut, 1)] if cut >= 0 else ".")
 
     @property
+    def checkpoints(self) -> str:
+        """The same folder, or a placeholder if no path is known."""
+        return self.folder if self.path else "FOLDER"
+
+    @property
     def disk(self) -> str:
         """A path on the file system in question, quoted."""
         return self.quoted(self.mount) if self.mount else self.folder

@@ -5,53 +5,49 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from torchward.causes import Platform
-from torchward.causes.signs import NO_FRAMES, Fact, signal
 from torchward.diagnosis import roles
-from torchward.diagnosis.events import Event, Fate, Log
-from torchward.diagnosis.facts import facts_in, shell_report
-from torchward.diagnosis.frames import activities
+from torchward.diagnosis.events import Event, Fate, Log, Moment, Verdict
+from torchward.diagnosis.facts import shell_report
+from torchward.diagnosis.judging import judge
 from torchward.diagnosis.lines import Line, restore
-from torchward.diagnosis.matching import CRASHES, anchors_in, is_echo, judge, stated_finding
-from torchward.diagnosis.surroundings import file_being_loaded, platforms_in
+from torchward.diagnosis.matching import stated_finding
+from torchward.diagnosis.surroundings import platforms_in, weights_named
 from torchward.diagnosis.tracebacks import Traceback
-from torchward.diagnosis.wordings import squeeze
 
-_EVENTS_KEPT_AT_EACH_END = 2000
-_MOST_PROCESSES = 4096
+_EVENTS_KEPT_AT_EACH_END = 1500
+_MOST_PROCESSES = 1024
 _LONGEST_MESSAGE = 16_000
 _MOST_MESSAGE_LINES = 60
 _WRAPPED_LINES = 3
 _LONGEST_CHAIN = 16
 
-_NEW_RECORD = re.compile(
-    r"\s*(?:\[[IWEF]\d{0,4} |\[?(?:INFO|DEBUG|WARNING|ERROR)\b|slurmstepd|srun:|wandb:|frame #|={5}|-{5}|terminate called"
-    r"|Exception (?:in|ignored)|Process \S+:$|FAILED |\S+ (?:\[\d+\] )?.{0,40}NCCL (?:WARN|INFO)|\S+:\d+: \w*Warning|```)"
-)
-_RANK = re.compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
+_OWN = "torchward: "
 _TABLE_RANK = re.compile(r"\s*rank +: (\d{1,6}) ")
 _TABLE_ROW = re.compile(r"\s*(?:exitcode|traceback) *: ")
-_IGNORED = re.compile(r"Exception ignored|--- Logging error ---")
-_INTERRUPTS = ("keyboardinterrupt", "term_owner")
+_SAMPLE = re.compile(r"torchward: (the (?:sample|batch) that failed .{1,300})|in <loading (samples? [^>]{1,300})>")
+_DIGITS = re.compile(r"\d")
 
 
 @dataclass
 class _Draft:
-    """An event whose message may go on in the next lines."""
+    """An event whose text may go on in the next lines."""
 
     event: Event
-    lead: str = ""
-    more: list[str] = field(default_factory=list)
-    facts: set[Fact] = field(default_factory=set)
+    following: list[str] = field(default_factory=list)
 
 
 @dataclass
 class _Process:
-    """What one rank is in the middle of printing. Ranks interleave, so each has its own."""
+    """What one rank is in the middle of printing. Ranks interleave, so each has its own.
+
+    `prefix` is whatever stood before its last frame, and so stands before its other lines too.
+    """
 
     traceback: Traceback = field(default_factory=Traceback)
     exception: _Draft | None = None
     messages: deque[_Draft] = field(default_factory=deque)
-    last_line: str = ""
+    last_message: str = ""
+    prefix: str = ""
     in_finding: bool = False
 
 
@@ -64,54 +60,62 @@ class Assembler:
         self._first: list[Event] = []
         self._last: deque[Event] = deque(maxlen=_EVENTS_KEPT_AT_EACH_END)
         self._platforms: set[Platform] = set()
-        self._number = self._order = self._progress = self._successes = 0
-        self._last_progress = ""
+        self._number = self._order = self._progress = 0
+        self._last_step = ""
+        self._last_success: Moment | None = None
         self._time: str | None = None
-        self._loaded: str | None = None
+        self._weights: str | None = None
+        self._sample: str | None = None
         self._table_rank: int | None = None
         self._in_root_cause = False
 
     def add(self, number: int, raw: str) -> None:
+        if not raw or raw.isspace():
+            return
         self._number = number
         self._platforms.update(platforms_in(raw))
         for line in restore(raw):
             self._time = line.time or self._time
-            if line.process not in self._processes and len(self._processes) >= _MOST_PROCESSES:
-                self._close(self._processes.pop(next(iter(self._processes))))
-            process = self._processes.get(line.process) or self._processes.setdefault(line.process, _Process())
-            self._read(process, line)
+            if line.process not in self._processes:
+                if len(self._processes) >= _MOST_PROCESSES:
+                    self._close(self._processes.pop(next(iter(self._processes))))
+                self._processes[line.process] = _Process()
+            self._read(self._processes[line.process], line)
 
     def skip(self, progress: int) -> None:
-        """Lines were passed over, and this many of them showed training going on."""
+        """Lines were passed over, and at least this many of them showed training going on."""
         if progress:
-            self._progress += progress
-            self._loaded = None
             self._close_all()
+            self._progress += progress
+            self._weights = self._sample = None
 
     def finish(self, lines: int, complete: bool) -> Log:
         self._close_all()
-        events = sorted([*self._first, *self._last], key=lambda event: event.order)
+        events = sorted([*self._first, *self._last], key=lambda event: event.moment)
         complete = complete and len(self._last) < _EVENTS_KEPT_AT_EACH_END
-        return Log(tuple(events), lines, self._progress, self._successes, frozenset(self._platforms), complete)
+        return Log(tuple(events), lines, self._progress, self._last_success, frozenset(self._platforms), complete)
 
     def _read(self, process: _Process, line: Line) -> None:
+        if line.lead:
+            if line.bar or not _starts_alike(line.text, process.prefix):
+                self._message(process, line)
+            process.prefix = "" if line.bar else line.text.rstrip()
+            return
+        if _starts_alike(line.text, process.prefix):
+            text = line.text[len(process.prefix) :].removeprefix(" ")
+            line = line._replace(text=text, warning=line.warning or roles.is_warning(process.prefix))
         if self._is_own_output(process, line):
             return
-        if line.lead:
-            process.traceback.mild |= not line.bar and roles.is_warning(line.text)
-            self._message(process, line)
-            return
         traceback = process.traceback
-        was_idle = not (traceback.has_header or traceback.frames or traceback.linked)
-        text = traceback.take(line.text)
+        was_open, text = traceback.is_open, traceback.take(line.text)
         if text != line.text:
             self._end_exception(process)
-            if was_idle and (line.warning or _announces_a_handled_error(process.last_line)):
-                traceback.mild = True
-        if not text or not text.strip():
+            if line.warning or not was_open:
+                traceback.announced = "mild" if line.warning else roles.announced_fate(process.last_message)
+        if not text.strip():
             return
         line = line._replace(text=text)
-        start = roles.exception_start(text, after_frames=bool(traceback.frames))
+        start = roles.exception_start(text, traceback.awaits_exception)
         if start is not None and (traceback.frames or not roles.is_code(text)):
             self._exception(process, line, start)
         elif not self._continues(process, line):
@@ -120,99 +124,91 @@ class Assembler:
 
     def _is_own_output(self, process: _Process, line: Line) -> bool:
         """A finding that torchward printed states its cause. The words of its details and fixes are no evidence."""
+        if sample := _SAMPLE.search(line.text):
+            sentence = f"{sample[1][0].upper()}{sample[1][1:]}." if sample[1] else f"It was loading {sample[2]}."
+            if process.exception:
+                process.exception.event.sample = sentence
+            self._sample = None if process.exception else sentence
         if stated := stated_finding(line.text):
-            verdict, is_error = stated
-            self._close(process)
-            event = self._event(line, line.text.strip(), "fatal" if is_error else "mild")
-            previous = process.traceback.previous
-            if is_error and previous and previous.order == event.order - 1 and previous.fate != "mild":
-                event.fate, event.chain = previous.fate, previous.chain
-            elif is_error and previous and previous.order == event.order - 1:
-                event.fate = "mild"
-            event.verdict = verdict
-            if is_error:
-                self._keep(event)
-            process.in_finding = True
-        elif line.text[:2].strip() and not line.text.startswith("torchward: "):
+            self._stated(process, line, *stated)
+        elif line.text.startswith(_OWN):
+            process.in_finding = "exiting on SIG" not in line.text
+        elif line.text[:2].strip():
             process.in_finding = False
-        return process.in_finding or line.text.startswith("torchward: ")
+        return process.in_finding
+
+    def _stated(self, process: _Process, line: Line, verdict: Verdict, is_error: bool) -> None:
+        raised_with = process.exception.event if process.exception else None
+        self._end_drafts(process)
+        process.in_finding = True
+        if is_error:
+            event = self._event(line, line.text.strip(), raised_with.fate if raised_with else "fatal")
+            event.verdict, event.path = verdict, raised_with and raised_with.path
+            self._keep(event)
 
     def _event(self, line: Line, text: str, fate: Fate) -> Event:
         self._order += 1
-        return Event(
-            self._source,
-            self._number,
-            self._order,
-            text[:_LONGEST_MESSAGE],
-            line.rank,
-            self._time,
-            fate=fate,
-            progress=self._progress,
-            successes=self._successes,
-            last_loaded=self._loaded,
-        )
+        moment = Moment(self._order, self._progress)
+        event = Event(self._source, self._number, moment, text[:_LONGEST_MESSAGE], fate, line.rank, self._time)
+        event.path, event.sample = self._weights, self._sample
+        return event
 
     def _exception(self, process: _Process, line: Line, start: int) -> None:
-        self._close(process, cut_short=False)
-        traceback, lead = process.traceback, line.text[:start]
-        if not traceback.frames and lead.strip():
-            self._message(process, line._replace(text=lead))
-            traceback.mild |= roles.is_warning(lead) or roles.is_prose(lead)
-        event = self._event(line, line.text[start:].strip(), "mild" if line.warning else traceback.fate())
+        self._end_drafts(process)
+        traceback, lead = process.traceback, line.text[:start].strip()
+        fate = traceback.fate()
+        if lead:
+            self._message(process, line._replace(text=lead, lead=True))
+            process.prefix = lead
+        if not traceback.frames and (line.warning or lead):
+            fate = "mild" if line.warning or roles.is_mild(lead) else "caught"
+        event = self._event(line, line.text[start:].strip(), fate)
         event.is_exception, event.frames = True, tuple(traceback.frames)
-        event.rank = traceback.rank if line.rank is None else line.rank
-        if traceback.linked and traceback.previous and len(traceback.previous.chain) < _LONGEST_CHAIN:
+        if not traceback.linked:
+            traceback.rank = None
+        elif traceback.previous and len(traceback.previous.chain) < _LONGEST_CHAIN:
             event.chain = traceback.previous.chain
-        elif not traceback.linked and line.rank is None:
-            event.rank = traceback.rank = None
+        event.rank = line.rank if traceback.rank is None else traceback.rank
         event.chain.append(event)
-        process.exception, process.last_line, traceback.previous = _Draft(event, lead), "", event
+        process.exception, process.last_message, traceback.previous = _Draft(event), "", event
         traceback.reset()
 
     def _continues(self, process: _Process, line: Line) -> bool:
-        draft, text = process.exception, line.text
-        if draft is None or len(draft.more) >= _MOST_MESSAGE_LINES or line.warning:
+        draft = process.exception
+        if draft is None or len(draft.following) >= _MOST_MESSAGE_LINES or _TABLE_ROW.match(line.text):
             return False
-        if draft.lead.strip() and not draft.event.frames and text.startswith(draft.lead):
-            text = text[len(draft.lead) :]
-        if _NEW_RECORD.match(text) or roles.is_progress(text) or shell_report(text) or roles.is_success(text):
+        if line.warning or line.time or roles.starts_a_record(line.text) or shell_report(line.text):
             return False
-        if roles.is_warning(text) or roles.is_prose(text) or _TABLE_ROW.match(text):
-            return False
-        if not roles.is_code(text):
-            draft.more.append(text.strip()[:_LONGEST_MESSAGE])
+        if not roles.is_code(line.text):
+            draft.following.append(line.text.strip()[:_LONGEST_MESSAGE])
         return True
 
     def _message(self, process: _Process, line: Line) -> None:
-        text = line.text.strip()
+        text = line.text.strip()[:_LONGEST_MESSAGE]
         if not line.lead:
-            process.last_line = text
-        if line.bar or roles.is_progress(text):
-            self._note_progress(text)
-        elif roles.is_success(text):
-            self._successes += 1
-        else:
-            self._loaded = file_being_loaded(text) or self._loaded
-        if roles.is_code(line.text) or self._is_bystander(text):
+            process.last_message = text
+        self._follow_the_job(text, line.bar)
+        if roles.is_code(text) or self._is_bystander(text):
             return
         for earlier in process.messages:
-            earlier.more.append(text[:_LONGEST_MESSAGE])
+            earlier.following.append(text)
         if len(process.messages) >= _WRAPPED_LINES:
             self._judge(process.messages.popleft())
-        mild = line.warning or roles.is_warning(text) or roles.is_prose(text) or roles.is_dealt_with(text)
-        draft = _Draft(self._event(line, text, "mild" if mild else "unknown"))
-        if death := shell_report(text):
-            draft.facts.add(death)
+        event = self._event(line, text, "mild" if line.warning or roles.is_mild(text) else "unknown")
         if _TABLE_ROW.match(text):
-            draft.event.rank = self._table_rank
-        process.messages.append(draft)
+            event.rank = self._table_rank
+        process.messages.append(_Draft(event))
 
-    def _note_progress(self, text: str) -> None:
-        """A bar that is only drawn again, as it is when an exception closes it, is no progress."""
-        step = text.partition("[")[0] if "%|" in text else text
-        if step != self._last_progress:
-            self._progress += 1
-            self._last_progress = step
+    def _follow_the_job(self, text: str, is_bar: bool) -> None:
+        if roles.is_success(text):
+            self._last_success = Moment(self._order, self._progress)
+        elif weights := weights_named(text):
+            self._weights = weights
+        elif is_bar or roles.is_progress(text):
+            # A bar that is only drawn again, as it is when an exception closes it, is no progress.
+            step = text.partition("[")[0] if is_bar else text
+            self._progress += step != self._last_step
+            self._last_step, self._weights = step, None
 
     def _is_bystander(self, text: str) -> bool:
         """Whether this row of torchrun's table is of a rank that torchrun itself ended."""
@@ -227,47 +223,32 @@ class Assembler:
             self._judge(process.exception)
             process.exception = None
 
-    def _close(self, process: _Process, cut_short: bool = True) -> None:
+    def _end_drafts(self, process: _Process) -> None:
         self._end_exception(process)
         while process.messages:
             self._judge(process.messages.popleft())
-        traceback, previous = process.traceback, process.traceback.previous
-        if cut_short and traceback.frames and not traceback.has_header and previous and not previous.frames:
-            previous.frames = tuple(traceback.frames)  # Debuggers and AWS Lambda print the frames after the message.
+
+    def _close(self, process: _Process) -> None:
+        """The frames of a traceback that was cut off before its exception may still tell what happened."""
+        self._end_drafts(process)
+        if process.traceback.frames:
+            event = self._event(Line(""), "", process.traceback.fate())
+            event.frames = tuple(process.traceback.frames)
+            if judge(event, ()):
+                event.text = f"in {event.frames[-1]}"
+                self._keep(event)
 
     def _close_all(self) -> None:
-        for process in self._processes.values():
-            self._close(process)
-        self._processes.clear()
+        while self._processes:
+            self._close(self._processes.popitem()[1])
 
     def _judge(self, draft: _Draft) -> None:
-        event = draft.event
-        whole = " ".join([event.text, *draft.more])[: 2 * _LONGEST_MESSAGE]
-        words = squeeze(whole)
-        limit = len(words) if event.is_exception else len(squeeze(event.text))
-        facts = draft.facts.union(facts_in(words, limit))
-        deaths = {fact for fact in facts if "SIG" in fact}
-        if facts or anchors_in(words):
-            event.verdict = judge(words, limit, facts.union(activities(event.frames) if event.frames else [NO_FRAMES]))
-        event.interrupt = signal("INT") in facts or any(word in words[:limit] for word in _INTERRUPTS)
-        crashed = not CRASHES.isdisjoint(deaths)
-        event.echo = not (crashed or event.interrupt) and is_echo(words[:limit])
-        if not (event.is_exception or event.verdict or event.echo or crashed or event.interrupt):
-            return
-        if event.is_exception:
-            event.text = whole
-        elif event.verdict and (deaths or event.verdict.cause in ("preempted", "oom-killed")):
-            event.fate = "mild" if roles.is_prose(event.text) else "fatal"
-        if event.rank is None and (rank := _RANK.search(event.text, 0, 400)):
-            event.rank = int(rank[rank.lastindex or 0])
-        self._keep(event)
+        if judge(draft.event, draft.following):
+            self._keep(draft.event)
 
     def _keep(self, event: Event) -> None:
         (self._first if len(self._first) < _EVENTS_KEPT_AT_EACH_END else self._last).append(event)
 
 
-def _announces_a_handled_error(line: str) -> bool:
-    """Whether the line before a traceback says that the program goes on."""
-    if _IGNORED.search(line):
-        return True
-    return roles.is_dealt_with(line) and not roles.is_progress(line) and "Warning:" not in line
+def _starts_alike(text: str, prefix: str) -> bool:
+    return bool(prefix) and _DIGITS.sub("0", text[: len(prefix)]) == _DIGITS.sub("0", prefix)

@@ -10,15 +10,14 @@ from torchward.causes import Platform, Situation
 from torchward.causes.signs import Standing
 from torchward.diagnosis.events import Event, Log, Verdict
 from torchward.diagnosis.frames import Frame, users_frame
-from torchward.diagnosis.ranking import Outcome, is_bug, rank_events
-from torchward.diagnosis.surroundings import failed_path
+from torchward.diagnosis.ranking import Outcome, rank_events
 from torchward.findings import Evidence, Finding
 from torchward.findings.units import count
 
 _LONGEST_EVIDENCE = 240
+_EVIDENCE_HEAD = 50
 _MOST_EVIDENCE = 3
 _MOST_WARNINGS = 3
-_RANKS_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -40,70 +39,76 @@ class OrdinaryError:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`findings` is ranked. `interrupted` means that a person stopped the job. `situation` is the first finding's."""
+    """`findings` is ranked. `interrupted` means that a person stopped the job. `situation` is the first error's.
+
+    `crash` is a native crash, such as a segmentation fault, that no cause explains.
+    """
 
     findings: tuple[Finding, ...] = ()
     exception: OrdinaryError | None = None
     interrupted: bool = False
     situation: Situation | None = None
+    crash: Evidence | None = None
 
 
 def diagnose(logs: Sequence[Log], platforms: frozenset[Platform] = frozenset()) -> Diagnosis:
     """Read `logs` as one job's. `platforms` adds to those that the logs show."""
     outcome = rank_events(logs)
-    root = outcome.root
     platforms = platforms.union(*(log.platforms for log in logs))
+    grave = [event for event in outcome.ending if event.fate != "mild"]
+    guesses, echoes = (e for e in grave if e.verdict), (e for e in grave if _is_users_exception(e))
+    shown = outcome.root or next(guesses, None) or next(echoes, None)
     findings: list[Finding] = []
-    situation = exception = None
-    doubt = next((event for event in outcome.ending if event.verdict and is_bug(event)), None)
-    shown = root if root and not is_bug(root) else doubt if root in (None, doubt) else None
+    situation = exception = crash = None
     if shown and shown.verdict:
-        situation = _situation(shown, shown.verdict, platforms)
+        situation = _situation(shown, platforms)
         findings += _errors(shown, shown.verdict, situation, outcome, all(log.complete for log in logs))
-    elif error := root or next((event for event in outcome.ending if _is_users_echo(event)), None):
-        exception = None if error.interrupt else OrdinaryError(_evidence(error), _frame(error), _sample(error))
+    elif shown and shown.is_exception and not shown.interrupt:
+        exception = OrdinaryError(_evidence(shown), _frame(shown), _sample([shown]))
+    elif shown and not shown.interrupt:
+        crash = _evidence(shown)
     findings += _warnings(outcome, {finding.cause for finding in findings}, platforms)
-    return Diagnosis(tuple(findings), exception, bool(root and root.interrupt), situation)
+    return Diagnosis(tuple(findings), exception, bool(shown and shown.interrupt), situation, crash)
+
+
+def _is_users_exception(event: Event) -> bool:
+    return event.is_exception and not any(word in event.text for word in ("ChildFailed", "ProcessExited", "CalledProc"))
 
 
 def _frame(event: Event) -> Frame | None:
     return next(filter(None, (users_frame(link.frames) for link in (event, *event.chain))), None)
 
 
-def _sample(event: Event) -> str | None:
-    return next((link.sample for link in (event, *event.chain) if link.sample), None)
+def _sample(events: Sequence[Event]) -> str | None:
+    return next((link.sample for event in events for link in (event, *event.chain) if link.sample), None)
 
 
-def _is_users_echo(event: Event) -> bool:
-    return event.is_exception and event.fate != "mild" and "ChildFailedError" not in event.text
-
-
-def _situation(event: Event, verdict: Verdict, platforms: frozenset[Platform]) -> Situation:
-    of_a_checkpoint = causes.get(verdict.cause) in causes.group("checkpoint")
-    path = failed_path(event) or (event.last_loaded if of_a_checkpoint else None)
-    return Situation(platforms, path=path, message=event.text)
+def _situation(event: Event, platforms: frozenset[Platform]) -> Situation:
+    path = next((link.path for link in (event, *event.chain) if link.path), None)
+    return Situation(platforms, path=path, message=" ".join(event.text.split()))
 
 
 def _evidence(event: Event) -> Evidence:
-    text = " ".join(event.text.split())
+    """An event's text on one line: of a long one, the start and the part that shows the cause."""
+    text, offset = event.text, event.verdict.offset if event.verdict else 0
+    if len(text) > _LONGEST_EVIDENCE and offset > _LONGEST_EVIDENCE // 2:
+        text = f"{text[:_EVIDENCE_HEAD].rpartition(' ')[0]} ... {text[offset:]}"
+    text = " ".join(text.split())
     if len(text) > _LONGEST_EVIDENCE:
-        start = max(0, min(event.proof_at - _LONGEST_EVIDENCE // 3, len(text) - _LONGEST_EVIDENCE))
-        text = text if start < _LONGEST_EVIDENCE // 2 else f"{text[:60]} ... {text[start:]}"
-        text = text if len(text) <= _LONGEST_EVIDENCE else f"{text[:_LONGEST_EVIDENCE]} ..."
+        text = f"{text[:_LONGEST_EVIDENCE].rsplit(' ', 1)[0]} ..."
     return Evidence(event.source, text, event.line, event.rank)
 
 
 def _errors(root: Event, verdict: Verdict, situation: Situation, outcome: Outcome, complete: bool) -> Iterator[Finding]:
+    """The root cause, then the other causes that leave the same sign."""
     cause = causes.get(verdict.cause)
     alike = [event for event in outcome.ending if event.verdict and event.verdict.cause == cause.id]
-    candidates = verdict.sign.or_else if verdict.confidence != "certain" else ()
+    candidates = verdict.sign.or_else if verdict.sign.confidence != "certain" else ()
     details = [*(cause.details(situation) if cause.details else ()), *_story(root, alike, outcome, complete)]
-    if candidates:
-        details.append(f"The log alone does not rule out {' or '.join(candidates)}.")
     yield causes.finding(
         cause.id,
         cause.summary,
-        confidence=verdict.confidence,
+        confidence=verdict.sign.confidence,
         situation=situation,
         details=details,
         evidence=_distinct([root, *alike]),
@@ -127,46 +132,41 @@ def _story(root: Event, alike: Sequence[Event], outcome: Outcome, complete: bool
     """Where it happened, who failed first, and what only followed."""
     if frame := _frame(root):
         yield f"Raised from {frame}."
-    if sample := next(filter(None, map(_sample, (root, *alike))), None):
+    if sample := _sample([root, *alike]):
         yield sample
     others = sorted({event.rank for event in alike if event.rank is not None} - {root.rank})
-    a_victim = root.verdict is not None and root.verdict.cause in ("peer-lost", "collective-timeout")
     if root.rank is not None and others:
         also = count(len(others), "other rank") if len(others) > 1 else f"rank {others[0]}"
         yield f"Rank {root.rank} reported it first, then {'' if complete else 'at least '}{also}."
-    elif root.rank is not None and not a_victim:
+    elif root.rank is not None and root.cause not in ("peer-lost", "collective-timeout"):
         yield f"Rank {root.rank} failed first."
-    consequences = [event for event in outcome.ending if event.verdict and event not in alike and _follows(event, root)]
-    if consequences:
-        first = consequences[0]
+    if first := next((event for event in outcome.ending if event.cause != root.cause and _follows(event, root)), None):
         where = f"line {first.line}" if first.source == root.source else f"{first.source}:{first.line}"
-        what = first.verdict.cause if first.verdict else ""
-        yield f"The error at {where} ({what}{f' on rank {first.rank}' if first.rank is not None else ''}) is a consequence."
+        rank = "" if first.rank is None else f", on rank {first.rank}"
+        yield f"The error at {where} ({first.cause}{rank}) is a consequence."
 
 
 def _follows(event: Event, root: Event) -> bool:
-    if event.verdict is None or root.verdict is None:
+    if event.cause is None or root.cause is None:
         return False
-    return event.verdict.standing is not Standing.ROOT or root.verdict.cause in causes.get(event.verdict.cause).follows
+    return event.standing is not Standing.ROOT or root.cause in causes.get(event.cause).follows
 
 
 def _warnings(outcome: Outcome, reported: set[str], platforms: frozenset[Platform]) -> Iterator[Finding]:
     """Failures of the machine that did not end the job."""
-    others = [event for event in outcome.ending if outcome.root and not _follows(event, outcome.root)]
-    latest: dict[str, tuple[Event, Verdict]] = {}
-    for event in (*outcome.survived, *others):
-        verdict = event.verdict
-        if verdict and verdict.standing is Standing.ROOT and verdict.cause not in reported:
-            known = latest.get(verdict.cause)
-            if known is None or (known[1].confidence != "certain" and verdict.confidence == "certain"):
-                latest[verdict.cause] = event, verdict
-    for event, verdict in list(latest.values())[:_MOST_WARNINGS]:
+    root = outcome.root
+    beside = [e for e in outcome.ending if root and not _follows(e, root) and not (e.chain and e.chain is root.chain)]
+    shown: dict[str, tuple[Event, Verdict]] = {}
+    for event in (*outcome.survived, *beside):
+        if event.verdict and event.standing is Standing.ROOT and event.verdict.cause not in reported:
+            shown.setdefault(event.verdict.cause, (event, event.verdict))
+    for event, verdict in list(shown.values())[:_MOST_WARNINGS]:
         yield causes.finding(
             verdict.cause,
             causes.get(verdict.cause).summary,
-            confidence=verdict.confidence,
+            confidence=verdict.sign.confidence,
             severity="warning",
-            situation=_situation(event, verdict, platforms),
-            details=["The job went on after this." if event in outcome.survived else "The log shows this too."],
+            situation=_situation(event, platforms),
+            details=["The log shows this too." if event in beside else "The job went on after this."],
             evidence=[_evidence(event)],
         )

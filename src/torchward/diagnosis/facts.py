@@ -26,6 +26,8 @@ _ERRNO_WORDS = {
     30: "Read-only file system",
     32: "Broken pipe",
     37: "No locks available",
+    38: "Function not implemented",
+    95: "Operation not supported",
     97: "Address family not supported",
     98: "Address already in use",
     99: "Cannot assign requested address",
@@ -86,23 +88,31 @@ _SIGNAL_NAMED = {
     squeeze(spelling): signal(name)
     for number, (name, *texts) in _SIGNALS.items()
     for spelling in (str(number), f"-{number}", str(128 + number), f"SIG{name}", *texts)
+    if spelling != "-1"  # More often a program's own exit(-1).
 } | {"247": signal("KILL")}
 _NAMES = "|".join(re.escape(name) for name in _SIGNAL_NAMED if not name[-1].isdigit() or name[0].isalpha())
 _SHORT_NAMES = "|".join(name for name in _SIGNAL_NAMED if name.startswith("sig"))
 _DEATH = re.compile(
     rf"(?:(?:killed|terminated|exited|died|stopped)(?:by|with|on|dueto)|got|received|caught|handling)(?:a|the)?"
     rf"signal[:(]?(?:number)?({_NAMES}|\d\d?(?!\d))"
-    rf"|(?:diedwith<|received|caught|killedby|terminatedby|bypassing|workersare\{{)(?:signals\.|a)?({_SHORT_NAMES})"
+    rf"|(?:diedwith<|received|caught|killedby|terminatedby|bypassing|exitingon|workersare\{{)(?:signals\.|a)?({_SHORT_NAMES})"
     rf"|received(\d\d?)deathsignal|signal(\d\d?)\(sig\w+\)received|fatalpythonerror:({_NAMES})|signal:(killed)"
     r"|(?:exit(?:ed)?|return(?:ed)?|terminated|failed)(?:with)?(?:code|status)[:=(]?(-\d\d?|1[2-5]\d|247)(?!\d)"
     r"|exited\((1[2-5]\d)\)"
 )
 _TEXTS = "|".join(re.escape(text) for _, *texts in _SIGNALS.values() for text in texts if text != "Interrupt")
+_LONGEST_REPORT = 2000
+_SHELL_HINT = re.compile(rf"{_TEXTS}|zsh: |\] +\d")
 _SHELL_REPORT = re.compile(
-    rf"(?:^\W*|line \d+: +\d+ |\]\+? *|: tasks? [\d,-]+: |[\d.%|](?=Killed|Bus e)|(?<=[\d.]) +(?=Killed$))({_TEXTS})"
+    rf"(?:^\W{{0,8}}|\d: +\d+ |\]\+? *|: tasks? [\d,-]+: |[\d.%|](?=Killed|Bus e)|(?<=[\d.]) +(?=Killed$))({_TEXTS})"
     r"(?:: \d+| ?\([^()]{4,20}\))?(?:$|\s{2}|\s(?:python|nohup|torchrun|CUDA_|\S*[/$]))"
     rf"|(?:^zsh: |\] +\d+ )((?i:{_TEXTS}))\b"
 )
+
+
+DEATHS = frozenset(_SIGNAL_NAMED.values())
+CLUES = (*(words for words, _ in _WORDS), "errno", "error", "sig", "exit", "code", "status", "</torch_")
+"""Squeezed text that holds none of these states no fact."""
 
 
 def facts_in(words: str, limit: int) -> Iterator[Fact]:
@@ -124,5 +134,5 @@ def facts_in(words: str, limit: int) -> Iterator[Fact]:
 
 def shell_report(line: str) -> Fact | None:
     """The signal in a line such as `run.sh: line 5: 12989 Killed  python train.py`."""
-    found = _SHELL_REPORT.search(line)
+    found = _SHELL_REPORT.search(line, 0, _LONGEST_REPORT) if _SHELL_HINT.search(line, 0, _LONGEST_REPORT) else None
     return _SIGNAL_NAMED.get(squeeze(found[1] or found[2])) if found else None

@@ -19,7 +19,7 @@ _STYLES = (
 )
 _LIBRARY = re.compile(r"-packages/|/lib/python|/Lib/|^<(?!ipython|stdin)|/bin/|\.pyx$|/torch/|/torchward/")
 _ENTRY_POINT = re.compile(
-    r"<module>|<cell|_run_module_as_main|_run_code|_bootstrap$|_wrap$|spawn_main|decorated_main|^$"
+    r"<module>|<cell|_run_module_as_main|_run_code|_bootstrap$|_wrap$|spawn_main|decorated_main|^test_|^$"
 )
 _TIDYING_UP = frozenset({"__del__", "_run_finalizers", "_remove_temp_dir", "_exitfunc", "_exit_function"})
 
@@ -28,6 +28,8 @@ _TORCH_LOADS = re.compile(
     r"|_weights_only_unpickler|safetensors/\w+\.py:load|state_dict_loader\.py|:read_metadata|:load_from_json"
     r"|torch/export/\S*:load|torchward/checkpoint/loading"
 )
+_UNPICKLER = re.compile(r"_weights_only_unpickler\.py|torch/serialization\.py:(_legacy_load|_load)$")
+_PIPES = re.compile(r"multiprocessing/(connection|resource_sharer|spawn)\.py")
 _LOAD_CALL = re.compile(r"\b(?:torch|jit|th|T|dcp)\.load\(|\bload_file\(|\bsafe_open\(")
 _UNPICKLE_CALL = re.compile(r"(?:pickle|pkl|joblib|dill|np|numpy|onnx)\.loads?\(|[uU]npickler\S*\.load\(")
 _WEIGHTS = re.compile(r"model|checkpoint|ckpt|weight|state|resume|network|\.pth?\b", re.IGNORECASE)
@@ -40,6 +42,8 @@ _ANYWHERE = {
         r"_utils/fetch\.py|:_worker_loop|:(pil|default)_loader|data\w*(/\w+)?\.py:\S*__getitem__"
     ),
     signs.FORKED: re.compile(r"process\.py:_bootstrap|popen_fork\.py|:_worker_loop|pool\.py:worker|spawn\.py:_wrap"),
+    signs.RECEIVING: re.compile(r"reductions\.py:rebuild_storage"),
+    signs.REIMPORTING: re.compile(r":_check_not_importing_main|:_fixup_main_from_\w+\n[\s\S]*:get_preparation_data"),
     signs.CONNECTING: re.compile(r"rendezvous|:init_process_group"),
 }
 _INNER = {
@@ -48,8 +52,9 @@ _INNER = {
     ),
     signs.SPAWNING: re.compile(
         r"multiprocessing/(popen_\w+|forking)\.py:(?!poll|wait)|(?<!torch)/multiprocessing/spawn\.py:_main"
-        r"|:_execute_child|threading\.py:start"
+        r"|reduction\.py:dump\b|:_execute_child|threading\.py:start"
     ),
+    signs.COPYING: re.compile(r"/copy\.py:"),
     signs.COMMUNICATING: re.compile(r"torch/distributed/(?!checkpoint|elastic/multiprocessing)|parallel/distributed"),
 }
 
@@ -95,15 +100,19 @@ def tidying_up(frames: Sequence[Frame]) -> bool:
     return any(frame.function in _TIDYING_UP for frame in frames)
 
 
+def awaits_another_process(frames: Sequence[Frame]) -> bool:
+    """Whether this was raised on a pipe between processes, as it is when the one at the other end has failed."""
+    return bool(frames and _PIPES.search(frames[-1].place))
+
+
 def activities(frames: Sequence[Frame]) -> Iterator[Fact]:
-    if not frames:
-        yield signs.NO_FRAMES
-        return
     everywhere = "\n".join(frame.place for frame in frames)
     inner = frames[-_INNERMOST:]
     innermost = "\n".join(frame.place for frame in inner)
     yield from (fact for fact, pattern in _ANYWHERE.items() if pattern.search(everywhere))
     yield from (fact for fact, pattern in _INNER.items() if pattern.search(innermost))
+    if _UNPICKLER.search(inner[-1].place):
+        yield signs.UNPICKLING
     if "__getitem__" in innermost and (users := users_frame(frames)) and users.function.endswith("__getitem__"):
         yield signs.SAMPLING
     if _TORCH_LOADS.search(everywhere) or _unpickles_weights(frames[-1]):

@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchward.diagnosis.roles import is_warning
+
+_FLATTENED_LENGTH = 2000
+
 _ESCAPED = re.compile(r"""\\(?:n(?:[ A-Z\[\\"'-]|$)|"|u00[0-9a-f]{2}|x1b\[|033\[)""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x1b|033|[nrt\\\"'/])")
 _UNESCAPED = {"n": "\n", "r": "\n", "t": " ", "x1b": "\x1b", "033": "\x1b"}
@@ -18,10 +22,10 @@ _PLAIN = {"\u00a0": " ", "\t": "    ", "\u201c": '"', "\u201d": '"', "&quot;": '
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _PREFIX = re.compile(
-    r" {0,3}(?:"
+    r" {0,12}(?:"
     r"\[(?:rank ?|default)(?P<rank>\d{1,6})\]:?"
     r"|\[\d+,(?P<mpi>\d{1,6})\]<std\w+>:"
-    r"| *(?P<task>\d{1,5}):(?= |$)"
+    r"|(?P<task>\d{1,5}):(?= |$)"
     r"|\((?:[\w.:-]+ )?pid=\d+[^)]{0,60}\)"
     rf"|[\[(]?(?:\d{{4}}[-/])?\d\d[-/]\d\d(?:/\d{{4}})?[ T_]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?[\])]?(?: std\w+ [FP])?(?: [-|](?= ))?"
     rf"|\[?(?:[A-Z][a-z]{{2}} [ \d]\d )?{_CLOCK}\]?"
@@ -35,11 +39,11 @@ _TIME = re.compile(rf"(?:\b[IWEF]|\d{{4}}-)(\d\d)-?(\d\d)[ T_]({_CLOCK})")
 
 _PARTS = (
     r"(?:Original )?Traceback \(most recent call last\)|File \"[^\"]{1,400}\", line \d|During handling of the above"
-    r"|The above exception was the direct|-- Process \d+ terminated|\[rank\d+\]:"
+    r"|File \S{1,400}:\d+, in |The above exception was the direct|-- Process \d+ terminated|\[rank\d+\]:"
 )
 _PART_START = re.compile(rf"(?<!Original )(?={_PARTS})")
 _RECORD_START = re.compile(
-    rf"(?<= )(?=\d{{4}}-\d\d-\d\d[ T]\d\d:|[IWE]\d{{4}} \d\d:|[Ee]poch \d|Root Cause|exitcode +:|traceback +:|slurmstepd)"
+    r"(?<= )(?=\d{4}-\d\d-\d\d[ T]\d\d:|[IWE]\d{4} \d\d:|[Ee]poch \d|Root Cause|exitcode +:|traceback +:|slurmstepd|TERM_[A-Z]|ERROR: )"
 )
 
 
@@ -116,12 +120,12 @@ def _without_prefixes(line: Line) -> Line:
 def _unflatten(line: Line) -> Iterator[Line]:
     """Part a line wherever a traceback would have begun a new one."""
     first, *others = _PART_START.split(line.text)
-    if not others or (len(others) == 1 and not first.strip()):
+    if len(others) < 2 and len(line.text) < _FLATTENED_LENGTH:
+        if others and first.strip():
+            yield line._replace(text=first, lead=True)
+            indent = " " * (len(first) - len(first.rstrip()) - 1)
+            line = _without_prefixes(line._replace(text=indent + others[0], warning=line.warning or is_warning(first)))
         yield line
-        return
-    if len(others) == 1:
-        yield line._replace(text=first, lead=True)
-        yield _without_prefixes(line._replace(text=" " * (len(first) - len(first.rstrip()) - 1) + others[0]))
         return
     for part in (first, *others):
         for record in _RECORD_START.split(part):

@@ -10,12 +10,14 @@ from itertools import compress, count
 
 from torchward.diagnosis import roles
 from torchward.diagnosis.assembly import Assembler
-from torchward.diagnosis.facts import facts_in, shell_report
+from torchward.diagnosis.events import Event, Moment
+from torchward.diagnosis.facts import shell_report
 from torchward.diagnosis.frames import parse_frame
+from torchward.diagnosis.judging import judge
 from torchward.diagnosis.lines import restore
-from torchward.diagnosis.matching import anchors_in, is_echo, stated_finding
-from torchward.diagnosis.surroundings import file_being_loaded, platforms_in
-from torchward.diagnosis.wordings import squeeze
+from torchward.diagnosis.matching import stated_finding
+from torchward.diagnosis.surroundings import platforms_in, weights_named
+from torchward.diagnosis.wrapping import unwrap
 
 _BLOCK = 1 << 18
 _TAIL = 1 << 14
@@ -62,9 +64,9 @@ class Skimmer:
         if len(self._pending) > 2 * _TAIL:
             self._skim(self._take(len(self._pending) - _TAIL))
         self._read_unread(len(self._unread))
-        for number, line in enumerate(self._pending.replace(b"\r\n", b"\n").split(b"\n"), start=self.lines + 1):
-            for part in line.split(b"\r"):
-                self._assembler.add(number, part.decode(errors="replace"))
+        for at, line in unwrap(self._pending.decode(errors="replace").replace("\r\n", "\n").split("\n")):
+            for part in line.split("\r"):
+                self._assembler.add(self.lines + at + 1, part)
         self.lines += self._pending.count(b"\n")
         self._pending.clear()
 
@@ -215,14 +217,14 @@ def _excerpt(line: bytes) -> str:
 
 
 def _is_notable(raw: str) -> bool:
-    if any(platforms_in(raw)) or file_being_loaded(raw):
+    if any(platforms_in(raw)) or weights_named(raw):
         return True
     for line in restore(raw):
-        text, words = line.text, squeeze(line.text)
-        if anchors_in(words) or any(facts_in(words, len(words))) or is_echo(words) or "exitcode" in words:
-            return True
+        text = line.text
         if "Traceback" in text or parse_frame(text) or roles.exception_start(text, after_frames=False) is not None:
             return True
         if shell_report(text) or stated_finding(text) or roles.is_success(text):
+            return True
+        if judge(Event("", 0, Moment(), text), ()) or "exitcode" in text:
             return True
     return False

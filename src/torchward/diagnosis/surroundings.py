@@ -23,14 +23,13 @@ _POD_STATUS = re.compile(r"Reason: +(?:OOMKilled|Evicted|Preempt|DeadlineExceede
 
 _LONGEST_PATH = 1024
 _WEIGHTS = r"[^\s\"'`=(]{1,400}\.(?:pth?|ckpt|bin|safetensors|pkl)(?:\.tar)?\b"
-_LOADING = re.compile(rf"(?:[Ll]oad|[Rr]esum|[Rr]estor)\w* .{{0,80}}?(?<![^\s\"'`=(])({_WEIGHTS})")
+_NAMED = re.compile(rf"(?:[Ll]oad|[Rr]esum|[Rr]estor|[Rr]ead|from).{{0,80}}?(?<![^\s\"'`=(])({_WEIGHTS})")
+_SUFFIX = re.compile(r"\.(?:pt|ckpt|bin|safetensors|pkl)")
 _IN_MESSAGE = re.compile(
     r"\] [^:]{0,120}: (?:'[^']+' -> )?'(?P<quoted>[^']+)'|Parent directory (?P<folder>.+?) does not exist"
     r"|File (?P<file>.+?) cannot be opened|image file '(?P<image>[^']+)'|(?:file|at path) [\"'](?P<named>[^\"']+\.\w+)[\"']"
 )
-_IN_SOURCE = re.compile(
-    r"(?:load|load_file|save|save_file|open)\((?:[^\"']*, )?(?:checkpoint_id=)?[\"']([^\"'{}]+)[\"']"
-)
+_IN_SOURCE = re.compile(r"""(?:load|load_file|save|save_file|open)\((?:[^"']*, )?(?:\w+=)?f?["']([^"']+)["']""")
 
 
 def platforms_in(line: str) -> Iterator[Platform]:
@@ -39,9 +38,9 @@ def platforms_in(line: str) -> Iterator[Platform]:
             yield _WORDS[word]
 
 
-def file_being_loaded(line: str) -> str | None:
+def weights_named(line: str) -> str | None:
     """The path in a line such as `Resuming from ckpt/last.pt`."""
-    found = _LOADING.search(line, 0, _LONGEST_PATH)
+    found = _NAMED.search(line, 0, _LONGEST_PATH) if _SUFFIX.search(line, 0, _LONGEST_PATH) else None
     return found[1] if found else None
 
 
@@ -50,8 +49,10 @@ def failed_path(event: Event) -> str | None:
     if (found := _IN_MESSAGE.search(event.text, 0, 2 * _LONGEST_PATH)) and found.lastgroup:
         path = found[found.lastgroup].replace("\\\\", "\\")
         return f"{path}/" if found.lastgroup == "folder" else path
-    for link in (event, *event.chain):
-        for frame in reversed(link.frames):
-            if (literal := _IN_SOURCE.search(frame.source)) and ("." in literal[1] or "/" in literal[1]):
-                return literal[1]
+    for frame in reversed(event.frames):
+        if literal := _IN_SOURCE.search(frame.source):
+            fixed, field, _ = literal[1].partition("{")
+            path = fixed[: fixed.rfind("/") + 1] if field else fixed
+            if "." in path or "/" in path:
+                return path
     return None

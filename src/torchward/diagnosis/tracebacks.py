@@ -1,109 +1,113 @@
 """Follow one process's traceback, line by line, up to its exception."""
 
 import re
-from dataclasses import dataclass, field
 
 from torchward.diagnosis import roles
 from torchward.diagnosis.events import Event, Fate
+from torchward.diagnosis.facts import shell_report
 from torchward.diagnosis.frames import Frame, parse_frame, reached_the_top, tidying_up
 
 _MOST_FRAMES = 200
 _LONGEST_SOURCE = 400
-_MOST_WRAPS = 5
+_LONGEST_FRAME = 600
 _STRAY_LINES_ALLOWED = 40
 
-_HEADER = re.compile(r"\W*(?:Exception Group )?(?:Original )?Traceback \(most recent call last\)")
+_HEADER = re.compile(r"\W*(?:Exception Group )?(?:Original )?Traceback \(most recent call last\)[: \u2500-\u257f]*")
 _LINK = re.compile(r"\s*(?:During handling of the above|The above exception was the direct|Original Traceback)")
-_SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated|\(RANK (\d{1,6})\)")
-_DECORATION = re.compile(r"[\s^~\u2500-\u257f_+-]*$|\s*\[Previous line repeated|\s*\.\.\.<\d+ lines>|\s*\(\.\.\.")
-_CUT_FRAME = re.compile(r"\s*File(?:$| \"[^\"]*$| \"[^\"]*\"(?:,(?: l\w*(?: \d+(?:,(?: in?)?)?)?)?)?$)")
-_WHOLE_FRAME = re.compile(r"\s*File \"[^\"]*\", line \d+$")
+_ON_RANK = re.compile(r"-- Process (\d{1,6}) terminated[a-z ]*:?|\(RANK (\d{1,6})\)")
+_DECORATION = re.compile(r"[\s^~\u2500-\u257f_+-]*$|\s*(?:\[Previous line repeated|\.\.\.<\d+ lines>|\(\.\.\.)")
+_CUT_FRAME = re.compile(r"\s*File(?: \"[^\"]*(?:\"(?:,(?: l\w*(?: \d+,(?: in?)?)?)?)?)?)?$")
+_NUMBERED_CODE = re.compile(r"\s*(?:(?P<current>-+>|\u2771) *\d+|\d{1,5}(?=\s|$))[ \u2502]*(?P<code>.{0,250})$")
+_CALL = re.compile(r"\s*(?:[\w.,\[\] ]+ = )?[\w.]+\((?!\):)")
 
 
-@dataclass
 class Traceback:
     """The frames that one process has printed since its last exception.
 
-    `linked` says that the next exception belongs to the same chain as `previous`.
+    `announced` is the fate that the lines around it imply. `linked` says that the next exception belongs to the same
+    chain as `previous`.
     """
 
-    frames: list[Frame] = field(default_factory=list)
-    rank: int | None = None
-    has_header: bool = False
-    mild: bool = False
-    linked: bool = False
-    previous: Event | None = None
-    _indent: int | None = None
-    _cut: list[str] = field(default_factory=list)
-    _strays: int = 0
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+        self.rank: int | None = None
+        self.has_header = self.linked = False
+        self.announced: Fate | None = None
+        self.previous: Event | None = None
+        self._indent = self._strays = 0
+        self._cut = ""
 
-    def take(self, text: str) -> str | None:
-        """Take the part of a line that belongs to a traceback. Returns the rest, or None if nothing is left."""
-        if self._cut:
-            text = self._mend(text)
-        if _CUT_FRAME.match(text) and not _WHOLE_FRAME.match(text) and len(self._cut) < _MOST_WRAPS:
-            self._cut.append(text)
-            return None
-        self._cut = []
-        if spawned := _SPAWNED.search(text):
-            self.rank = int(spawned[1] or spawned[2])
-        if link := _LINK.match(text) or spawned:
-            self.linked = True
+    @property
+    def is_open(self) -> bool:
+        return self.has_header or self.linked or bool(self.frames)
+
+    @property
+    def awaits_exception(self) -> bool:
+        return bool(self.frames) and not self._strays
+
+    def take(self, text: str) -> str:
+        """Take the part of a line that belongs to a traceback, and return the rest."""
+        text, self._cut = self._mended(text), ""
+        if len(text) < _LONGEST_FRAME and _CUT_FRAME.match(text):
+            self._cut = text
+            return ""
+        if on_rank := _ON_RANK.search(text):
+            self.rank, self.linked = int(on_rank[1] or on_rank[2]), True
+            text = text.replace(on_rank[0], "")
+        link = _LINK.match(text)
+        self.linked |= bool(link)
         if header := _HEADER.match(text):
-            self.frames, self.has_header, self._indent, self._strays = [], True, None, 0
-            return text[header.end() :].lstrip(": \u2500\u256e").removeprefix(spawned[0] if spawned else "") or None
+            self.frames, self.has_header = [], True
+            return text[header.end() :]
         if link:
-            return None
+            return text.partition("exception occurred:")[2] + text.partition("following exception:")[2]
         if parsed := parse_frame(text):
-            frame, rest = parsed
-            del self.frames[1 : -_MOST_FRAMES + 1]
-            self.frames.append(frame)
+            del self.frames[1:-_MOST_FRAMES]
+            self.frames.append(parsed[0])
             self._indent, self._strays = len(text) - len(text.lstrip()), 0
-            return self._source_or_rest(rest.strip(), indented=False) if rest.strip() else None
-        if not self.frames:
-            return text
-        if _DECORATION.match(text):
-            return None
-        return self._source_or_rest(text, self._indent is not None and text.startswith(" " * (self._indent + 2)))
+            return self._after_frame(parsed[1].strip())
+        return self._after_frame(text) if self.frames else text
 
-    def _mend(self, text: str) -> str:
+    def _mended(self, text: str) -> str:
         """Join a wrapped frame, which may have been broken at a space or inside a word."""
-        start = self._cut[-1]
-        at_space = start.count('"') != 1 and re.search(r"(?:File|,|line|in)$", start) and text[:1] != " "
-        return start + " " * bool(at_space) + text
-
-    def _source_or_rest(self, text: str, indented: bool) -> str | None:
-        if numbered := roles.NUMBERED_CODE.match(text):
-            if numbered["current"]:
-                self._set_source(numbered["code"])
-            return None
-        start = roles.exception_start(text, after_frames=True)
-        if start is not None and not (indented and text[:start].strip()):
-            self._set_source(text[:start])
+        if not self._cut or roles.exception_start(text, after_frames=False) == 0 or parse_frame(text):
             return text
-        if indented or (self._indent is not None and not self.frames[-1].source and "(" in text and _is_call(text)):
-            self._set_source(text)
-            return None
+        at_space = self._cut.count('"') != 1 and self._cut.endswith(("File", ",", "line", "in")) and text[:1] != " "
+        return self._cut + " " * at_space + text
+
+    def _after_frame(self, text: str) -> str:
+        """Keep a frame's line of code, whose words are no evidence, and return anything else."""
+        if _DECORATION.match(text):
+            return ""
+        if shell_report(text):
+            self._strays += 1
+            return text
+        if numbered := _NUMBERED_CODE.match(text):
+            self._add_source(numbered["code"] if numbered["current"] else "")
+            return ""
+        indented = not self._strays and text.startswith(" " * (self._indent + 2))
+        start = roles.exception_start(text, self.awaits_exception)
+        if start is not None and not (indented and text[:start].strip()):
+            self._add_source(text[:start])
+            return text[start:]
+        if indented or (not self._strays and (roles.is_code(text) or _CALL.match(text))):
+            self._add_source(text)
+            return ""
         self._strays += 1
         if self._strays > _STRAY_LINES_ALLOWED:
             self.reset()
         return text
 
-    def _set_source(self, text: str) -> None:
+    def _add_source(self, text: str) -> None:
         last = self.frames[-1]
         self.frames[-1] = last._replace(source=f"{last.source} {text.strip()}".strip()[:_LONGEST_SOURCE])
 
     def fate(self) -> Fate:
-        if self.mild or tidying_up(self.frames):
+        if tidying_up(self.frames):
             return "mild"
         if reached_the_top(self.frames):
             return "fatal"
-        return "caught" if self.has_header and self.frames else "unknown"
+        return self.announced or ("caught" if self.has_header and self.frames else "unknown")
 
     def reset(self) -> None:
-        self.frames, self.has_header, self.mild, self.linked, self._indent = [], False, False, False, None
-
-
-def _is_call(text: str) -> bool:
-    """Whether a line whose indentation was lost in pasting is code."""
-    return roles.is_code(text) or bool(re.match(r"\s*(?:[\w.,\[\] ]+ = )?[\w.]+\((?!\):)", text))
+        self.frames, self.has_header, self.linked, self.announced = [], False, False, None

@@ -2,15 +2,23 @@
 
 import re
 from functools import cache
+from itertools import islice
 
 _LONGEST_GAP = 200
 _IGNORED = re.compile(r"[\s\"'`\\]+")
+_KEPT = re.compile(r"[^\s\"'`\\]|(?<=\d)\s+(?=\d)")
 _BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=\d)")
 
 
 def squeeze(text: str) -> str:
     """`text` without all that wrapping and quoting can change. Two numbers stay apart."""
     return _IGNORED.sub("", _BETWEEN_NUMBERS.sub(";", text)).lower()
+
+
+def offset_in(text: str, squeezed_offset: int) -> int:
+    """Where in `text` is the character that has this offset once it is squeezed."""
+    found = next(islice(_KEPT.finditer(text), squeezed_offset, None), None)
+    return found.start() if found else 0
 
 
 @cache

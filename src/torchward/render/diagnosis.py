@@ -26,12 +26,19 @@ def _paragraphs(diagnosis: Diagnosis) -> Iterator[str]:
         if finding not in candidates:
             yield as_text(finding, style)
         elif finding is candidates[0]:
-            yield "\n".join(as_text(replace(f, evidence=(), fixes=(), details=()), style) for f in candidates)
+            brief = (as_text(replace(f, evidence=(), fixes=(), details=()), style) for f in candidates)
+            yield "\n  ".join(["The log alone does not rule these out:", *brief])
 
 
 def _no_answer(diagnosis: Diagnosis) -> str:
     if diagnosis.exception:
         return describe_bug(diagnosis)
+    if crash := diagnosis.crash:
+        return (
+            "A process crashed in native code, and the log does not show why.\n"
+            f"  {printable(f'{place_of(crash)}  {crash.text}')}\n"
+            "  To see the Python line that it was on, run it again with: python -X faulthandler"
+        )
     if diagnosis.interrupted:
         return "The job was interrupted, as by Ctrl-C. That is no failure of the machine."
     if any(finding.severity == "error" for finding in diagnosis.findings):

@@ -21,8 +21,10 @@ def check_file(situation: Situation) -> Fix:
 
 
 def resume_from_older(situation: Situation) -> Fix:
-    folder = situation.folder if situation.path else "FOLDER"
-    return Fix("If your job wrote it, resume from the newest checkpoint that is whole.", f"torchward latest {folder}")
+    return Fix(
+        "If your job wrote it, resume from the newest checkpoint that is whole.",
+        f"torchward latest {situation.checkpoints}",
+    )
 
 
 def download_again(situation: Situation) -> Fix:

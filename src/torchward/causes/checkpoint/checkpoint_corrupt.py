@@ -9,11 +9,13 @@ from torchward.causes.checkpoint import (
     resume_from_older,
     salvage,
 )
-from torchward.causes.signs import LOADING, NO_FRAMES, Standing, certain, likely
+from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, UNPICKLING, Standing, certain, file_named, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
 _OTHER_FILES = ("checkpoint-truncated", "not-a-checkpoint", "wrong-loader")
+# torch takes a file of zeros for its tar format, which no job has written since 2017.
+_OWN_CHECKPOINT = file_named("*last*", "*latest*", "*best*", "*epoch*", "*step*", "*ckpt*", "*checkpoint*.pt")
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -35,6 +37,7 @@ CAUSE = Cause(
             "PytorchStreamReader failed * decompression failed",
             "storage has wrong size",
             "storage has wrong byte size",
+            "PytorchStreamReader failed * validation failed",
         ),
         likely(
             "PytorchStreamReader failed reading file",
@@ -62,7 +65,7 @@ CAUSE = Cause(
             "Unsupported operand #",
             "unpickling stack underflow",
             "could not find MARK",
-            during=(LOADING, NO_FRAMES),
+            during=(RESTORING, NO_FRAMES),
             or_else=_OTHER_FILES,
             standing=Standing.AFTERMATH,
         ),
@@ -75,6 +78,8 @@ CAUSE = Cause(
             "unregistered extension code",
             "Trying to resize storage that is not resizable",
             "Protobuf parsing failed",
+            "ValueError: could not convert string to",
+            "OverflowError: BINBYTES",
             during=(LOADING,),
             or_else=_OTHER_FILES,
             standing=Standing.AFTERMATH,
@@ -87,6 +92,18 @@ CAUSE = Cause(
             "Error while deserializing header",
             "torchward.DamagedCheckpoint",
             or_else=("checkpoint-truncated", "git-lfs-pointer"),
+            standing=Standing.LAST_RESORT,
+        ),
+        likely("with files saved in legacy .tar format", given=_OWN_CHECKPOINT, or_else=("weights-only-blocked",)),
+        likely(
+            "IndexError",
+            "KeyError",
+            "struct.error",
+            "UnpicklingError",
+            "OverflowError",
+            during=(UNPICKLING,),
+            unless=("Weights only",),
+            or_else=_OTHER_FILES,
             standing=Standing.LAST_RESORT,
         ),
     ),

@@ -2,20 +2,24 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.checkpoint import FAILED_WRITES, check_file, resume_from_older
-from torchward.causes.signs import LOADING, SAVING, certain, errno, likely
+from torchward.causes.signs import NO_FRAMES, RESTORING, SAVING, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
 _PARTS = (
     ".distcp",
-    "/.metadata",
+    ".metadata",
     "trainer_state.json",
     "-of-#.safetensors",
     "-of-#.bin",
     "_optim_states.pt",
     "_model_states.pt",
     "model_optim_rng.pt",
-    "checkpoint-#/",
+    "checkpoint-#/optimizer.",
+    "checkpoint-#/scheduler.",
+    "checkpoint-#/rng_state",
+    "checkpoint-#/model.safetensors",
+    "checkpoint-#/pytorch_model",
     "_world_size_#_rank_",
 )
 
@@ -45,15 +49,19 @@ CAUSE = Cause(
         likely(errno(2), given=_PARTS, unless=(SAVING,)),
         certain("does not appear to have a file named *-of-#", "does not appear to have files named"),
         likely(
-            "Can't find a valid checkpoint at",
             "Unable to find 'latest' file at",
             "can't find *_optim_states.pt",
             "Expected # of '*_optim_states.pt'",
             "is not a distributed checkpoint",
             "metadata is None",
-            during=(LOADING,),
+            during=(RESTORING, NO_FRAMES),
         ),
-        likely("Can't find a valid checkpoint at", "The following shards are missing", "checkpoint shards * missing"),
+        likely(
+            "Can't find a valid checkpoint at",
+            "The following shards are missing",
+            "Missing files in checkpoint",
+            "Weights were not found for shard",
+        ),
     ),
     fixes=_fixes,
     tell_apart=check_file,

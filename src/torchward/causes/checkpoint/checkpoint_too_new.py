@@ -21,8 +21,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="checkpoint-too-new",
     summary="The checkpoint was saved by newer software than is loading it.",
-    explanation="""The file is healthy, but uses a format version, data type or pickle protocol that this torch, numpy or
-    Python does not know. The best-known case is the zip format that torch 1.6 made the default.""",
+    explanation="""The file is healthy, but uses a format version, data type or pickle protocol that this torch, numpy
+    or Python does not know. The best-known case is the zip format that torch 1.6 made the default.""",
     signs=(
         certain(
             "kMaxSupportedFileFormatVersion",

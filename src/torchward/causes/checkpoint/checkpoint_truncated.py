@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.checkpoint import FAILED_WRITES, check_file, download_again, resume_from_older, salvage
-from torchward.causes.signs import LOADING, NO_FRAMES, SAMPLING, certain, errno, likely
+from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAWNING, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -42,12 +42,31 @@ CAUSE = Cause(
             "ContentTooShortError",
             "Unable to * open file (truncated file",
             "read(): fd # failed with Success",
+            "retrieval incomplete: got only",
+            "tensor * exceeds the file size",
+            "unexpectedly reached end of file",
             or_else=("checkpoint-corrupt",),
         ),
         likely(
             "pickle data was truncated",
             "EOFError: Ran out of input",
             during=(LOADING, NO_FRAMES),
+            unless=(SAMPLING,),
+        ),
+        likely(
+            "pickle data was truncated",
+            "EOFError: Ran out of input",
+            "File is not a zip file",
+            "Compressed file ended before",
+            "unexpected end of data",
+            during=(RESTORING,),
+            unless=(SAMPLING, SPAWNING),
+            or_else=("checkpoint-corrupt",),
+        ),
+        likely(
+            "BadZipFile: File is not a zip file",
+            during=(NO_FRAMES,),
+            or_else=("checkpoint-corrupt", "corrupt-sample"),
         ),
         likely(
             "EOFError",
@@ -67,7 +86,7 @@ CAUSE = Cause(
             "JSONDecodeError: Expecting value: line 1 column 1",
             "JSONDecodeError: Unterminated string",
             during=(LOADING,),
-            unless=("Invalid argument: *.p", "Invalid argument: *.ckpt", "Invalid argument: *:", SAMPLING),
+            unless=("Invalid argument:", SAMPLING),
             or_else=("checkpoint-corrupt",),
         ),
     ),

@@ -16,8 +16,8 @@ CAUSE = Cause(
     id="git-lfs-pointer",
     summary="The file is a Git LFS pointer, not the weights that it stands for.",
     explanation="""A repository cloned without Git LFS holds, in each large file's place, about 130 bytes of text that
-    start with `version`. The `v` is what the loader chokes on. torch's advice to turn `weights_only` off does not
-    help, and is unsafe.""",
+    start with `version`. The `v` is what the loader chokes on. torch's advice to turn `weights_only` off does not help,
+    and is unsafe.""",
     signs=(
         certain(*first_byte(ord("v")), "cloned a repository without having git-lfs installed"),
         likely("version https://git-lfs.github.com/spec", "invalid magic characters 'vers'"),

@@ -2,11 +2,20 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import LOADING, Standing, certain, likely
+from torchward.causes.signs import NO_FRAMES, RAISED, RESTORING, Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
 _WRAPPERS = {"module.": "DataParallel or DDP", "_orig_mod.": "torch.compile"}
+# Loaders that go on without the weights that do not fit print the same lists.
+_LISTS = (
+    "Missing key(s) in state_dict",
+    "Unexpected key(s) in state_dict",
+    "size mismatch for * copying a param",
+    "While copying the parameter named",
+    "unexpected key * in state_dict",
+    "missing keys in state_dict",
+)
 
 
 def _keys(kind: str, message: str) -> list[str]:
@@ -55,26 +64,23 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="state-dict-mismatch",
     summary="The checkpoint's keys or shapes do not fit this model or optimizer.",
-    explanation="""The file loaded, but it belongs to another architecture or size, or its keys carry a wrapper's prefix.
-    `strict=False` only hides this: it leaves the weights that do not match at their random start.""",
+    explanation="""The file loaded, but it belongs to another architecture or size, or its keys carry a wrapper's
+    prefix. `strict=False` only hides this: it leaves the weights that do not match at their random start.""",
     signs=(
         certain(
             "Error(s) in loading state_dict",
-            "Missing key(s) in state_dict",
-            "Unexpected key(s) in state_dict",
-            "size mismatch for * copying a param",
-            "While copying the parameter named",
-            "unexpected key * in state_dict",
-            "missing keys in state_dict",
             "loaded state dict contains a parameter group that doesn't match",
             "loaded state dict has a different number of parameter groups",
             "Missing key in checkpoint state_dict",
             "Size mismatch between saved * and current",
             "Trying to set a tensor of shape * this look",
+            "The state dictionary of the model you are trying to load is corrupted",
             "You set ignore_mismatched_sizes to False",
             "The checkpoint being loaded used a DP world size of",
         ),
-        likely("Cannot load * because * expected shape", during=(LOADING,), standing=Standing.AFTERMATH),
+        likely("Cannot load * because * expected shape", during=(RESTORING, NO_FRAMES), standing=Standing.AFTERMATH),
+        certain(*_LISTS, given=(RAISED,)),
+        likely(*_LISTS, standing=Standing.LAST_RESORT),
     ),
     fixes=_fixes,
     details=_details,

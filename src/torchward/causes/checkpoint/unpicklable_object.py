@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import SAVING, certain, likely
+from torchward.causes.signs import COPYING, SAVING, SPAWNING, Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -10,7 +10,9 @@ _REFUSALS = (
     "cannot pickle",
     "pickle.PicklingError",
     "Can't get local object",
-    "cannot be pickled",
+    "objects cannot be pickled",
+    "cannot serialize a * larger than 4GiB",
+    "Cowardly refusing to serialize non-leaf tensor",
     "TypeError: cannot serialize",
     "Tried to serialize object * which does not have a __getstate__",
     "Serialization of parametrized modules is only supported through state_dict",
@@ -32,7 +34,11 @@ CAUSE = Cause(
     summary="Something that had to be pickled cannot be: a lambda, a lock, an open file or the like.",
     explanation="""`torch.save` pickles all that it is given, and so does starting a worker with `spawn`. A save that
     fails this way has already emptied the old file, and leaves a small zip without `data.pkl` in its place.""",
-    signs=(certain(*_REFUSALS, during=(SAVING,)), likely(*_REFUSALS)),
+    signs=(
+        certain(*_REFUSALS, during=(SAVING,)),
+        likely(*_REFUSALS, unless=(COPYING,)),
+        likely("EOFError: Ran out of input", during=(SPAWNING,), standing=Standing.LAST_RESORT),
+    ),
     fixes=_fixes,
     restart_helps=False,
 )

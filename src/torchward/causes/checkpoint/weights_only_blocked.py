@@ -2,12 +2,13 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.checkpoint import check_file, first_byte
+from torchward.causes.checkpoint import check_file
 from torchward.causes.signs import Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
-_PICKLE_FRAME = 0x95
+# Healthy pickles hold these, which the restricted unpickler lacks or lacked: bytes, a float, a protocol 4 frame.
+_VALID_OPCODES = (66, 67, 71, 149)
 
 
 def _refused(situation: Situation) -> str | None:
@@ -48,7 +49,7 @@ CAUSE = Cause(
             "Can only build Tensor, * but got",
             "Trying to call reduce for unrecognized function",
             "Can only SETITEM",
-            *first_byte(_PICKLE_FRAME)[1:],
+            *(f"Unsupported operand {opcode}" for opcode in _VALID_OPCODES),
         ),
         likely("with files saved in legacy .tar format", or_else=("checkpoint-corrupt",)),
         likely(

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.checkpoint import check_file, first_byte
-from torchward.causes.signs import LOADING, NO_FRAMES, certain, likely
+from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, certain, file_named, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -33,7 +33,6 @@ CAUSE = Cause(
             "file not found: */constants.pkl",
             "failed locating file bytecode.pkl",
             "A load persistent id instruction was encountered",
-            "persistent IDs in protocol 0 must be ASCII strings",
             "with TorchScript archives passed to",
             "Legacy model format is not supported on mobile",
         ),
@@ -42,6 +41,7 @@ CAUSE = Cause(
             "file in archive is not in a subdirectory",
             "Invalid magic number; corrupt file",
             "failed locating file archive_format",
+            "persistent IDs in protocol 0 must be ASCII strings",
             or_else=("checkpoint-corrupt",),
         ),
         likely(
@@ -51,8 +51,26 @@ CAUSE = Cause(
             or_else=("checkpoint-corrupt", "not-a-checkpoint"),
         ),
         likely("UnicodeDecodeError: 'ascii' codec", during=(LOADING,)),
+        likely(
+            "HeaderTooLarge",
+            "header too large",
+            given=file_named("*.pt", "*.pth", "*.ckpt", "*.bin"),
+            or_else=("git-lfs-pointer", "not-a-checkpoint"),
+        ),
+        likely(
+            "UnpicklingError",
+            "IndexError",
+            "KeyError",
+            "UnicodeDecodeError",
+            given=file_named("*.safetensors", "*.onnx", "*.npy", "*.h5", "*.gguf"),
+            during=(LOADING,),
+            unless=first_byte(*b"v<"),
+            or_else=("checkpoint-corrupt",),
+        ),
+        likely("'torch.load' received a zip file that looks like a TorchScript archive", given=(RAISED,)),
     ),
     fixes=_fixes,
     tell_apart=check_file,
+    follows=("checkpoint-truncated",),
     restart_helps=False,
 )

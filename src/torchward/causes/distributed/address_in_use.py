@@ -20,8 +20,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="address-in-use",
     summary="The port on which the ranks meet is already taken.",
-    explanation="""Rank 0 listens on `MASTER_PORT`, 29500 unless told otherwise. Another job on the machine has it, a rank
-    of an earlier run is still alive, or two processes both believe that they are rank 0.""",
+    explanation="""Rank 0 listens on `MASTER_PORT`, 29500 unless told otherwise. Another job on the machine has it, a
+    rank of an earlier run is still alive, or two processes both believe that they are rank 0.""",
     signs=(
         certain(errno(98), winerror(10048), "EADDRINUSE"),
         likely("The server socket has failed to listen on any local network address", unless=(errno(13), errno(99))),

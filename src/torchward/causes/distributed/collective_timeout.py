@@ -28,7 +28,8 @@ CAUSE = Cause(
     id="collective-timeout",
     summary="Ranks waited in a collective for one that never joined it.",
     explanation="""Every rank must make the same collective calls in the same order. One was slow, stuck, on another
-    branch or out of batches, and the others gave up. The ranks that report the timeout are usually the healthy ones.""",
+    branch or out of batches, and the others gave up. The ranks that report the timeout are usually the healthy
+    ones.""",
     signs=(
         certain(
             "Watchdog caught collective operation timeout",
@@ -37,6 +38,7 @@ CAUSE = Cause(
             "failed to pass monitoredBarrier",
             "Timeout at NCCL work",
             "Caught collective operation timeout",
+            or_else=("peer-lost",),
             standing=Standing.AFTERMATH,
         ),
         likely(

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import ORDINARY_BUG, Cause
+from torchward.causes.cause import ANY_FAILURE, Cause
 from torchward.causes.distributed import READ_ALL_RANKS
 from torchward.causes.signs import COMMUNICATING, Standing, errno, likely, winerror
 from torchward.causes.situation import Situation
@@ -58,6 +58,6 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     tell_apart=lambda situation: READ_ALL_RANKS,
-    follows=(ORDINARY_BUG, "oom-killed", "preempted", "network-fault", "worker-crash", "shm-exhausted"),
+    follows=(ANY_FAILURE,),
     restart_helps=True,
 )

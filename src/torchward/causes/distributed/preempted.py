@@ -34,15 +34,15 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix("Ask for more time, and for a warning before the end.", "#BSUB -W 48:00 -wa USR1 -wt 2")
     elif situation.on("kubernetes"):
         yield Fix("Give the pod time to save when it is told to stop.", "terminationGracePeriodSeconds: 120")
-    yield Fix("Resume from the newest checkpoint that is whole.", "torchward latest FOLDER")
+    yield Fix("Resume from the newest checkpoint that is whole.", f"torchward latest {situation.checkpoints}")
     yield Fix("To lose no steps next time, save when the signal comes, as `torchward.Checkpoints.steps` does.")
 
 
 CAUSE = Cause(
     id="preempted",
     summary="The job was stopped from outside.",
-    explanation="""A scheduler ended it at its time limit or for a job of higher priority, its machine was taken back, or
-    its terminal closed. Nothing in the job itself failed, and it can go on from its last checkpoint.""",
+    explanation="""A scheduler ended it at its time limit or for a job of higher priority, its machine was taken back,
+    or its terminal closed. Nothing in the job itself failed, and it can go on from its last checkpoint.""",
     signs=(
         certain(
             "DUE TO TIME LIMIT",
@@ -66,6 +66,9 @@ CAUSE = Cause(
             "Spot instance * interrupt",
             "Spot instance * terminat",
             "MaxRuntimeExceeded",
+            "Job was active longer than specified deadline",
+            "Pod was active on the node longer than the specified deadline",
+            "has exceeded the maximum execution time",
             "The runner has received a shutdown signal",
             standing=Standing.AFTERMATH,
         ),

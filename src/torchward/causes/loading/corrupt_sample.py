@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import SAMPLING, certain, likely
+from torchward.causes.signs import SAMPLING, Standing, certain, likely, possible
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -28,6 +28,7 @@ CAUSE = Cause(
             "unrecognized data stream contents when reading image file",
             "SyntaxError: broken PNG file",
             "OSError: Truncated File Read",
+            "Decompressed Data Too Large",
         ),
         likely(
             "UnidentifiedImageError",
@@ -70,8 +71,17 @@ CAUSE = Cause(
             "Could not find a format to read the specified file",
             "file signature not found",
             "inflate() failed",
+            "PytorchStreamReader failed",
+            "unexpected EOF",
+            "Error while deserializing header",
+            "Unsupported operand",
+            "SyntaxError: not a",
+            "Unspecified internal error",
             during=(SAMPLING,),
         ),
+        likely("libpng error", standing=Standing.AFTERMATH),
+        likely("Premature end of JPEG file", "Corrupt JPEG data", "corrupt image/label", standing=Standing.LAST_RESORT),
+        possible("!_src.empty() in function", "!ssize.empty() in function", during=(SAMPLING,)),
     ),
     fixes=_fixes,
     restart_helps=False,

@@ -16,8 +16,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="cuda-after-fork",
     summary="A forked process tried to use the GPU after its parent had.",
-    explanation="""CUDA's state does not survive a fork. Once the parent has touched the GPU, even to ask whether there is
-    one, its forked children cannot: and on Linux, DataLoader workers are forked.""",
+    explanation="""CUDA's state does not survive a fork. Once the parent has touched the GPU, even to ask whether there
+    is one, its forked children cannot: and on Linux, DataLoader workers are forked.""",
     signs=(
         certain(
             "Cannot re-initialize * in forked subprocess",

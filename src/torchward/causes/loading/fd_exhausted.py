@@ -11,11 +11,12 @@ _USUAL_LIMIT = 65536
 def _fixes(situation: Situation) -> Iterator[Fix]:
     limit = max(_USUAL_LIMIT, situation.needed or 0)
     if not situation.on("windows"):
-        yield Fix("Raise the limit on descriptors before you start the job.", f"ulimit -n {limit}")
-    if situation.on("compose"):
-        yield Fix("If that is refused, raise it in the Compose file.", f"ulimits: {{nofile: {limit}}}")
-    elif situation.on("docker"):
-        yield Fix("If that is refused, raise it for the container.", f"docker run --ulimit nofile={limit} ...")
+        highest = limit if situation.on("macos") else '"$(ulimit -Hn)"'
+        yield Fix("Raise the limit on descriptors before you start the job.", f"ulimit -n {highest}")
+    if situation.on("docker"):
+        yield Fix("If that is still too few, raise the container's limit.", f"docker run --ulimit nofile={limit} ...")
+    if situation.on("docker", "compose"):
+        yield Fix("With Compose, set the limit for the service.", f"ulimits: {{nofile: {limit}}}")
     yield Fix("Close the files that the dataset opens, and clone any tensor that you keep from a batch.")
     if not situation.on("windows", "macos"):
         yield Fix("Or share tensors by name.", 'torch.multiprocessing.set_sharing_strategy("file_system")')

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import certain, likely
+from torchward.causes.signs import FORKED, Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -40,6 +40,8 @@ CAUSE = Cause(
         likely(
             "runtime_error: Couldn't close file", "what(): Couldn't close file", "RuntimeError: Couldn't close file"
         ),
+        likely("DECRYPTION_FAILED_OR_BAD_RECORD_MAC", "MDB_BAD_RSLOT", during=(FORKED,)),
+        likely("OMP: Error #13: Assertion failure at", standing=Standing.AFTERMATH),
     ),
     fixes=_fixes,
     details=_details,

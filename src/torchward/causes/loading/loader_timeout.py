@@ -2,12 +2,15 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.loading import WITHOUT_WORKERS
-from torchward.causes.signs import Standing, certain
+from torchward.causes.signs import Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    if "AF_UNIX" in situation.message:
+        yield Fix("Workers send batches through a socket in TMPDIR, whose path is too long.", "export TMPDIR=/tmp")
+        return
     yield Fix("See where the workers are stuck.", "torchward run --hang-timeout 2m -- python train.py")
     yield Fix("If they are only slow, raise the DataLoader's `timeout`, or copy the data to a local disk.")
     yield WITHOUT_WORKERS
@@ -15,10 +18,13 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 
 CAUSE = Cause(
     id="loader-timeout",
-    summary="No batch arrived within the DataLoader's timeout.",
+    summary="The DataLoader waited for a batch that never came.",
     explanation="""The workers are alive but sent nothing in time. They are waiting on slow storage, are deadlocked on a
     lock that was held at the fork, or failed in the thread that sends their batches.""",
-    signs=(certain("DataLoader timed out after", standing=Standing.AFTERMATH),),
+    signs=(
+        certain("DataLoader timed out after", standing=Standing.AFTERMATH),
+        likely("AF_UNIX path too long"),
+    ),
     fixes=_fixes,
     restart_helps=True,
 )

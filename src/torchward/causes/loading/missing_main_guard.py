@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import SPAWNING, Standing, certain, errno, likely
+from torchward.causes.signs import REIMPORTING, SPAWNING, Standing, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -25,6 +25,7 @@ CAUSE = Cause(
             'The "freeze_support()" line can be omitted',
         ),
         likely(errno(32), during=(SPAWNING,), or_else=("host-oom",), standing=Standing.LAST_RESORT),
+        certain(REIMPORTING),
     ),
     fixes=_fixes,
     restart_helps=False,

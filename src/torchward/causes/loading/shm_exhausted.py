@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import IN_WORKER, SHARING, Standing, certain, errno, likely, signal
+from torchward.causes.signs import IN_WORKER, SHARING, Standing, certain, errno, likely, possible, signal
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
 from torchward.findings import Fix
 
 _USUAL_GIB = 8
-_OTHER_REASONS = (errno(24), errno(23), errno(13), errno(30), errno(27))
+_OTHER_REASONS = (errno(24), errno(23), errno(13), errno(30), errno(27), "Couldn't open shared")
 _KUBERNETES = """volumes: [{{name: shm, emptyDir: {{medium: Memory, sizeLimit: {gib}Gi}}}}]
 volumeMounts: [{{name: shm, mountPath: /dev/shm}}]"""
 
@@ -31,6 +31,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix(
             "In Docker, enlarge /dev/shm, or share the host's with --ipc=host.", f"docker run --shm-size={gib}g ..."
         )
+        yield Fix("With Compose, set it for the service.", f"shm_size: {gib}gb")
         if not situation.on("docker", "windows", "macos"):
             yield Fix("Outside a container, enlarge it in place.", f"sudo mount -o remount,size={gib}G /dev/shm")
     if "nccl" in situation.message.lower():
@@ -72,6 +73,8 @@ CAUSE = Cause(
         ),
         likely(errno(12), during=(SHARING,), unless=("mmap",), or_else=("host-oom",)),
         likely(signal("BUS"), or_else=("worker-crash", "storage-io-error"), standing=Standing.AFTERMATH),
+        likely(errno(38), during=(SHARING,)),
+        possible("ncclSystemError", "NCCL error * unhandled system error", or_else=("network-fault",)),
     ),
     fixes=_fixes,
     details=_details,

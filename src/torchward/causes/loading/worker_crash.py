@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.loading import WITHOUT_WORKERS
-from torchward.causes.signs import IN_WORKER, Standing, certain, likely, signal
+from torchward.causes.signs import IN_WORKER, RECEIVING, Standing, certain, errno, likely, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -16,8 +16,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="worker-crash",
     summary="A DataLoader worker died without raising a Python exception.",
-    explanation="""Native code in a worker crashed or exited: an image, audio or video decoder on a bad sample, a library
-    built for another CPU, or a file handle shared across a fork. The main process sees only that it is gone.""",
+    explanation="""Native code in a worker crashed or exited: an image, audio or video decoder on a bad sample, a
+    library built for another CPU, or a file handle shared across a fork. The main process sees only that it is
+    gone.""",
     signs=(
         certain(
             "Unexpected segmentation fault encountered in worker",
@@ -29,7 +30,18 @@ CAUSE = Cause(
             "DataLoader worker (pid* exited unexpectedly",
             "DataLoader worker (pid* is killed by signal",
             "DataLoader worker exited unexpectedly",
+            "Pin memory thread exited unexpectedly",
+            unless=(signal("INT"),),
             or_else=("oom-killed", "shm-exhausted"),
+            standing=Standing.LAST_RESORT,
+        ),
+        likely(
+            "EOFError",
+            errno(2),
+            errno(104),
+            errno(111),
+            during=(RECEIVING,),
+            or_else=("oom-killed", "fd-exhausted"),
             standing=Standing.LAST_RESORT,
         ),
     ),

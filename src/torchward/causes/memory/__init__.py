@@ -22,6 +22,7 @@ def more_memory(situation: Situation) -> Iterator[Fix]:
         yield Fix("Raise the service's memory limit, and Docker Desktop's if you use it.", f"mem_limit: {gib}g")
     elif situation.on("docker"):
         yield Fix("Raise the container's limit, and Docker Desktop's if you use it.", f"docker run --memory={gib}g ...")
+        yield Fix("With Compose, set it for the service.", f"mem_limit: {gib}g")
     elif situation.on("colab"):
         yield Fix("Choose a high-RAM runtime, under Runtime > Change runtime type.")
     yield Fix("Use fewer workers and smaller batches: each worker and each rank holds its own copy of the dataset.")

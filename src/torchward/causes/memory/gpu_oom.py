@@ -74,8 +74,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="gpu-oom",
     summary="The GPU's memory ran out.",
-    explanation="""The model, its activations and the optimizer's state did not fit. The error's numbers tell whether the
-    GPU was really full, held by another process, or only fragmented, and each has a different cure.""",
+    explanation="""The model, its activations and the optimizer's state did not fit. The error's numbers tell whether
+    the GPU was really full, held by another process, or only fragmented, and each has a different cure.""",
     signs=(
         certain(
             "CUDA out of memory",
@@ -89,7 +89,10 @@ CAUSE = Cause(
             "torch.OutOfMemoryError",
             "cuda.OutOfMemoryError",
             "cuda.memory.OutOfMemoryError",
-            "Allocation on device",
+            "OutOfMemoryError: Allocation on device",
+            "bad_alloc: * CUDA error",
+            "Insufficient Memory (00000008",
+            "XLA * Ran out of memory in memory space hbm",
             "CUDA_ERROR_OUT_OF_MEMORY",
             "cudaErrorMemoryAllocation",
             "hipErrorOutOfMemory",

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.memory import more_memory
-from torchward.causes.signs import SHARING, certain, errno, likely, winerror
+from torchward.causes.signs import SHARING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 from torchward.findings.units import format_size, parse_size
@@ -35,8 +35,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="host-oom",
     summary="The machine refused an allocation of main memory (RAM, not the GPU's).",
-    explanation="""The job asked for more than was free, or than `ulimit -v` or strict overcommit allows. Forking workers
-    from a large process can fail the same way. During a save, it leads to the same `unexpected pos` as a full disk.""",
+    explanation="""The job asked for more than was free, or than `ulimit -v` or strict overcommit allows. Forking
+    workers from a large process can fail the same way. During a save, it leads to the same `unexpected pos` as a full
+    disk.""",
     signs=(
         certain(
             "DefaultCPUAllocator: can't allocate memory",
@@ -68,9 +69,10 @@ CAUSE = Cause(
             "enforce fail at CPUAllocator.cpp",
             "enforce fail at alloc_cpu.cpp * err == 0",
         ),
+        likely("failed to map segment from shared object", standing=Standing.LAST_RESORT),
     ),
     fixes=_fixes,
     details=_details,
-    follows=("pagefile-too-small", "mmap-limit"),
+    follows=("pagefile-too-small", "mmap-limit", "numpy-zero-size-bug"),
     restart_helps=False,
 )

@@ -23,9 +23,15 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="numpy-zero-size-bug",
     summary="An old numpy tried to allocate a huge block for an empty array.",
-    explanation="""Before 1.23, numpy allocated the product of an array's non-zero dimensions even when another dimension
-    was zero. When that fails, it reports the array's true size, 0 bytes.""",
-    signs=(certain("Unable to allocate 0 bytes for an array", "Unable to allocate 0. bytes for an array"),),
+    explanation="""Before 1.23, numpy allocated the product of an array's non-zero dimensions even when another
+    dimension was zero. When that fails, it reports the array's true size, 0 bytes.""",
+    signs=(
+        certain(
+            "Unable to allocate 0 bytes for an array",
+            "Unable to allocate 0. bytes for an array",
+            "Unable to allocate array with shape (*, 0)",
+        ),
+    ),
     fixes=_fixes,
     details=_details,
     restart_helps=False,

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.memory import more_memory
-from torchward.causes.signs import Standing, certain, likely, signal
+from torchward.causes.signs import Standing, certain, likely, possible, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -27,9 +27,9 @@ def _confirm(situation: Situation) -> Fix:
 CAUSE = Cause(
     id="oom-killed",
     summary="A process was killed for using too much main memory (RAM, not the GPU's).",
-    explanation="""When a machine, container or job passes its memory limit, the kernel or the scheduler sends SIGKILL to
-    a large process, which gets no chance to say anything. All that shows is `Killed`, exit code 137 or -9, or a worker
-    or rank that is suddenly gone.""",
+    explanation="""When a machine, container or job passes its memory limit, the kernel or the scheduler sends SIGKILL
+    to a large process, which gets no chance to say anything. All that shows is `Killed`, exit code 137 or -9, or a
+    worker or rank that is suddenly gone.""",
     signs=(
         certain(
             "Out of memory: Kill",
@@ -43,7 +43,6 @@ CAUSE = Cause(
             "killed by the OOM killer",
             "srun: error: * Out Of Memory",
             "Exceeded job memory limit",
-            "Exceeded step memory limit",
             "exceeded memory limit (",
             "State: OUT_OF_MEMORY",
             "OUT_OF_ME+",
@@ -60,9 +59,20 @@ CAUSE = Cause(
             "Container killed * exceeding * memory limits",
             "Failed with result 'oom-kill'",
             "Runtime.OutOfMemory",
+            "OutOfMemoryError: Container killed due to memory usage",
+            "Please use an instance type with more memory",
+            "Job has gone over * memory limit",
+            "due to memory pressure for",
         ),
         certain("OOMKilled", "OOM Killed", unless=("OOMKilled: false",)),
         likely(signal("KILL"), or_else=("preempted",), standing=Standing.AFTERMATH),
+        likely("Exceeded step memory limit", standing=Standing.LAST_RESORT),
+        possible(
+            "The kernel appears to have died",
+            "Kernel died",
+            "The Kernel crashed",
+            "session crashed for an unknown reason",
+        ),
     ),
     fixes=_fixes,
     tell_apart=_confirm,

@@ -1,9 +1,11 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import SPAWNING, certain, errno, likely
+from torchward.causes.signs import NO_FRAMES, SPAWNING, Standing, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
+
+_NOT_A_THREAD = ("to lock", "flock", "socket", "recv", "without blocking", "swscale")
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -14,7 +16,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.on("kubernetes"):
         yield Fix("Ask for a higher podPidsLimit on the node.")
     elif situation.on("docker", "compose"):
-        yield Fix("Lift the container's limit on processes.", "docker run --pids-limit=-1 ...")
+        yield Fix(
+            "Lift the container's limit on processes (in Compose, `pids_limit: -1`).", "docker run --pids-limit=-1 ..."
+        )
     yield Fix("Raise your own limit as far as you may.", 'ulimit -u "$(ulimit -Hu)"')
 
 
@@ -34,13 +38,25 @@ CAUSE = Cause(
             "OMP: Error #: System unable to allocate necessary resources for OMP thread",
             "System unable to allocate necessary resources for OMP thread",
             "fork: retry:",
+            "Cannot fork",
+            "ThreadPoolBuildError",
+            "failed to create new OS thread",
+            "thread constructor failed",
+            "Thread * creation via pthread_create",
             "fork: Resource temporarily unavailable",
             "failed to spawn thread",
             "can't spawn worker thread",
             "fork rejected by pids controller",
             "blas_thread_init: RLIMIT_NPROC",
         ),
-        likely(errno(11), given=(SPAWNING, "thread", "system_error", "what():"), unless=("lock", "socket", "recv")),
+        likely(errno(11), given=(SPAWNING, "thread", "system_error", "what():"), unless=_NOT_A_THREAD),
+        likely(
+            errno(11),
+            given=("BlockingIOError", "RuntimeError"),
+            during=(NO_FRAMES,),
+            unless=_NOT_A_THREAD,
+            standing=Standing.LAST_RESORT,
+        ),
     ),
     fixes=_fixes,
     restart_helps=False,

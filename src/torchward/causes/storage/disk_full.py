@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import SAVING, certain, errno, likely, winerror
+from torchward.causes.signs import SAVING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY, show_limits
 from torchward.findings import Fix
@@ -61,7 +61,6 @@ CAUSE = Cause(
         likely(
             "PytorchStreamWriter failed writing file",
             "PytorchStreamWriter failed * file write failed",
-            "unexpected pos # vs #",
             "basic_ios::clear: iostream error",
             "ios_base::badbit set",
             "OSError: # requested and # written",
@@ -82,6 +81,14 @@ CAUSE = Cause(
         ),
         likely("write(): fd # failed with Input/output error", or_else=("storage-io-error", "disk-quota")),
         likely("No usable temporary directory found", or_else=("read-only-filesystem", "inodes-exhausted")),
+        likely("unexpected pos # vs #", or_else=_OTHER_WRITE_FAILURES, standing=Standing.AFTERMATH),
+        likely(
+            "Unable to * file (file write failed",
+            "Wrote fewer bytes than requested",
+            "Failed to write all bytes",
+            or_else=_OTHER_WRITE_FAILURES,
+            standing=Standing.LAST_RESORT,
+        ),
     ),
     fixes=_fixes,
     tell_apart=show_limits,

@@ -29,6 +29,8 @@ CAUSE = Cause(
         certain("The file lock * could not be acquired", "unable to truncate a file which is already open"),
         certain("file is already open for", "open file failed with error code: 32"),
         likely(errno(16), errno(37), unless=("CUDA", "NCCL", "/dev/")),
+        likely(winerror(5), given=("->",), or_else=("permission-denied",)),
+        likely("FileSystem does not appear to support flock", "Timeout: The file lock", "Could not acquire lock"),
     ),
     fixes=_fixes,
     restart_helps=True,

@@ -17,8 +17,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="file-too-large",
     summary="A file grew past the largest size that this process or file system allows.",
-    explanation="""Either `ulimit -f` caps each file that the process writes, or the file system has a cap of its own:
-    4 GiB on FAT32, and a set size on some network and FUSE mounts. The disk need not be full.""",
+    explanation="""Either `ulimit -f` caps each file that the process writes, or the file system has a cap of its own: 4
+    GiB on FAT32, and a set size on some network and FUSE mounts. The disk need not be full.""",
     signs=(certain(errno(27), winerror(223), signal("XFSZ"), "kind: FileTooLarge"),),
     fixes=_fixes,
     restart_helps=False,

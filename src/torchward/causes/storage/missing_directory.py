@@ -27,7 +27,7 @@ CAUSE = Cause(
             errno(2),
             errno(20),
             winerror(3),
-            given=(SAVING, "Error while serializing", "Unable to * create file"),
+            given=(SAVING, "Error while serializing", "cannot create", "Unable to * create file"),
             unless=SHARED_MEMORY,
         ),
         likely("RuntimeError: File * cannot be opened", or_else=("permission-denied", "read-only-filesystem")),

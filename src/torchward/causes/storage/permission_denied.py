@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import SAVING, certain, errno, likely, winerror
+from torchward.causes.signs import NO_FRAMES, RAISED, SAVING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
 from torchward.findings import Fix
@@ -35,11 +35,18 @@ CAUSE = Cause(
     user without a home folder sends caches to `/.cache`. Windows gives the same error for opening a folder as a
     file.""",
     signs=(
-        certain(errno(13), unless=_NOT_A_FILE),
-        certain("kind: PermissionDenied", "There was a problem when trying to write in your cache folder * denied"),
+        certain(errno(13), given=(RAISED,), unless=_NOT_A_FILE),
+        certain("kind: PermissionDenied"),
+        likely(
+            errno(13),
+            "problem when trying to write in your cache folder",
+            unless=_NOT_A_FILE,
+            standing=Standing.LAST_RESORT,
+        ),
         likely(errno(13), given=SHARED_MEMORY),
-        likely(errno(1), given=("PermissionError", "OSError", SAVING), unless=(*_NOT_A_FILE, "killpg")),
-        likely(winerror(5), "PermissionError at * when downloading", or_else=("file-locked",)),
+        likely(errno(1), given=("PermissionError", "OSError", SAVING), unless=(*_NOT_A_FILE, "killpg", "ulimit")),
+        likely(winerror(5), "PermissionError at * when downloading", unless=("->",), or_else=("file-locked",)),
+        likely("Errno 1] Operation not permitted", during=(NO_FRAMES,), standing=Standing.LAST_RESORT),
     ),
     fixes=_fixes,
     restart_helps=False,

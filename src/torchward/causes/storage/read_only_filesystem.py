@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import certain, errno, winerror
+from torchward.causes.signs import RAISED, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -34,7 +34,11 @@ CAUSE = Cause(
     summary="The job tried to write to a file system that is mounted read-only.",
     explanation="""No permission can make such a mount writable. Container images, dataset mounts and serverless home
     folders often are read-only. Linux also remounts a disk that way after it has seen errors on it.""",
-    signs=(certain(errno(30), winerror(19), "kind: ReadOnlyFilesystem"),),
+    signs=(
+        certain(errno(30), winerror(19), given=(RAISED, "Errno", "os error", "NCCL")),
+        certain("kind: ReadOnlyFilesystem", "Remounting filesystem read-only"),
+        likely(errno(30), standing=Standing.LAST_RESORT),
+    ),
     fixes=_fixes,
     restart_helps=False,
 )

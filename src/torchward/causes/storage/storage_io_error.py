@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import COMMUNICATING, LOADING, SAMPLING, SAVING, certain, errno, likely, winerror
+from torchward.causes.signs import COMMUNICATING, LOADING, SAMPLING, SAVING, SHARING, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
-_NOT_STORAGE = (COMMUNICATING, "socket", "NCCL", "gloo", "ibv_", "termios")
+_NOT_STORAGE = (COMMUNICATING, "socket", "NCCL", "gloo", "ibv_", "termios", SHARING, "flock", "to lock")
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -36,11 +36,12 @@ CAUSE = Cause(
             errno(112),
             errno(70),
             errno(95),
+            errno(38),
             errno(19),
             winerror(59),
             winerror(64),
             winerror(21),
-            during=(SAVING, LOADING, SAMPLING),
+            given=(SAVING, LOADING, SAMPLING, "Error while serializing", "Errno #] *: /"),
             unless=_NOT_STORAGE,
         ),
     ),

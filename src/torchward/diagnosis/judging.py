@@ -1,0 +1,112 @@
+"""Decide what one event is: a sign of a cause, an ordinary error, an echo of another error, or nothing at all."""
+
+import re
+from collections.abc import Sequence
+from functools import cache, lru_cache
+
+from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, RESTORING, SAMPLING, SAVING, Fact, signal
+from torchward.diagnosis import facts as spellings
+from torchward.diagnosis import matching, roles
+from torchward.diagnosis.events import Event
+from torchward.diagnosis.frames import activities, awaits_another_process
+from torchward.diagnosis.surroundings import failed_path
+from torchward.diagnosis.wordings import anchor, offset_in, position, squeeze
+
+_LONGEST_TEXT = 32_000
+_WITHOUT_DIGITS = dict.fromkeys(map(ord, "0123456789;"))
+_CRASHES = frozenset(map(signal, ("SEGV", "ILL", "FPE")))
+_INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
+_RANK = re.compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
+_ECHOES = (
+    "ChildFailedError",
+    "ProcessRaisedException",
+    "ProcessExitedException",
+    "process # terminated with",
+    "CalledProcessError",
+    "returned non-zero exit status",
+    "failed (exitcode",
+    "exits with return code",
+    "Exited with exit code",
+    "terminate called after throwing",
+    "Caught * in DataLoader worker",
+    "Caught * in pin memory thread",
+    "Caught * in replica",
+    "CheckpointException",
+    "RayTaskError",
+    "RayActorError",
+    "ActorDiedError",
+    "WorkerCrashedError",
+    "RemoteTraceback",
+    "BrokenProcessPool",
+    "TerminatedWorkerError",
+    "subprocesses has abruptly died",
+    "Engine core initialization failed",
+    "EngineDeadError",
+    "BrokenPipeError",
+    "ConnectionResetError",
+    "queue.Empty",
+    "SystemExit",
+    "NCCL error",
+    "ncclUnhandledCudaError",
+    "DistBackendError",
+    "can only test a child process",
+    "No such process",
+)
+
+
+@cache
+def _clues() -> tuple[str, ...]:
+    anchors = {*matching.anchors(), *spellings.CLUES, *map(anchor, _ECHOES + _INTERRUPTS)}
+    return tuple({clue.translate(_WITHOUT_DIGITS) for clue in anchors})
+
+
+@lru_cache(maxsize=512)
+def _has_clue(letters: str) -> bool:
+    return any(map(letters.__contains__, _clues()))
+
+
+def may_matter(words: str) -> bool:
+    """A quick test of squeezed text. Lines that differ only in their numbers cost one test in all."""
+    return _has_clue(words.translate(_WITHOUT_DIGITS))
+
+
+def judge(event: Event, following: Sequence[str]) -> bool:
+    """Complete `event`, and say whether it matters. `event.path` comes in as the last weights that the log named.
+
+    The `following` lines are the rest of an exception's message. After any other message they only complete a wrapped
+    wording, and give it context.
+    """
+    whole = " ".join([event.text, *following])[:_LONGEST_TEXT]
+    words = squeeze(whole)
+    report = spellings.shell_report(event.text)
+    if not (event.is_exception or event.frames or report or may_matter(words)):
+        return False
+    limit = len(words) if event.is_exception else len(squeeze(event.text))
+    facts = {*spellings.facts_in(words, limit), *([report] if report else ())}
+    deaths = facts & spellings.DEATHS
+    if event.is_exception:
+        event.text = whole
+        facts.add(RAISED)
+    facts.update(activities(event.frames) if event.frames else [NO_FRAMES])
+    _locate(event, facts)
+    if verdict := matching.match(f"{words}{squeeze(f'<file {event.path}>') if event.path else ''}", limit, facts):
+        event.verdict = verdict._replace(offset=offset_in(whole, verdict.offset))
+    own = words[:limit]
+    event.interrupt = signal("INT") in facts or any(anchor(word) in own for word in _INTERRUPTS)
+    crashed = event.interrupt or not _CRASHES.isdisjoint(deaths)
+    reports_another = any(position(echo, own) is not None for echo in _ECHOES) or awaits_another_process(event.frames)
+    event.echo = reports_another and not crashed
+    if not event.is_exception and (deaths or event.cause in ("preempted", "oom-killed")):
+        event.fate = "mild" if roles.is_prose(event.text) else "fatal"
+    if event.rank is None and (rank := _RANK.search(event.text, 0, 400)):
+        event.rank = int(rank[rank.lastindex or 0])
+    return bool(event.verdict or crashed or (event.text and (event.is_exception or event.echo)))
+
+
+def _locate(event: Event, facts: set[Fact]) -> None:
+    """Weights that the log named just before an error are the file in question, unless its frames say otherwise."""
+    named, event.path = event.path, failed_path(event)
+    if named and facts.isdisjoint({SAVING, SAMPLING}):
+        facts.add(RESTORING)
+        if LOADING in facts or NO_FRAMES in facts:
+            event.path = event.path or named
