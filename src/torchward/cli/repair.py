@@ -31,7 +31,7 @@ def command(file: str, output: str, partial: bool, as_json: bool) -> int:
     if os.path.exists(output) and os.path.exists(file) and os.path.samefile(file, output):
         raise click.UsageError(f"{output} is {file} itself, which repair never changes: give another OUT")
     with progress(file) as update:
-        outcome = repair(file, output, partial=partial, progress=lambda done: update(done, None))
+        outcome = repair(file, output, partial=partial, progress=update)
     if as_json:
         written = None if outcome.refusal else output
         print_json(results=[{**outcome.result.to_dict(), "lost_tensors": outcome.lost_tensors, "output": written}])

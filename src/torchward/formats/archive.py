@@ -221,8 +221,8 @@ def _inner_fault(
         return Corrupt(
             f"fails its checksum in {count(len(failed), 'record')}, from byte {first.header_offset:,}: {which}"
         )
-    if len(intact) < len(names):
-        return Corrupt("has a broken zip directory: a record's name is repeated, or outside the archive's folder")
+    if len(intact) < len(names) or "\ufffd" in "".join(intact):
+        return Corrupt("has a broken zip directory: a record's name is garbled")
     if absent := [name for name in needs if name not in intact]:
         return Incomplete(f"lacks {count(len(absent), 'record')}, as when a save is interrupted: {listing(absent)}")
     if short := _lost(needs, intact):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 
-from torchward import causes
 from torchward.findings import Finding, Fix
 from torchward.findings.text import shell_path
 from torchward.findings.units import count
@@ -52,8 +51,8 @@ def repair_fix(path: str, *, partial: bool) -> Fix | None:
 
 def certain(cause: str, summary: str, *, details: Sequence[str] = (), fixes: Sequence[Fix] = ()) -> Finding:
     """The catalogue's own fixes are left out, since they start with checking the file."""
-    return causes.finding(cause, summary, details=details, fixes=fixes, catalogue_fixes=False)
+    return Finding(cause, "certain", "error", summary, fixes=tuple(fixes), details=tuple(details))
 
 
 def warning(cause: str, summary: str, *, details: Sequence[str] = (), fixes: Sequence[Fix] = ()) -> Finding:
-    return causes.finding(cause, summary, severity="warning", details=details, fixes=fixes, catalogue_fixes=False)
+    return Finding(cause, "certain", "warning", summary, fixes=tuple(fixes), details=tuple(details))

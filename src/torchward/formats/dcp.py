@@ -10,10 +10,10 @@ from torchward.formats.archive import examine
 from torchward.formats.damage import damaged
 from torchward.formats.documents import is_inside
 from torchward.formats.faults import CannotJudge, Corrupt, Fault, Incomplete, Truncated
-from torchward.formats.files import Advance, format_of
+from torchward.formats.files import format_of
 from torchward.formats.pickles import read_pickle
 from torchward.formats.result import CheckResult, Verified, listing
-from torchward.formats.source import Source
+from torchward.formats.source import Meter, Source
 from torchward.storage import locations
 
 MAX_METADATA_OPCODES = 200_000_000  # About three million items.
@@ -33,7 +33,7 @@ class Item(NamedTuple):
     is_transformed: bool
 
 
-def verify_dcp(folder: str, names: Collection[str], advance: Advance, share: tuple[int, int]) -> Iterator[CheckResult]:
+def verify_dcp(folder: str, names: Collection[str], meter: Meter, share: tuple[int, int]) -> Iterator[CheckResult]:
     """A result for each shard in `share`. Raises a `Fault` of the folder as a whole."""
     shards = _read_metadata(folder, names)
     if outside := [shard for shard in shards if not is_inside(shard)]:
@@ -47,7 +47,7 @@ def verify_dcp(folder: str, names: Collection[str], advance: Advance, share: tup
         path, items = locations.join(folder, shard), sorted(shards[shard])
         try:
             with locations.open_read(path) as file:
-                yield _verify_shard(Source(file, advance), path, items)
+                yield _verify_shard(Source(file, meter), path, items)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             yield damaged(path, "dcp", Incomplete("is missing"), tensors=_names(items))
 

@@ -12,33 +12,22 @@ from torchward.findings.units import count, format_size
 from torchward.formats.damage import certain, damaged
 from torchward.formats.faults import CannotJudge, Corrupt, Fault, Incomplete, Truncated
 from torchward.formats.identify import HEAD_BYTES, Content, as_text, describe_other, identify
-from torchward.formats.legacy import verify_legacy
-from torchward.formats.names import is_checkpoint_name
 from torchward.formats.result import CheckResult, Format, unknown
-from torchward.formats.safetensors import verify_safetensors
-from torchward.formats.source import Source
-from torchward.formats.torch_zip import verify_zip
+from torchward.formats.source import Meter, Source
 from torchward.formats.zip_directory import read_directory
 from torchward.storage import locations
 
-Advance = Callable[[int], None]
-
-_VERIFIERS: dict[Format, Callable[[Source, str], CheckResult]] = {
-    "torch-zip": verify_zip,
-    "torch-legacy": verify_legacy,
-    "safetensors": verify_safetensors,
-}
 _SHORTEST_SIGN_OF_TORCH = 128
 
 
-def verify_path(path: str, advance: Advance) -> CheckResult:
+def verify_path(path: str, meter: Meter) -> CheckResult:
     if not locations.is_url(path) and not os.path.isfile(path):
         if is_dangling(path):
             return damaged(path, "unknown", Incomplete(f"is a link to {os.readlink(path)}, which is not there"))
         os.stat(path)
         return unknown(path, "is a pipe or a device, not a file")
     with locations.open_read(path) as file:
-        return _verify(Source(file, advance), path)
+        return _verify(Source(file, meter), path)
 
 
 def verify_file(file: BinaryIO, name: str) -> CheckResult:
@@ -65,12 +54,12 @@ def format_of(source: Source, path: str) -> Format:
     if content == "torch-zip" or content == "torch-legacy" or content == "safetensors":
         return content
     if content == "zip":
-        is_ours = is_checkpoint_name(os.path.basename(path)) or source.size < _SHORTEST_SIGN_OF_TORCH
+        is_ours = _has_checkpoint_name(path) or source.size < _SHORTEST_SIGN_OF_TORCH
         return "torch-zip" if is_ours or _has_torch_directory(source) else "unknown"
     if content in ("zeros", "other") and _has_torch_directory(source):
         return "torch-zip"
     is_safetensors = path.endswith(".safetensors") or (head[8:10] == b'{"' and b'"data_offsets"' in head)
-    return "safetensors" if content == "other" and is_safetensors else "unknown"
+    return "safetensors" if is_safetensors and (content == "other" or 0 < source.size <= 8) else "unknown"
 
 
 def _has_torch_directory(source: Source) -> bool:
@@ -82,11 +71,28 @@ def _has_torch_directory(source: Source) -> bool:
 def _verify(source: Source, path: str) -> CheckResult:
     format = format_of(source, path)
     try:
-        return _VERIFIERS.get(format, _verify_other)(source, path)
+        return _verifier(format)(source, path)
     except Fault as fault:
         return damaged(path, format, fault)
     except CannotJudge as reason:
         return unknown(path, reason, format)
+
+
+def _verifier(format: Format) -> Callable[[Source, str], CheckResult]:
+    if format == "torch-zip":
+        from torchward.formats.torch_zip import verify_zip
+
+        return verify_zip
+    from torchward.formats.legacy import verify_legacy
+    from torchward.formats.safetensors import verify_safetensors
+
+    return {"torch-legacy": verify_legacy, "safetensors": verify_safetensors}.get(format, _verify_other)
+
+
+def _has_checkpoint_name(path: str) -> bool:
+    from torchward.formats.names import is_checkpoint_name
+
+    return is_checkpoint_name(os.path.basename(path))
 
 
 def _verify_other(source: Source, path: str) -> CheckResult:
@@ -99,7 +105,7 @@ def _verify_other(source: Source, path: str) -> CheckResult:
         if not any(chunk.strip(b"\0") for chunk in source.chunks(0, source.size)):
             zeros = f"holds only zeros, {count(source.size, 'byte')} of them: its space was allotted, but never written"
             return damaged(path, "unknown", Corrupt(zeros), verified="none")
-        if is_checkpoint_name(os.path.basename(path)) and not path.endswith(".bin"):
+        if _has_checkpoint_name(path) and not path.endswith(".bin"):
             return damaged(path, "unknown", Corrupt("starts with zeros, where its header should be"), verified="none")
     if content in ("lfs-pointer", "web-page", "message"):
         return _foreign(path, content, as_text(head))

@@ -11,14 +11,15 @@ from torchward.formats.archive import read_saved
 from torchward.formats.damage import damaged, warning
 from torchward.formats.documents import read_json
 from torchward.formats.faults import CannotJudge, Fault, Incomplete, Truncated
-from torchward.formats.files import Advance, verify_path
+from torchward.formats.files import verify_path
 from torchward.formats.layouts import Layout
 from torchward.formats.names import is_checkpoint_folder_name, is_passed_over
 from torchward.formats.pickles import as_dict
-from torchward.formats.result import CheckResult, Format, Verified, unknown
-from torchward.formats.source import Source
+from torchward.formats.result import CheckResult, Format, Verified, in_progress, unknown
+from torchward.formats.source import Meter, Source
 from torchward.formats.tree import MAX_DEPTH, Tree, name_of
 from torchward.storage import locations
+from torchward.storage.folders import UNFINISHED
 
 MAX_FINDINGS = 20
 
@@ -31,12 +32,14 @@ _KINDS: dict[Layout | None, tuple[str, str | None]] = {
 }
 
 
-def verify_folder(tree: Tree, folder: str, advance: Advance, share: tuple[int, int] = (0, 1)) -> CheckResult:
+def verify_folder(tree: Tree, folder: str, meter: Meter, share: tuple[int, int] = (0, 1)) -> CheckResult:
+    if UNFINISHED in tree.names(folder):
+        return replace(in_progress(folder, "folder"), summary="is still being written, or its writer was killed")
     layout = tree.layout(folder)
     if layout is None:
         return unknown(folder, "is a folder, and not a checkpoint itself", "folder")
     format: Format = "dcp" if layout == "dcp" else "folder"
-    parts = list(_parts(tree, folder, advance, share, MAX_DEPTH))
+    parts = list(_parts(tree, folder, meter, share, MAX_DEPTH))
     if bad := [part for part in parts if part.is_bad]:
         more = f", and has {count(len(bad) - 1, 'more fault')}" if len(bad) > 1 else ""
         return CheckResult(
@@ -71,7 +74,7 @@ def _of_part(folder: str, part: CheckResult) -> str:
     return f"lacks {name}" if part.summary == "is missing" else f"holds {name}, which {part.summary}"
 
 
-def _parts(tree: Tree, folder: str, advance: Advance, share: tuple[int, int], depth: int) -> Iterator[CheckResult]:
+def _parts(tree: Tree, folder: str, meter: Meter, share: tuple[int, int], depth: int) -> Iterator[CheckResult]:
     layout, names = tree.layout(folder), tree.names(folder)
     members = tree.members(folder)
     indexed: Collection[str] = ()
@@ -83,20 +86,20 @@ def _parts(tree: Tree, folder: str, advance: Advance, share: tuple[int, int], de
             yield from _documents(folder, names)
             _require_whole(tree, folder, layout)
         if layout == "dcp":
-            yield from dcp.verify_dcp(folder, names, advance, share)
+            yield from dcp.verify_dcp(folder, names, meter, share)
     except Fault as fault:
         yield damaged(folder, "folder", fault)
     except CannotJudge as reason:
         yield unknown(folder, reason, "folder")
     for name in indexed:
         with suppress(FileNotFoundError, NotADirectoryError):
-            yield verify_path(locations.join(folder, name), advance)
+            yield verify_path(locations.join(folder, name), meter)
     for member in members:
         if not member.is_folder:
-            result = verify_path(member.path, advance)
+            result = verify_path(member.path, meter)
             yield _without_repair(result) if result.is_bad else result
         elif depth:
-            yield from _parts(tree, member.path, advance, share, depth - 1)
+            yield from _parts(tree, member.path, meter, share, depth - 1)
 
 
 def _without_repair(result: CheckResult) -> CheckResult:

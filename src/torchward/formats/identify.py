@@ -4,27 +4,25 @@ import codecs
 import re
 from typing import Literal
 
-from torchward.formats.legacy import MAGIC_NUMBER
-from torchward.formats.safetensors import MAX_HEADER_BYTES
 from torchward.formats.zip_directory import LOCAL_SIGNATURE
 
 HEAD_BYTES = 1024
+LEGACY_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
 Content = Literal[
     "torch-zip", "zip", "torch-legacy", "safetensors", "stub", "zeros", "lfs-pointer", "web-page", "message", "other"
 ]
 """A `stub` is empty, or too short to be more than the start of a checkpoint. A `message` is a server's refusal."""
 
-_MAGIC = MAGIC_NUMBER.to_bytes(10, "little")
+_MAGIC = LEGACY_MAGIC_NUMBER.to_bytes(10, "little")
 _LEGACY_START = b"\x80\x02\x8a\x0a" + _MAGIC + b".\x80\x02M\xe9\x03."
 _MOST_WRONG_BYTES = 2
 # torch pads each header with an extra field named FB.
 _TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}(.{1,600}?FB..(Z|\x80)|[^/]*/data\.pkl|serialized_\w+\.(json|pt))", re.DOTALL)
-_WEB_PAGE = re.compile(r"\s*<(!doctype|!--|html|head|body|meta|title|script|h1|\?xml|error)", re.IGNORECASE)
-_MESSAGE = re.compile(
-    r"\s*[{\[]\s*\""
-    r"|.*\b(not found|denied|unauthori[sz]ed|forbidden|invalid|error|restricted|expired|redirecting|limit)\b",
-    re.IGNORECASE,
+_WEB_PAGE = r"(?i)\s*<(!doctype|!--|html|head|body|meta|title|script|h1|\?xml|error)"
+_MESSAGE = (
+    r"(?i)\s*[{\[]\s*\""
+    r"|.*\b(not found|denied|unauthori[sz]ed|forbidden|invalid|error|restricted|expired|redirecting|limit)\b"
 )
 _OTHER_FORMATS = {
     rb"\x80[\x02-\x05]": "a plain pickle, not a file from torch.save",
@@ -44,19 +42,20 @@ def identify(head: bytes) -> Content:
     if LOCAL_SIGNATURE.startswith(head) or _LEGACY_START.startswith(head):
         return "stub"
     right_bytes = sum(byte == wanted for byte, wanted in zip(head, _LEGACY_START, strict=False))
-    if _MAGIC in head[:32] or right_bytes >= len(_LEGACY_START) - _MOST_WRONG_BYTES:
+    has_magic = _MAGIC in head[:32] or head.startswith(b"L%d" % LEGACY_MAGIC_NUMBER)  # Protocol 1 spells it out.
+    if has_magic or right_bytes >= len(_LEGACY_START) - _MOST_WRONG_BYTES:
         return "torch-legacy"
-    if re.match(rb'\{\s*("|\}|$)', head[8:]) and int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES:
+    if re.match(rb'\{\s*("|\}|$)', head[8:]) and not any(head[4:8]):
         return "safetensors"
     if not any(head):
         return "zeros"
     text = as_text(head)
     if re.match(r"\s*version https://(git-lfs|hawser)\.", text):
         return "lfs-pointer"
-    if _WEB_PAGE.match(text):
+    if re.match(_WEB_PAGE, text):
         return "web-page"
     is_text = "\ufffd" not in text[:-1] and "".join(text.split()).isprintable()
-    return "message" if is_text and _MESSAGE.match(text) and not text.startswith(("import ", "/", "#")) else "other"
+    return "message" if is_text and re.match(_MESSAGE, text) and not text.startswith(("import ", "/", "#")) else "other"
 
 
 def as_text(head: bytes) -> str:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from torchward.findings.units import count
 from torchward.formats.damage import damaged, repair_fix
 from torchward.formats.faults import CannotJudge, Corrupt, Fault, Truncated
+from torchward.formats.identify import LEGACY_MAGIC_NUMBER
 from torchward.formats.loading_advice import advise_on_pickle
 from torchward.formats.pickles import Node, Pickle, read_pickle
 from torchward.formats.result import CheckResult
 from torchward.formats.source import Source
 from torchward.formats.tensors import tensors_in
 
-MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
 _COUNT_BYTES = 8
 
@@ -36,7 +36,7 @@ def examine(source: Source) -> Legacy:
     try:
         magic = read_pickle(source)
         version = read_pickle(source, magic.end)
-        if (magic.root, version.root) != (MAGIC_NUMBER, _VERSION):
+        if (magic.root, version.root) != (LEGACY_MAGIC_NUMBER, _VERSION):
             raise Corrupt("has a broken magic number")
         start = read_pickle(source, version.end).end
         pickle = read_pickle(source, start)

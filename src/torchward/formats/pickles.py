@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from torchward.formats.faults import CannotJudge, Corrupt, Truncated
 from torchward.formats.source import Source
 
-MAX_OPCODES = 32_000_000  # A tensor takes about 32. A list of numbers takes one for each thousand.
+MAX_OPCODES = 32_000_000  # A plain tensor counts as four, and so do four thousand numbers in a list.
 MAX_OPCODES_KEPT = 8_000_000  # When the objects themselves are wanted: for names, and for repair.
 MAX_NESTING = 10_000
 MAX_STACK = 1_000_000
@@ -37,6 +37,16 @@ _ITEM_SIZES = {
 }
 _UINT32 = struct.Struct("<I").unpack_from
 _NUMBERS = re.compile(rb"(?:G.{8}|K.|M..|J....|[N\x88\x89]){1,1000}e", re.DOTALL).match
+# The opcodes of a plain tensor that torch.save has seen the like of, from the MARK of its arguments to its REDUCE.
+_TENSOR = re.compile(
+    rb"\((GET)(GET)X[\1-\7]\0{3}(\d+)(PUT)(GET)(INT)tPUTQINTSHAPESHAPE[\x88\x89]GET\)RPUTtPUTR(PUT)".replace(
+        b"SHAPE", rb"(?:\)|INT{1,3}[\x85-\x87]PUT|\(INT{4,64}tPUT)"
+    )
+    .replace(b"INT", rb"(?:K.|M..|J...[\0-\x7f])")
+    .replace(b"GET", rb"(?:h.|j....)")
+    .replace(b"PUT", rb"(?:r....|q.)"),
+    re.DOTALL,
+).match
 _STARTS_NUMBER = frozenset(b"GKMJN\x88\x89")
 _LENGTH_BYTES = {0x8C: 1, 0x8D: 8, 0x55: 1, 0x54: 4, 0x43: 1, 0x42: 4, 0x8E: 8, 0x96: 8, 0x8A: 1, 0x8B: 4}
 _RARE_IN_OLD_PROTOCOLS = frozenset(b"PSVFpgiodl")
@@ -149,6 +159,9 @@ def read_pickle(
                 push(data[at])
                 at += 1
             elif op == 0x28:  # MARK
+                if data[at] == 0x28 and not keep and (tensor := _TENSOR(data, at)) and _skip(tensor, memo, storages):
+                    stack[-1], at = _SOMETHING, tensor.end()
+                    continue
                 if data[at] in _STARTS_NUMBER and not keep and (numbers := _NUMBERS(data, at)):
                     at = numbers.end()
                     continue
@@ -161,8 +174,6 @@ def read_pickle(
             elif op == 0x52:  # REDUCE
                 arguments = pop()
                 stack[-1] = _call(stack[-1], arguments) if keep else _SOMETHING
-                if memo and not keep and memo[-1] is arguments:
-                    memo[-1] = _SOMETHING
             elif op == 0x58:  # BINUNICODE
                 length = _UINT32(data, at)[0]
                 at += 4 + length
@@ -240,7 +251,7 @@ def read_pickle(
                 beyond_torch = True
                 at = _rare_step(op, data, at, stack, marks, names, protocol)
     except (IndexError, ValueError, struct.error) as error:
-        ran_out = isinstance(error, struct.error | _Unfinished) or at >= len(data)
+        ran_out = isinstance(error, struct.error | _Unfinished) or at + 1 >= len(data)
         if ran_out and len(data) < _WINDOW:
             raise Truncated("ends inside its pickle") from None
         raise Corrupt(f"has a broken pickle, near byte {offset + at:,} of it") from None
@@ -249,6 +260,20 @@ def read_pickle(
 
 class _Unfinished(ValueError):
     """A line of text has no end."""
+
+
+def _skip(tensor: re.Match[bytes], memo: list[Any], storages: dict[str, Storage]) -> bool:
+    """Do at once what a tensor's thirty opcodes would. False, with nothing done, if they are numbered unusually."""
+    tag, kind, key, first, location, count, last = tensor.groups()
+    number = int.from_bytes
+    objects = number(last[1:], "little") - len(memo)
+    if number(first[1:], "little") != len(memo) or not 4 <= objects <= 6:
+        return False
+    tag, kind = memo[number(tag[1:], "little")], memo[number(kind[1:], "little")]
+    memo.append(key.decode())
+    _persistent((tag, kind, memo[-1], memo[number(location[1:], "little")], number(count[1:], "little")), storages)
+    memo += [_SOMETHING] * objects
+    return True
 
 
 def _hold_limits(stack: int, names: int, memo: int, max_opcodes: int) -> None:

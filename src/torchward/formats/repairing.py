@@ -8,7 +8,7 @@ from torchward.formats.checking import verify
 from torchward.formats.faults import CannotJudge, Fault
 from torchward.formats.result import CheckResult
 from torchward.formats.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
-from torchward.formats.source import Source
+from torchward.formats.source import Meter, Source
 from torchward.storage import locations
 from torchward.storage.commit import commit
 
@@ -31,20 +31,15 @@ class Repair:
     needs_partial: bool = False
 
 
-def repair(path: str, output: str, *, partial: bool, progress: Callable[[int], None] = lambda done: None) -> Repair:
+def repair(
+    path: str, output: str, *, partial: bool, progress: Callable[[int, int | None], None] | None = None
+) -> Repair:
     """`output` must be another file than `path`. Raises `OSError` if `path` cannot be read."""
     result = verify(path)
     if result.verdict == "in-progress" or (result.verdict != "ok" and result.format not in _SALVAGERS):
         return Repair(result, refusal=f"it {result.summary}")
-    done = 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        progress(done)
-
     with locations.open_read(path) as file:
-        source = Source(file, advance)
+        source = Source(file, Meter(progress))
         try:
             salvage = _copy(source, result) if result.verdict == "ok" else _SALVAGERS[result.format](source)
             if salvage.lost_tensors and not partial:

@@ -46,10 +46,6 @@ def unknown(path: str, reason: object, format: Format = "unknown") -> CheckResul
     return CheckResult(path, format, "unknown", "none", str(reason))
 
 
-def unreadable(path: str, error: OSError) -> CheckResult:
-    return unknown(path, f"cannot be read: {error.strerror or error}")
-
-
 def in_progress(path: str, format: Format) -> CheckResult:
     return CheckResult(path, format, "in-progress", "none", "is still being written")
 

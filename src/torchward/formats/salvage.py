@@ -45,7 +45,7 @@ def salvage_zip(source: Source) -> Salvage:
     records = {
         name: _Record(record.size, partial(zip_records.chunks, source, record), record.crc)
         for name, record in found.intact.items()
-        if name not in _LAYOUT_RECORDS
+        if name not in _LAYOUT_RECORDS and name.isprintable() and "\ufffd" not in name
     }
     lost: tuple[str, ...] = ()
     if keys := lost_keys(found):

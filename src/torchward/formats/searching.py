@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from torchward.findings import DamagedCheckpoint, printable
-from torchward.formats.checking import has_vanished, verify_entry
 from torchward.formats.layouts import TRAINING_ARGS
 from torchward.formats.names import is_checkpoint_folder_name
 from torchward.formats.order import by_newest
 from torchward.formats.result import CheckResult
+from torchward.formats.source import Meter
 from torchward.formats.tree import Tree
+from torchward.formats.walking import has_vanished, verify_entry
 from torchward.storage import locations
 from torchward.storage.locations import Entry
 
@@ -42,22 +43,14 @@ def newest_first(folder: str | os.PathLike[str], glob: str | None = None) -> lis
 
 
 def search(
-    folder: str | os.PathLike[str], glob: str | None = None, progress: Callable[[int], None] | None = None
+    folder: str | os.PathLike[str], glob: str | None = None, progress: Callable[[int, int | None], None] | None = None
 ) -> Search:
     """Verify from the newest on, up to the first good one. Raises `OSError` if one cannot be read: it may be good."""
-    tree = Tree()
+    tree, meter = Tree(), Meter(progress)
     passed_over = []
-    done = 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        if progress is not None:
-            progress(done)
-
     for entry in _newest_first(tree, os.fspath(folder), glob):
         try:
-            result = verify_entry(tree, entry, advance)
+            result = verify_entry(tree, entry, meter)
         except OSError as error:
             if has_vanished(entry.path, error):
                 continue

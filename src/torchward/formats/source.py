@@ -4,7 +4,10 @@ import copy
 import functools
 import io
 import os
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO
 
 from torchward.formats.crc import crc32, crc32_combine
@@ -12,7 +15,7 @@ from torchward.formats.crc import crc32, crc32_combine
 _LOCAL_BLOCK = 64 << 10
 _REMOTE_BLOCK = 8 << 20  # Each is a request.
 _CACHED_BLOCKS = 4
-_CHUNK = 512 << 10  # Still in the processor's cache when its checksum is taken.
+_CHUNK = 256 << 10  # Still in the processor's cache when its checksum is taken.
 _BYTES_PER_TASK = 16 << 20
 _MAX_THREADS = 8
 
@@ -20,13 +23,27 @@ Span = tuple[int, int]
 """An offset and a length."""
 
 
-class Source:
-    """A seekable file, or a part of one. `advance` is told of bytes as they are read, on the caller's thread."""
+class Meter:
+    """Counts the bytes that are read, and tells `report` of them and of the total."""
 
-    def __init__(self, file: BinaryIO, advance: Callable[[int], None] = lambda count: None) -> None:
+    def __init__(self, report: Callable[[int, int | None], None] | None = None, total: int | None = None) -> None:
+        self.done = 0
+        self._report = report
+        self._total = total
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        if self._report is not None:
+            self._report(self.done if self._total is None else min(self.done, self._total), self._total)
+
+
+class Source:
+    """A seekable file, or a part of one. `meter` is advanced on the caller's thread."""
+
+    def __init__(self, file: BinaryIO, meter: Meter | None = None) -> None:
         self.size = file.seek(0, os.SEEK_END)
         self._start = 0
-        self._advance = advance
+        self._advance = advance = (meter or Meter()).advance
         self._fd = _descriptor(file)
         self._block_size = block_size = _REMOTE_BLOCK if self._fd is None else _LOCAL_BLOCK
 
@@ -83,35 +100,69 @@ class Source:
     def crcs(self, spans: Sequence[Span]) -> list[int]:
         """The CRC-32 of each span of a local file."""
         pieces = [
-            (number, offset + at, min(_BYTES_PER_TASK, length - at))
+            (number, self._start + offset + at, min(_BYTES_PER_TASK, length - at))
             for number, (offset, length) in enumerate(spans)
             for at in range(0, length, _BYTES_PER_TASK)
         ]
         crcs = [0] * len(spans)
-        for (number, _, length), crc in zip(pieces, self._piece_crcs([piece[1:] for piece in pieces]), strict=True):
-            crcs[number] = crc32_combine(crcs[number], crc, length)
-            self._advance(length)
+        if pieces and self._fd is not None:
+            for (number, _, length), crc in zip(pieces, self._piece_crcs(self._fd, pieces), strict=True):
+                crcs[number] = crc32_combine(crcs[number], crc, length)
         return crcs
 
-    def _piece_crcs(self, pieces: list[Span]) -> Iterator[int]:
-        if sum(length for _, length in pieces) <= _BYTES_PER_TASK:
-            yield from map(self._piece_crc, pieces)
-            return
-        from concurrent.futures import ThreadPoolExecutor
+    def _piece_crcs(self, fd: int, pieces: list[tuple[int, int, int]]) -> list[int]:
+        """Plain threads, since importing `concurrent.futures` takes as long as checking 100 MB."""
+        crcs = [0] * len(pieces)
+        waiting, finished = deque(enumerate(pieces)), deque[int]()
+        errors: list[OSError] = []
 
-        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-            yield from pool.map(self._piece_crc, pieces)
+        def work(after_each: Callable[[], None] = lambda: None) -> None:
+            buffer = memoryview(bytearray(_CHUNK))
+            try:
+                while True:
+                    index, (_, offset, length) = waiting.popleft()
+                    crcs[index] = _crc_at(fd, offset, length, buffer)
+                    finished.append(length)
+                    after_each()
+            except IndexError:
+                pass
+            except OSError as error:
+                errors.append(error)
+            finally:
+                waiting.clear()
 
-    def _piece_crc(self, piece: Span) -> int:
-        assert self._fd is not None
-        position, end, crc = self._start + piece[0], self._start + sum(piece), 0
-        while position < end and (chunk := os.pread(self._fd, min(_CHUNK, end - position), position)):
-            crc = crc32(chunk, crc)
-            position += len(chunk)
-        return crc
+        def report() -> None:
+            while finished:
+                self._advance(finished.pop())
+
+        wanted = min(_MAX_THREADS, os.cpu_count() or 1, sum(length for *_, length in pieces) // _BYTES_PER_TASK)
+        threads = []
+        with suppress(RuntimeError):  # At a limit on threads, fewer will do.
+            for _ in range(wanted - 1):
+                thread = threading.Thread(target=work)
+                thread.start()
+                threads.append(thread)
+        try:
+            work(report)
+        finally:
+            for thread in threads:
+                thread.join()
+        report()
+        if errors:
+            raise errors[0]
+        return crcs
+
+
+def _crc_at(fd: int, offset: int, length: int, buffer: memoryview) -> int:
+    """Not through mmap, which is faster, but dies of SIGBUS if a job overwrites the file meanwhile."""
+    crc, end = 0, offset + length
+    while offset < end and (count := os.preadv(fd, [buffer[: end - offset]], offset)):
+        crc = crc32(buffer[:count], crc)
+        offset += count
+    return crc
 
 
 def _descriptor(file: BinaryIO) -> int | None:
     """Not just any `fileno`: that of a `GzipFile` leads to the compressed bytes."""
     is_plain = type(getattr(file, "raw", file)) is io.FileIO
-    return file.fileno() if is_plain and hasattr(os, "pread") else None
+    return file.fileno() if is_plain and hasattr(os, "preadv") else None

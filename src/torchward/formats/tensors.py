@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from torchward.formats.faults import CannotJudge
-from torchward.formats.pickles import Global, Node, Storage
+from torchward.formats.pickles import MAX_NESTING, Global, Node, Storage
 
 MAX_VISITS = 5_000_000
 _MAX_NAMES_PER_CONTAINER = 4
@@ -24,6 +24,7 @@ class _Place(NamedTuple):
     value: Any
     label: str | None
     parent: "_Place | None"
+    depth: int
 
 
 class _Budget:
@@ -43,7 +44,7 @@ def tensors_in(root: object, keys: Collection[str]) -> list[Tensor]:
     budget = _Budget()
     found = []
     visits: Counter[int] = Counter()
-    places = [_Place(root, None, None)]
+    places = [_Place(root, None, None, 0)]
     while places:
         place = places.pop()
         if _is_tensor(place):
@@ -51,11 +52,15 @@ def tensors_in(root: object, keys: Collection[str]) -> list[Tensor]:
                 labels = [step.label for step in _lineage(place, budget) if step.label is not None]
                 found.append(Tensor(".".join(reversed(labels))[-_LONGEST_NAME:] or UNNAMED, place.value))
             continue
+        if place.depth > MAX_NESTING:
+            raise CannotJudge(f"has objects nested past the limit of {MAX_NESTING:,} levels")
         visits[id(place.value)] += 1
         if (seen := visits[id(place.value)]) > _MAX_NAMES_PER_CONTAINER:
             continue
         if seen == 1 or not any(step.value is place.value for step in _lineage(place.parent, budget)):
-            places += reversed([_Place(part, label, place) for label, part in _parts(place.value, budget)])
+            places += reversed(
+                [_Place(part, label, place, place.depth + 1) for label, part in _parts(place.value, budget)]
+            )
     return found
 
 

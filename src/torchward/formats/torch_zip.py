@@ -11,7 +11,6 @@ from torchward.formats.loading_advice import advise_on_devices, advise_on_pickle
 from torchward.formats.pickles import read_pickle
 from torchward.formats.result import CheckResult, Format, unknown
 from torchward.formats.source import Source
-from torchward.formats.tensors import tensors_in
 
 _MAKERS = {"save": "torch.save", "script": "TorchScript", "export": "torch.export", "package": "torch.package"}
 
@@ -55,6 +54,8 @@ def lost_keys(archive: Archive) -> set[str]:
 def lost_tensors(source: Source, archive: Archive) -> list[str]:
     if not (keys := lost_keys(archive)):
         return []
+    from torchward.formats.tensors import tensors_in
+
     try:
         root = read_pickle(zip_records.contents(source, archive.intact["data.pkl"]), keep=True).root
         return list(dict.fromkeys(tensor.name for tensor in tensors_in(root, keys)))

@@ -19,6 +19,7 @@ from torchward.formats.names import (
     series_of,
 )
 from torchward.storage import locations
+from torchward.storage.folders import UNFINISHED
 from torchward.storage.locations import Entry
 
 MAX_DEPTH = 3
@@ -109,6 +110,8 @@ class Tree:
         name = name_of(folder)
         if layout := layouts.framework_layout(name, self.names(folder)):
             return layout
+        if UNFINISHED in self.names(folder):
+            return "numbered"
         if self._is_one_step(folder) and self._holds_checkpoint(folder, MAX_DEPTH):
             return "numbered"
         if not self._is_bare(folder) or position_of(name) is None:

@@ -14,7 +14,7 @@ ENTRY_SIGNATURE = b"PK\x01\x02"
 LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
 """Signature, flags, method, CRC, stored size, size, and the lengths of the name and of the extra field."""
 
-_ENTRY = struct.Struct("<4s4xHH4xIIIHHHH6xI")
+_ENTRY = struct.Struct("<4s4xHH4xIIIHHHH2xB3xI")
 _END_SIGNATURE = b"PK\x05\x06"
 _END = struct.Struct("<4xHHHHII2x")
 _LOCATOR = struct.Struct("<4s4xQI")
@@ -22,6 +22,7 @@ _END64 = struct.Struct("<4sQ4xIIQQQQ")
 _LONGEST_COMMENT = 0xFFFF
 _IN_ZIP64 = 0xFFFFFFFF
 _ENCRYPTED_OR_PATCHED = 0x2061
+_IS_FOLDER = 0x10  # Given a record that is marked so, torch reads nothing, and returns whatever was in memory.
 
 
 class Record(NamedTuple):
@@ -46,16 +47,15 @@ def read_directory(source: Source) -> list[Record]:
         entry = source.read(position, _ENTRY.size)
         if len(entry) < _ENTRY.size or not entry.startswith(ENTRY_SIGNATURE):
             raise Corrupt(f"has a broken zip directory at byte {position:,}")
-        _, flags, method, crc, stored, size, name_length, extra_length, comment_length, disk, offset = _ENTRY.unpack(
-            entry
-        )
+        fields = _ENTRY.unpack(entry)
+        _, flags, method, crc, stored, size, name_length, extra_length, comment_length, disk, kind, offset = fields
         name = source.read(position + _ENTRY.size, name_length).decode(errors="replace")
         extra_offset = position + _ENTRY.size + name_length
         if _IN_ZIP64 in (size, stored, offset):
             size, stored, offset = widen(source.read(extra_offset, extra_length), size, stored, offset)
         following = extra_offset + extra_length + comment_length
         contradictory = (method == STORED and stored != size) or offset + stored > start or following > end
-        if contradictory or disk or flags & _ENCRYPTED_OR_PATCHED:
+        if contradictory or disk or flags & _ENCRYPTED_OR_PATCHED or (kind & _IS_FOLDER and size):
             raise Corrupt(f"has a broken zip directory at byte {position:,}")
         records.append(Record(name, offset, size, crc, stored, method))
         position = following

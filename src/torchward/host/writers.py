@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
+_LOCAL_FILE_SYSTEMS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "overlay"})
 _LOCK_TRIES = 3
 _LOCK_PAUSE_SECONDS = 0.01
 
@@ -51,12 +52,19 @@ def is_marked(folder: str) -> bool:
     return False
 
 
-def any_open_for_writing(paths: Collection[str], *, is_local: bool) -> bool:
-    """Whether a process on this machine holds one of these files open to write. Only Linux tells.
+def are_visible(*paths: str) -> bool:
+    """Whether every writer of these paths would be seen here: this is Linux, and they are on its own disks."""
+    from torchward.host.mounts import mount_holding, read_mounts
 
-    `is_local` says that they are on no network mount, where a refused lease would mean nothing.
-    """
-    if is_local and None not in (answers := [_refuses_lease(path) for path in paths]):
+    mounts = read_mounts()
+    holders = (mount_holding(os.path.realpath(path), mounts) for path in paths)
+    return all(mount is not None and mount.type in _LOCAL_FILE_SYSTEMS for mount in holders)
+
+
+def any_open_for_writing(paths: Collection[str]) -> bool:
+    """Whether a process on this machine holds one of these files open to write. Only Linux tells."""
+    # On a network mount, a lease is refused for other reasons too.
+    if are_visible(*paths) and None not in (answers := [_refuses_lease(path) for path in paths]):
         return any(answers)
     real_paths = {os.path.realpath(path) for path in paths}
     names = {os.path.basename(path) for path in real_paths}
@@ -75,7 +83,7 @@ def _refuses_lease(path: str) -> bool | None:
 
     None if it cannot be asked, as for another user's file.
     """
-    if sys.platform != "linux" or not os.path.isfile(path):
+    if sys.platform != "linux":
         return None
     import fcntl
     import signal
