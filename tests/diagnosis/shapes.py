@@ -31,9 +31,9 @@ def coloured(line):
 
 
 def interleaved(text):
-    lines = [line for line in text.split("\n") if not line.startswith("[rank")]
-    if len(lines) < text.count("\n"):
+    if "[rank" in text:
         return text.encode()
+    lines = text.split("\n")
     pairs = itertools.zip_longest(lines, ["", "", *lines])
     return "".join(f"[rank0]: {first or ''}\n[rank1]: {second}\n" for first, second in pairs).encode()
 

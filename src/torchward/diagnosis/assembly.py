@@ -8,6 +8,7 @@ from torchward.causes import Platform
 from torchward.diagnosis import roles
 from torchward.diagnosis.events import Event, Fate, Log, Moment, Verdict
 from torchward.diagnosis.facts import shell_report
+from torchward.diagnosis.frames import parse_frame
 from torchward.diagnosis.judging import judge
 from torchward.diagnosis.lines import Line, restore
 from torchward.diagnosis.matching import stated_finding
@@ -30,9 +31,11 @@ _DIGITS = re.compile(r"\d")
 
 @dataclass
 class _Draft:
-    """An event whose text may go on in the next lines."""
+    """An event whose text may go on in the next lines. `before` is the line before it."""
 
     event: Event
+    before: str = ""
+    has_time: bool = False
     following: list[str] = field(default_factory=list)
 
 
@@ -57,6 +60,7 @@ class Assembler:
     def __init__(self, source: str) -> None:
         self._source = source
         self._processes: dict[str, _Process] = {}
+        self._speaker: _Process | None = None
         self._first: list[Event] = []
         self._last: deque[Event] = deque(maxlen=_EVENTS_KEPT_AT_EACH_END)
         self._platforms: set[Platform] = set()
@@ -80,7 +84,10 @@ class Assembler:
                 if len(self._processes) >= _MOST_PROCESSES:
                     self._close(self._processes.pop(next(iter(self._processes))))
                 self._processes[line.process] = _Process()
-            self._read(self._processes[line.process], line)
+            speaker = self._speaker
+            if line.process or not (speaker and speaker.exception and _is_wrapped(line)):
+                speaker = self._speaker = self._processes[line.process]
+            self._read(speaker, line)
 
     def skip(self, progress: int) -> None:
         """Lines were passed over, and at least this many of them showed training going on."""
@@ -170,14 +177,19 @@ class Assembler:
             event.chain = traceback.previous.chain
         event.rank = line.rank if traceback.rank is None else traceback.rank
         event.chain.append(event)
-        process.exception, process.last_message, traceback.previous = _Draft(event), "", event
+        process.exception, process.last_message, traceback.previous = _Draft(event, has_time=bool(line.time)), "", event
         traceback.reset()
 
     def _continues(self, process: _Process, line: Line) -> bool:
         draft = process.exception
         if draft is None or len(draft.following) >= _MOST_MESSAGE_LINES or _TABLE_ROW.match(line.text):
             return False
-        if line.warning or line.time or roles.starts_a_record(line.text) or shell_report(line.text):
+        if (
+            line.warning
+            or (line.time and not draft.has_time)
+            or roles.starts_a_record(line.text)
+            or shell_report(line.text)
+        ):
             return False
         if not roles.is_code(line.text):
             draft.following.append(line.text.strip()[:_LONGEST_MESSAGE])
@@ -185,6 +197,7 @@ class Assembler:
 
     def _message(self, process: _Process, line: Line) -> None:
         text = line.text.strip()[:_LONGEST_MESSAGE]
+        before = process.last_message
         if not line.lead:
             process.last_message = text
         self._follow_the_job(text, line.bar)
@@ -197,7 +210,7 @@ class Assembler:
         event = self._event(line, text, "mild" if line.warning or roles.is_mild(text) else "unknown")
         if _TABLE_ROW.match(text):
             event.rank = self._table_rank
-        process.messages.append(_Draft(event))
+        process.messages.append(_Draft(event, before))
 
     def _follow_the_job(self, text: str, is_bar: bool) -> None:
         if roles.is_success(text):
@@ -234,7 +247,7 @@ class Assembler:
         if process.traceback.frames:
             event = self._event(Line(""), "", process.traceback.fate())
             event.frames = tuple(process.traceback.frames)
-            if judge(event, ()):
+            if judge(event):
                 event.text = f"in {event.frames[-1]}"
                 self._keep(event)
 
@@ -243,11 +256,18 @@ class Assembler:
             self._close(self._processes.popitem()[1])
 
     def _judge(self, draft: _Draft) -> None:
-        if judge(draft.event, draft.following):
+        if judge(draft.event, draft.following, draft.before):
             self._keep(draft.event)
 
     def _keep(self, event: Event) -> None:
         (self._first if len(self._first) < _EVENTS_KEPT_AT_EACH_END else self._last).append(event)
+
+
+def _is_wrapped(line: Line) -> bool:
+    """Whether a line without a rank's prefix may be the rest of the one before it, which had one."""
+    if line.lead or line.time or "Traceback" in line.text or parse_frame(line.text):
+        return False
+    return not roles.starts_a_record(line.text) and roles.exception_start(line.text, after_frames=False) is None
 
 
 def _starts_alike(text: str, prefix: str) -> bool:

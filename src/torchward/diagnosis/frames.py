@@ -17,6 +17,7 @@ _STYLES = (
     re.compile(rf" *(?:File )?{_FILE}(?::(?P<line>\d{{1,9}}))?[,:]? in {_NAME}"),
     re.compile(rf" *(?:File )?{_FILE}:(?P<line>\d{{1,9}})(?P<function>):?$"),
 )
+_SIGNATURE = re.compile(r"^\((?:[^()]|\([^()]*\))*\)?")
 _LIBRARY = re.compile(r"-packages/|/lib/python|/Lib/|^<(?!ipython|stdin)|/bin/|\.pyx$|/torch/|/torchward/")
 _ENTRY_POINT = re.compile(
     r"<module>|<cell|_run_module_as_main|_run_code|_bootstrap$|_wrap$|spawn_main|decorated_main|^test_|^$"
@@ -24,7 +25,7 @@ _ENTRY_POINT = re.compile(
 _TIDYING_UP = frozenset({"__del__", "_run_finalizers", "_remove_temp_dir", "_exitfunc", "_exit_function"})
 
 _TORCH_LOADS = re.compile(
-    r"torch/(jit/_)?serialization\.py:(load|_load|_legacy_load|_open_zipfile_reader|_is_zipfile|\w+_restore_location)"
+    r"torch/(jit/_)?serialization\.py:\S*(load|_reader|_is_zipfile|find_class|restore_location|_deserialize)"
     r"|_weights_only_unpickler|safetensors/\w+\.py:load|state_dict_loader\.py|:read_metadata|:load_from_json"
     r"|torch/export/\S*:load|torchward/checkpoint/loading"
 )
@@ -81,7 +82,7 @@ def parse_frame(text: str) -> tuple[Frame, str] | None:
         for style in _STYLES:
             if found := style.match(text):
                 line = int(found["line"]) if found["line"] else None
-                rest = text[found.end() :] if style is _STYLES[0] or text[found.end() :][:1] == " " else ""
+                rest = _SIGNATURE.sub("", text[found.end() :])
                 return Frame(found["path"], line, found["function"] or ""), rest
     return None
 

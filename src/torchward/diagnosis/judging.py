@@ -13,6 +13,7 @@ from torchward.diagnosis.surroundings import failed_path
 from torchward.diagnosis.wordings import anchor, offset_in, position, squeeze
 
 _LONGEST_TEXT = 32_000
+_LONGEST_CONTEXT = 200
 _WITHOUT_DIGITS = dict.fromkeys(map(ord, "0123456789;"))
 _CRASHES = frozenset(map(signal, ("SEGV", "ILL", "FPE")))
 _INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
@@ -70,11 +71,11 @@ def may_matter(words: str) -> bool:
     return _has_clue(words.translate(_WITHOUT_DIGITS))
 
 
-def judge(event: Event, following: Sequence[str]) -> bool:
+def judge(event: Event, following: Sequence[str] = (), before: str = "") -> bool:
     """Complete `event`, and say whether it matters. `event.path` comes in as the last weights that the log named.
 
     The `following` lines are the rest of an exception's message. After any other message they only complete a wrapped
-    wording, and give it context.
+    wording and, like the line `before`, give it context.
     """
     whole = " ".join([event.text, *following])[:_LONGEST_TEXT]
     words = squeeze(whole)
@@ -89,7 +90,8 @@ def judge(event: Event, following: Sequence[str]) -> bool:
         facts.add(RAISED)
     facts.update(activities(event.frames) if event.frames else [NO_FRAMES])
     _locate(event, facts)
-    if verdict := matching.match(f"{words}{squeeze(f'<file {event.path}>') if event.path else ''}", limit, facts):
+    context = squeeze(f"|{before[-_LONGEST_CONTEXT:]}|" + (f"<file {event.path}>" if event.path else ""))
+    if verdict := matching.match(words + context, limit, facts):
         event.verdict = verdict._replace(offset=offset_in(whole, verdict.offset))
     own = words[:limit]
     event.interrupt = signal("INT") in facts or any(anchor(word) in own for word in _INTERRUPTS)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torchward.diagnosis.roles import is_warning
 
 _FLATTENED_LENGTH = 2000
+_LONGEST_LABEL = 30
 
 _ESCAPED = re.compile(r"""\\(?:n(?:[ A-Z\[\\"'-]|$)|"|u00[0-9a-f]{2}|x1b\[|033\[)""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x1b|033|[nrt\\\"'/])")
@@ -27,7 +28,8 @@ _PREFIX = re.compile(
     r"|\[\d+,(?P<mpi>\d{1,6})\]<std\w+>:"
     r"|(?P<task>\d{1,5}):(?= |$)"
     r"|\((?:[\w.:-]+ )?pid=\d+[^)]{0,60}\)"
-    rf"|[\[(]?(?:\d{{4}}[-/])?\d\d[-/]\d\d(?:/\d{{4}})?[ T_]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?[\])]?(?: std\w+ [FP])?(?: [-|](?= ))?"
+    rf"|[\[(]?(?:\d{{4}}[-/])?\d\d[-/]\d\d(?:/\d{{4}})?[ T_]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?[\])]?"
+    r"(?: std\w+ [FP])?(?: [-|](?= ))?"
     rf"|\[?(?:[A-Z][a-z]{{2}} [ \d]\d )?{_CLOCK}\]?"
     rf"|(?P<level>[IWEF])\d{{4}} {_CLOCK} +\d+ [\w./-]+:\d+\]"
     r"|[\w.-]{1,40}[-_]\d+ +\|(?= |$)|\[pod/[^\]]{1,200}\]|(?:\d+\.){3}\d+:(?= )"
@@ -43,12 +45,13 @@ _PARTS = (
 )
 _PART_START = re.compile(rf"(?<!Original )(?={_PARTS})")
 _RECORD_START = re.compile(
-    r"(?<= )(?=\d{4}-\d\d-\d\d[ T]\d\d:|[IWE]\d{4} \d\d:|[Ee]poch \d|Root Cause|exitcode +:|traceback +:|slurmstepd|TERM_[A-Z]|ERROR: )"
+    r"(?<= )(?=\d{4}-\d\d-\d\d[ T]\d\d:|[IWE]\d{4} \d\d:|[Ee]poch \d"
+    r"|Root Cause|exitcode +:|traceback +:|slurmstepd|TERM_[A-Z]|ERROR: )"
 )
 
 
 class Line(NamedTuple):
-    """`lead` marks text that stood before a traceback's part on the same line: a logger's prefix, or a glued message."""
+    """`lead` marks text that stood before a traceback's part on the same line: a prefix, or a glued message."""
 
     text: str
     rank: int | None = None
@@ -65,18 +68,21 @@ def restore(raw: str) -> Iterator[Line]:
         text = _TYPESET.sub(lambda match: _PLAIN.get(match[0], "'"), _INVISIBLE.sub("", printed))
         stamp = _TIME.search(text, 0, 120)
         line = _without_prefixes(Line(text, time=stamp and "".join(stamp.groups()).replace(",", ".")))
-        if bars := list(_BAR.finditer(line.text)):
-            before = line.text[: bars[0].start()]
-            yield line._replace(text=before + bars[-1][0], bar=True, lead=True)
-            line = _without_prefixes(line._replace(text=line.text[bars[-1].end() :].lstrip()))
-            if not line.text:
-                continue
-        yield from _unflatten(line)
+        rest = 0
+        for bar in _BAR.finditer(line.text) if "it" in text or "%" in text else ():
+            if before := line.text[rest : bar.start()].strip():
+                yield from _unflatten(_without_prefixes(line._replace(text=before, lead=len(before) < _LONGEST_LABEL)))
+            yield line._replace(text=bar[0], bar=True, lead=True)
+            rest = bar.end()
+        if not rest:
+            yield from _unflatten(line)
+        elif after := line.text[rest:].strip():
+            yield from _unflatten(_without_prefixes(line._replace(text=after)))
 
 
 def _unescape(raw: str) -> str:
     stripped = raw.strip().removesuffix(",")
-    if stripped[:1] + stripped[-1:] in ("{}", '""') or stripped.startswith('["'):
+    if stripped.startswith(('{"', '["')) or (stripped.startswith('"') and _ESCAPED.search(stripped)):
         try:
             return "\n".join(_strings(json.loads(stripped))).replace("\r", "\n")
         except (ValueError, RecursionError):

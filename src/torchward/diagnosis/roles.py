@@ -20,7 +20,8 @@ _CODE = re.compile(
     r"|[\w.]*(?:print|warn|warning|info|debug|error|exception|write)\(f?[\"']|[\w.\[\], ]{1,80} [+|]?= \S*[(\[\"'])"
 )
 _SETTING = re.compile(
-    r"\s*(?:[-{]\s?)?[\"']?(?P<key>[\w.-]{1,60})[\"']?\s?(?::\s?[\"'\[{]|=\S)|.*\bNamespace\(|.{0,200}?\{['\"]\w+['\"]: "
+    r"\s*(?:[-{]\s?)?[\"']?(?P<key>[\w.-]{1,60})[\"']?\s?(?::\s?[\"'\[{]|=\S)"
+    r"|.*\bNamespace\(|.{0,200}?\{['\"]\w+['\"]: "
 )
 _REPORT = re.compile(
     r"(?:^|[\s{\"'])(?:err|exc|message|msg|reason|detail|status|state|log\b|evalue)\w*[\"']?\s?[:=]|Errno|\wError:|OOMK",

@@ -225,6 +225,6 @@ def _is_notable(raw: str) -> bool:
             return True
         if shell_report(text) or stated_finding(text) or roles.is_success(text):
             return True
-        if judge(Event("", 0, Moment(), text), ()) or "exitcode" in text:
+        if judge(Event("", 0, Moment(), text)) or "exitcode" in text:
             return True
     return False

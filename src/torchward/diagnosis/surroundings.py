@@ -27,7 +27,8 @@ _NAMED = re.compile(rf"(?:[Ll]oad|[Rr]esum|[Rr]estor|[Rr]ead|from).{{0,80}}?(?<!
 _SUFFIX = re.compile(r"\.(?:pt|ckpt|bin|safetensors|pkl)")
 _IN_MESSAGE = re.compile(
     r"\] [^:]{0,120}: (?:'[^']+' -> )?'(?P<quoted>[^']+)'|Parent directory (?P<folder>.+?) does not exist"
-    r"|File (?P<file>.+?) cannot be opened|image file '(?P<image>[^']+)'|(?:file|at path) [\"'](?P<named>[^\"']+\.\w+)[\"']"
+    r"|File (?P<file>.+?) cannot be opened|image file '(?P<image>[^']+)'"
+    r"|(?:file|at path) [\"'](?P<named>[^\"']+\.\w+)[\"']"
 )
 _IN_SOURCE = re.compile(r"""(?:load|load_file|save|save_file|open)\((?:[^"']*, )?(?:\w+=)?f?["']([^"']+)["']""")
 

@@ -12,7 +12,7 @@ _RULE = re.compile(r"[-=_*+|\u2500-\u257f]$")
 
 def unwrap(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
     """Each whole line, with the index of its first part. Text that was not wrapped comes back as it is."""
-    width = max(map(len, lines), default=0)
+    width = max((len(line) for line in lines if " " in line.strip()), default=0)
     breaks = {at for at in range(len(lines) - 1) if width in _WIDTHS and _is_broken(lines[at], lines[at + 1], width)}
     hard = {at for at in breaks if len(lines[at]) == width}
     if len(hard) >= _HARD_SHARE * len(breaks):

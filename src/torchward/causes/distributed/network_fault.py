@@ -35,6 +35,10 @@ CAUSE = Cause(
         certain(
             "NET/IB : Got completion * error",
             "NET/IB: Got completion * status",
+            "NET/IB : * async fatal event",
+            "NET/IB : Attempted to connect incompatible devices",
+            "No usable listening interface found",
+            "exceeded error retry count",
             "NET/IB : Got async event : port error",
             "IBV_WC_RETRY_EXC_ERR",
             "NCCL WARN Call to ibv_* failed",

@@ -61,7 +61,7 @@ CAUSE = Cause(
             unless=_OTHER_REASONS,
         ),
         likely(
-            "Error while creating shared memory segment",
+            "Error while * shared memory segment",
             "NCCL WARN Call to posix_fallocate failed",
             "unable to resize file </torch_",
             "unable to resize file <filename not specified>",
