@@ -192,8 +192,8 @@ def test_a_full_disk_fails_the_job_and_the_old_checkpoint_stays(tmp_path, mounts
 
 
 def test_it_resumes_under_torchward_run(tmp_path):
-    training.train(tmp_path / "run", 12, stop_after=7)
-    _, expected = training.train(tmp_path / "unstopped", 12)
+    results(1, training.train, tmp_path / "run", stop_after=7)
+    _, expected = results(1, training.train, tmp_path / "unstopped")[0]
     ended = command(
         "run", "--checkpoint-dir", tmp_path / "run", "--", sys.executable, training.__file__, tmp_path / "run"
     )

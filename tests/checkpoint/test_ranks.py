@@ -2,6 +2,7 @@ import errno
 import os
 import resource
 import shutil
+from datetime import timedelta
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.checkpoint import training
 from tests.checkpoint.killing import kill_and_resume
 from tests.checkpoint.launching import outcomes, results
 from tests.checkpoint.test_checkpoints import count_to, flip_a_bit, listing
+from torchward.checkpoint import ranks
 
 DDP, FSDP = {"wrap": "ddp"}, {"wrap": "fsdp"}
 
@@ -175,13 +177,32 @@ def misused(folder):
                 checkpoints.save(step, state)
             except Exception as error:
                 errors.append(type(error))
-    with pytest.raises(ValueError, match="same folder"):
-        torchward.Checkpoints(folder / str(dist.get_rank())).save(1, {})
     return errors
 
 
 def test_one_ranks_mistake_raises_on_all(tmp_path):
     assert results(2, misused, tmp_path) == [[ValueError, TypeError]] * 2
+
+
+def on_disks_of_their_own(folder):
+    (own := folder / str(dist.get_rank())).mkdir()
+    os.chdir(own)
+    count_to("/proc/self/cwd/run", 1)
+
+
+def test_ranks_that_share_no_folder_are_told_so(tmp_path):
+    for error in outcomes(2, on_disks_of_their_own, tmp_path):
+        assert "The ranks do not see the same folder" in str(error)
+    assert listing(tmp_path / "0" / "run") == []
+
+
+def patience(hours):
+    dist.distributed_c10d._set_pg_timeout(timedelta(hours=hours))
+    return ranks._patience()
+
+
+def test_ranks_wait_for_each_other_as_long_as_the_job_allows():
+    assert results(2, patience, 3) == [timedelta(hours=3)] * 2
 
 
 def test_a_second_job_is_refused_on_all_its_ranks(tmp_path):

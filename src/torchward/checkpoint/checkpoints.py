@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
+from functools import partial
 from types import TracebackType
 from typing import Any, SupportsFloat
 
@@ -151,10 +152,9 @@ class Checkpoints:
             self._hold_folder()
             ranks = self._ranks()
             scores = ranks.each(lambda: self._scores(state, metrics or {}))
-            path = names.path_of(self._folder, step, sharded=ranks.size > 1)
             if ranks.highest(step, -step) != [step, -step]:
                 raise ValueError(f"Rank {ranks.rank} is saving step {step}, and another rank is saving another.")
-            ranks.first(lambda: self._make_ready(path))
+            path = ranks.first(lambda: self._ready_path(step, sharded=ranks.size > 1))
             (self._save_shards if ranks.size > 1 else self._save_file)(path, step, state, scores)
             self._last_saved = step, scores
             if not self._depth:
@@ -216,11 +216,12 @@ class Checkpoints:
 
     def _save_file(self, path: str, step: int, state: State, scores: Metrics) -> None:
         data = placing.gathered(states.capture(state, step, scores, 1))
+        prune = partial(self._pruner.prune, path, step, scores, self._writers())
         if self._background and self._depth:
-            self._pending = save_then(data, path, lambda: self._pruner.prune(path, step, scores, self._writers()))
+            self._pending = save_then(data, path, prune)
         else:
             saving.save(data, path)
-            self._pruner.prune(path, step, scores, self._writers())
+            prune()
 
     def _save_shards(self, path: str, step: int, state: State, scores: Metrics) -> None:
         from torchward.checkpoint.shard_saving import ShardedSave
@@ -279,13 +280,15 @@ class Checkpoints:
         self._lock = lock_folder(self._folder)
         folders.sweep(self._folder)
 
-    def _make_ready(self, path: str) -> None:
+    def _ready_path(self, step: int, *, sharded: bool) -> str:
         assert self._lock is not None
+        path = names.path_of(self._folder, step, sharded=sharded)
         try:
             folders.make_folder(self._folder)
             self._lock.confirm()
         except OSError as error:
             raise (error if error.errno == errno.EBUSY else save_error(error, path)) from None
+        return path
 
     def _release(self) -> None:
         lock, self._lock, self._holds_folder = self._lock, None, False

@@ -223,3 +223,12 @@ def dcp_version() -> str | None:
     from torch.distributed.checkpoint import filesystem
 
     return getattr(filesystem, "CURRENT_DCP_VERSION", None)
+
+
+def collective_timeouts() -> list[Any]:
+    """How long each backend of the default process group waits, as far as this torch tells."""
+    world: Any = torch.distributed.group.WORLD
+    try:
+        return [world._get_backend(device).options._timeout for device in world._device_types]
+    except (AttributeError, RuntimeError):
+        return []

@@ -128,7 +128,7 @@ def _patch_iterator() -> None:
 def _lost_workers_to_signal(iterator: Any) -> bool:
     if not preemption.is_under_way() or not any(loader._iterator is iterator for loader in _known):
         return False
-    return not iterator._shutdown and any(-(worker.exitcode or 0) in preemption.SIGNALS for worker in iterator._workers)
+    return not iterator._shutdown and not all(worker.is_alive() for worker in iterator._workers)
 
 
 def _revive(iterator: Any) -> None:

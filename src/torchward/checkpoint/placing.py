@@ -8,7 +8,7 @@ from torchward.checkpoint import values
 from torchward.checkpoint.values import Path
 
 
-def empty(path: Path, shape: torch.Size, dtype: torch.dtype, templates: dict[Path, Any]) -> torch.Tensor:
+def empty(path: Path, shape: torch.Size, dtype: torch.dtype, templates: dict[Path, Any]) -> Any:
     """A tensor to read a saved one into."""
     like = _template(path, shape, templates)
     if like is not None and like.shape == shape:

@@ -55,7 +55,7 @@ def _note(number: int, frame: FrameType | None) -> None:
     # torchrun and Slurm signal a DataLoader's workers too, and torch's SIGCHLD handler would then raise at whatever
     # line the job is on. It stays off: the dead workers are still on its list while the job winds down.
     if sys.platform != "win32" and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
 
 
 def _put_handlers_back() -> None:

@@ -1,15 +1,18 @@
 """Removing the checkpoints that are no longer kept: only torchward's own, and only once those that stay are good."""
 
-import errno
 import logging
 from dataclasses import dataclass
 from typing import Any
 
-from torchward.checkpoint import internals, names, restoring
+from torchward.checkpoint import names, restoring
 from torchward.checkpoint.names import Saved
 from torchward.checkpoint.ranks import Ranks
 from torchward.checkpoint.retention import Metrics, Retention
 from torchward.findings import DamagedCheckpoint, Finding, printable
+from torchward.formats.archive import read_saved
+from torchward.formats.faults import CannotJudge, Fault
+from torchward.formats.pickles import as_dict
+from torchward.formats.source import Source
 from torchward.storage import folders, locations
 
 log = logging.getLogger("torchward")
@@ -41,7 +44,7 @@ class Pruner:
         if self._retention.last is None:
             return
         try:
-            ranks.first(lambda: self._note_own(Saved(step, locations.entry(path)), metrics))
+            ranks.first(lambda: self._note_own(path, metrics))
             while (plan := ranks.first(lambda: self._plan(path, step))).doubtful:
                 for saved in plan.doubtful:
                     self._examine(saved, ranks)
@@ -50,9 +53,11 @@ class Pruner:
             if ranks.rank == 0:
                 log.warning("torchward: %s", printable(f"older checkpoints were not pruned: {error}"))
 
-    def _note_own(self, saved: Saved, metrics: Metrics) -> None:
-        self._metrics[saved] = metrics
-        self.trust(saved)
+    def _note_own(self, path: str, metrics: Metrics) -> None:
+        for saved in names.newest_first(self._folder):  # A store's listing may give finer times than its objects do.
+            if saved.path == path:
+                self._metrics[saved] = metrics
+                self.trust(saved)
 
     def _plan(self, path: str, step: int) -> _Plan:
         """A later step than the one just saved is another run's, or from before a rollback, and is left alone."""
@@ -104,22 +109,25 @@ def _files(saved: Saved) -> frozenset[locations.Entry]:
 def _metrics(saved: Saved) -> Metrics | None:
     """None unless torchward saved it under this name. No tensor is read."""
     try:
-        header = _header(saved)
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EINVAL):
-            raise
+        header = _folder_header(saved.path) if saved.entry.is_folder else _file_header(saved.path)
+    except (FileNotFoundError, Fault, CannotJudge, DamagedCheckpoint, ValueError):
         return None
-    return header["metrics"] if names.is_header(header) and header["step"] == saved.step else None
+    if not names.is_header(header) or header.get("step") != saved.step:
+        return None
+    return {name: value for name, value in header["metrics"].items() if isinstance(value, float)}
 
 
-def _header(saved: Saved) -> Any:
-    if not saved.entry.is_folder:
-        with locations.open_read(saved.path) as file:
-            return internals.unguarded("load")(file, map_location="meta", weights_only=True, mmap=False)[names.KEY]
+def _file_header(path: str) -> dict[str, Any]:
+    with locations.open_read(path) as file:
+        header = as_dict(as_dict(read_saved(Source(file))).get(names.KEY))
+    return header | {"metrics": as_dict(header.get("metrics"))}
+
+
+def _folder_header(path: str) -> Any:
     from torchward.checkpoint.shard_loading import ShardedCheckpoint
 
-    with locations.open_read(locations.join(saved.path, names.INDEX)) as file:
+    with locations.open_read(locations.join(path, names.INDEX)) as file:
         if not names.matches_trailer(file.read()):
             return None
-    with ShardedCheckpoint(saved.path) as checkpoint:
+    with ShardedCheckpoint(path) as checkpoint:
         return checkpoint.record(0)[names.KEY]

@@ -3,10 +3,13 @@
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+
+from torchward.checkpoint import internals
 
 T = TypeVar("T")
 
@@ -21,7 +24,7 @@ class Ranks:
     def __init__(self) -> None:
         self.size = world_size()
         self.rank = dist.get_rank() if self.size > 1 else 0
-        self._group = dist.new_group(backend="gloo") if self.size > 1 else None
+        self._group = dist.new_group(backend="gloo", timeout=_patience()) if self.size > 1 else None
 
     def close(self) -> None:
         group, self._group = self._group, None
@@ -84,6 +87,11 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, src=source, group=self._group)
         return box[0]
+
+
+def _patience() -> timedelta:
+    """A job that allows its ranks hours to meet, for an evaluation on one of them, must get as long here."""
+    return max([dist.default_pg_timeout, *internals.collective_timeouts()])
 
 
 def _sendable(error: Exception | None) -> Exception | None:

@@ -92,7 +92,7 @@ def _read(saved: Saved, state: states.State, ranks: Ranks) -> dict[str, Any]:
     return ranks.each(lambda: _read_folder(saved.path, state, ranks.rank))
 
 
-def _read_file(path: str, state: states.State) -> dict[str, Any]:
+def _read_file(path: str, state: states.State) -> Any:
     data = load(path, map_location="cpu", weights_only=True, mmap=False)
     if not isinstance(data, dict):
         raise ValueError(f"{path} holds a {type(data).__name__}, not a dict with the keys of state.")

@@ -98,24 +98,21 @@ def _flatten(state: State, data: dict[str, Any], rank: int) -> tuple[dict[str, A
 
     The last is this rank's record: all of `data`, but with each tensor that is an item of its own left out.
     """
-    renamed = _optimizer_names(state)
+    keys, groups = _optimizer_names(state)
     leaves: dict[str, Any] = {}
     paths: dict[str, Path] = {}
     tensors: list[tuple[Path, str]] = []
 
+    def label(container: Any, path: Path, key: Any) -> Any:
+        return keys.get((*path, key), str(key)) if isinstance(container, dict) else key
+
     def visit(value: Any, path: Path, shown: Path) -> Any:
         if not _is_leaf(value):
-            is_dict = isinstance(value, dict)
-            return values.rebuild(
-                value,
-                lambda key, item: visit(
-                    item, (*path, key), (*shown, renamed.get((*path, key), str(key)) if is_dict else key)
-                ),
-            )
+            return values.rebuild(value, lambda key, item: visit(item, (*path, key), (*shown, label(value, path, key))))
         name = ".".join(map(str, shown))
         if name in leaves:
             raise ValueError(f"{values.name_of(path)} and another value would both be saved as {name!r}. Rename one.")
-        leaves[name], paths[name] = renamed.get(path, value) if isinstance(value, list) else value, shown
+        leaves[name], paths[name] = groups.get(path, value), shown
         if not _is_dense(value):
             return value
         tensors.append((path, name))
@@ -128,22 +125,23 @@ def _flatten(state: State, data: dict[str, Any], rank: int) -> tuple[dict[str, A
     return leaves, paths
 
 
-def _optimizer_names(state: State) -> dict[Path, Any]:
-    """By path, the parameters' names that stand for their numbers in each optimizer's state."""
+def _optimizer_names(state: State) -> tuple[dict[Path, str], dict[Path, list[str]]]:
+    """By path, the names for the numbers by which an optimizer knows its parameters: as keys, and in its groups."""
     live = list(live_objects(state))
     known: dict[int, str] = {}
     for _, module in live:
         if isinstance(module, torch.nn.Module):
             known = parameter_names(module) | known
-    renamed: dict[Path, Any] = {}
+    keys: dict[Path, str] = {}
+    groups: dict[Path, list[str]] = {}
     for path, optimizer in live:
         if isinstance(optimizer, torch.optim.Optimizer):
-            found = [known.get(id(parameter)) for parameter in parameters_of(optimizer)]
-            if None not in found and len(set(found)) == len(found):
-                renamed |= {(*path, "state", index): name for index, name in enumerate(found)}
+            found = [known.get(id(parameter), "") for parameter in parameters_of(optimizer)]
+            if all(found) and len(set(found)) == len(found):
+                keys |= {(*path, "state", index): name for index, name in enumerate(found)}
                 for index, group in enumerate(optimizer.param_groups):
-                    renamed[(*path, "param_groups", index, "params")] = [known[id(each)] for each in group["params"]]
-    return renamed
+                    groups[(*path, "param_groups", index, "params")] = [known[id(each)] for each in group["params"]]
+    return keys, groups
 
 
 def _is_leaf(value: Any) -> bool:

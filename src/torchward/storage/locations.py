@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, BinaryIO
 
-from torchward.storage import remote
-
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::[A-Za-z0-9+.:-]+://)")
 _TIME_KEYS = ("LastModified", "mtime", "last_modified", "created")  # Of s3fs; gcsfs and most others; adlfs; memory.
 
@@ -40,6 +38,8 @@ def join(folder: str, name: str) -> str:
 def entry(path: str) -> Entry:
     """What is at `path`. Raises `OSError`."""
     if is_url(path):
+        from torchward.storage import remote
+
         with remote.connect(path) as (system, inner):
             return _remote_entry(path, system.info(inner))
     info = os.stat(path)
@@ -63,10 +63,16 @@ def entries(folder: str) -> list[Entry]:
 
 def open_read(path: str) -> BinaryIO:
     """A seekable file. Only a local one has a `fileno`."""
-    return remote.download(path) if is_url(path) else open(path, "rb")
+    if is_url(path):
+        from torchward.storage import remote
+
+        return remote.download(path)
+    return open(path, "rb")
 
 
 def _remote_entries(folder: str) -> list[Entry]:
+    from torchward.storage import remote
+
     with remote.connect(folder) as (system, inner):
         listed = [(info["name"].rstrip("/"), info) for info in system.ls(inner, detail=True)]
         # A file lists as itself, and so does the empty object by which a store's console marks a folder.

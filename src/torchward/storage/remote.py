@@ -82,6 +82,7 @@ class _Download(io.RawIOBase):
 
     def __init__(self, url: str) -> None:
         self.name = url
+        self.failure: OSError | None = None
         self._position = 0
         with connect(url) as (system, path):
             if _is_object_store(system):
@@ -111,10 +112,14 @@ class _Download(io.RawIOBase):
         wanted = min(len(view), self._size - self._position, LARGEST_REQUEST)
         if wanted <= 0:
             return 0
-        with as_os_error(self.name):
-            self._file.seek(self._position)
-            if not (data := self._file.read(wanted)):
-                raise OSError(errno.EIO, "The store sent less than the object's size")
+        try:
+            with as_os_error(self.name):
+                self._file.seek(self._position)
+                if not (data := self._file.read(wanted)):
+                    raise OSError(errno.EIO, "The store sent less than the object's size")
+        except OSError as error:
+            self.failure = error
+            raise
         view[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -128,9 +133,18 @@ class _Download(io.RawIOBase):
         super().close()
 
 
+class _Reader(io.BufferedReader):
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """torch's reader swallows a failed read, and then complains of something else."""
+        failure = cast(_Download, self.raw).failure
+        self.close()
+        if failure is not None and isinstance(error, Exception) and error is not failure:
+            raise failure
+
+
 def download(url: str) -> BinaryIO:
     """A seekable file that fetches the ranges that are read."""
-    return io.BufferedReader(_Download(url), READ_AHEAD)
+    return _Reader(_Download(url), READ_AHEAD)
 
 
 class _Upload(io.RawIOBase):
