@@ -11,10 +11,10 @@ from timing import command, print_ratios, race
 # `run` has loaded these by the time that it checks, so they are not the checks' cost.
 QUICK_CHECKS = """
 import sys, time
-import click, torchward.causes, torchward.host.platforms
+import torchward.cli.run, torchward.supervisor.run
 folder = sys.argv[1] or None
 if folder:
-    import torchward.formats
+    from torchward.formats import search
 started = time.perf_counter()
 from torchward.doctor import quick_checks
 quick_checks(folder, None, [sys.executable, "train.py"])

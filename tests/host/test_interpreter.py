@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.host.trees import write_tree
+from torchward.host import interpreter
 from torchward.host.interpreter import UnusablePython, ask
 
 OLD_PYTHONS = sorted(Path.home().glob(".pyenv/versions/3.[6-9].*/bin/python"))
@@ -50,6 +51,22 @@ def test_what_is_no_python_gets_one_line(tmp_path, script, message):
     with pytest.raises(UnusablePython, match=message) as raised:
         ask(program(tmp_path, script), timeout=120)
     assert "\n" not in str(raised.value)
+
+
+def test_a_shell_that_is_named_by_mistake_runs_none_of_the_question(tmp_path, monkeypatch):
+    Path(program(tmp_path, f"echo > {tmp_path}/ran")).rename(tmp_path / "import")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with pytest.raises(UnusablePython):
+        ask("bash", timeout=120)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_without_torch_of_our_own_the_python_on_the_path_is_the_jobs(tmp_path, monkeypatch):
+    wrapper = program(tmp_path, f'exec {sys.executable} "$@"')
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert interpreter.ask_default().environment.python == sys.executable
+    monkeypatch.setattr(interpreter, "find_spec", lambda name: None)
+    assert interpreter.ask_default().environment.python == wrapper
 
 
 def test_a_program_that_hangs_is_ended_with_its_children(tmp_path):

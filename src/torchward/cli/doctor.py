@@ -1,5 +1,7 @@
 """`torchward doctor`."""
 
+import os
+
 import click
 
 from torchward.cli.options import SIZE, json_option
@@ -45,8 +47,9 @@ def command(
             raise click.UsageError(f"{flag} is empty; is a variable not set?")
     if checkpoint_size == 0:
         raise click.UsageError("--checkpoint-size must be more than 0")
+    checkpoint_dir = checkpoint_dir and os.path.expanduser(checkpoint_dir)  # A shell leaves the ~ in --flag=~/x.
     try:
-        interpreter = ask(python) if python else ask_default()
+        interpreter = ask(os.path.expanduser(python)) if python else ask_default()
     except UnusablePython as error:
         raise click.UsageError(f"--python: {error}") from None
     job = Job(current_platforms(), checkpoint_dir, checkpoint_size, keep, workers, prefetch, batch_bytes)

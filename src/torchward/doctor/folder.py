@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
+from torchward.causes import Situation
+from torchward.doctor.job import Job
 from torchward.host.mounts import Mount, Space, mount_at, nearest_existing, space_at
 
 
@@ -46,6 +48,12 @@ def look_at(path: str) -> Folder:
         obstacle=_obstacle(path),
         refusal=refusal,
     )
+
+
+def situation_at(job: Job, folder: Folder, needed: int | None = None, available: int | None = None) -> Situation:
+    """The catalogue takes `path` for a file's, so a folder's ends in a separator."""
+    path = os.path.join(folder.path, "")
+    return Situation(job.platforms, path=path, mount=folder.space.mount, needed=needed, available=available)
 
 
 def _obstacle(path: str) -> str | None:

@@ -25,6 +25,11 @@ class Footprint:
     taken_from: str | None = None
     present: tuple[int, ...] = ()
 
+    @property
+    def origin(self) -> list[str]:
+        """The line that tells a user where a size that they did not give came from."""
+        return [f"The size is that of {self.taken_from}."] if self.taken_from else []
+
     def bytes_to_keep(self, keep: int) -> int:
         """The further room for `keep` checkpoints and the one being written."""
         return (keep + 1) * self.size - sum(min(size, self.size) for size in self.present[:keep])

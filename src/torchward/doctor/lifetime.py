@@ -1,11 +1,11 @@
 """Will the checkpoint folder still be there when the job needs it?"""
 
 import re
+from dataclasses import replace
 
 from torchward.doctor.check import AT_RISK, Check
-from torchward.doctor.folder import Folder
+from torchward.doctor.folder import Folder, situation_at
 from torchward.doctor.job import Job
-from torchward.doctor.storage import situation_at
 from torchward.host.mounts import Mount, is_within
 
 _LAYERED = frozenset({"overlay", "aufs", "fuse-overlayfs", "fuse.fuse-overlayfs"})
@@ -20,8 +20,9 @@ def check_lifetime(job: Job, folder: Folder) -> Check:
     if folder.mount is None or (doom := _doom(job, folder.real_path, folder.mount)) is None:
         return Check("lifetime", f"no sign that {folder.path} is temporary")
     place, end = doom
+    situation = situation_at(job, replace(folder, path=folder.real_path))  # A volume is mounted by its full path.
     return Check("lifetime", f"{folder.path} is {place}", "findmnt").finds(
-        "ephemeral-storage", AT_RISK, f"The checkpoints in {folder.path} will be lost {end}.", situation_at(job, folder)
+        "ephemeral-storage", AT_RISK, f"The checkpoints in {folder.path} will be lost {end}.", situation
     )
 
 

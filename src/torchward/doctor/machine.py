@@ -70,7 +70,7 @@ def survey(job: Job, python: Interpreter) -> Machine:
         data=rlimit("DATA"),
         tasks=tightest_task_limit(),
         memory_maps=read_number("/proc/sys/vm/max_map_count"),
-        cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1,
+        cpus=_cpus(),
         cgroup=cgroup_memory(cgroup) if cgroup else None,
         has_gpu=bool(gpus or shutil.which("nvidia-smi")) or os.path.exists("/dev/kfd"),  # The last is AMD's.
         gpus=gpus,
@@ -96,6 +96,12 @@ def _write_in_live(path: str) -> Folder:
 
 def _named_temp_dir() -> str:
     return next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
+
+
+def _cpus() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _quotas(folder: Folder) -> list[Quota]:

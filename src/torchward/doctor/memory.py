@@ -32,17 +32,13 @@ def check_memory(
     if cgroup and cgroup.limit is not None and cgroup.limit < total:
         total, free = cgroup.limit, max(0, min(free, cgroup.limit - cgroup.working_set))
         swap = swap if swap is None or cgroup.swap is None else min(swap, cgroup.swap)
-        check = Check(
-            "memory", f"{format_size(free)} available under a cgroup's limit of {format_size(total)}", cgroup.limit_file
-        )
+        fact = f"{format_size(free)} available under a cgroup's limit of {format_size(total)}"
+        check = Check("memory", fact, cgroup.limit_file)
     elif machine.available is None:
         check = Check("memory", f"{format_size(total)} in all", "sysctl hw.memsize")
 
-    stored = (
-        footprint.bytes_to_keep(job.keep or 0)
-        if footprint and folder and folder.mount and folder.mount.in_memory
-        else 0
-    )
+    in_memory = folder and folder.mount and folder.mount.in_memory
+    stored = footprint.bytes_to_keep(job.keep or 0) if footprint and in_memory else 0
     sure = {"torch": TORCH_MEMORY, "batches": job.stated_loader.bytes, "checkpoints kept in memory": stored}
     ordinary = sure | {
         "torch": _ORDINARY_JOB,
@@ -108,11 +104,8 @@ def check_commit(job: Job, machine: Memory, *, has_gpu: bool) -> Check:
     on_windows = "windows" in job.platforms
     stated, assumed, free = job.stated_loader, job.assumed_loader, machine.commit_free
     least = (stated.workers + 1) * TORCH_MEMORY + stated.bytes
-    ample = (
-        _ORDINARY_JOB
-        + (assumed.workers + 1) * (_CUDA_COMMIT if on_windows and has_gpu else TORCH_MEMORY)
-        + assumed.bytes
-    )
+    per_process = _CUDA_COMMIT if on_windows and has_gpu else TORCH_MEMORY
+    ample = _ORDINARY_JOB + (assumed.workers + 1) * per_process + assumed.bytes
     if on_windows and machine.commit_limit > machine.total:
         least = 0  # There is a page file, and Windows may yet grow it.
     backing = "the page file" if on_windows else "swap"
@@ -120,23 +113,18 @@ def check_commit(job: Job, machine: Memory, *, has_gpu: bool) -> Check:
     check = Check("commit", fact, "commit limit" if on_windows else "vm.overcommit_memory=2")
     if (grade := grade_of(free, least=least, ample=ample)) is None:
         return check
-    loader, need = (
-        (stated, f"need {format_size(least)}") if grade == WILL_FAIL else (assumed, f"may need {format_size(ample)}")
-    )
-    return check.finds(
-        "pagefile-too-small" if on_windows else "host-oom",
-        grade,
-        f"The job and {count(loader.workers, 'worker')} {need} of committed memory, and {format_size(free)} is left.",
-        Situation(job.platforms, needed=machine.commit_limit - free + ample, available=machine.commit_limit),
-        fixes=[]
-        if on_windows
-        else [Fix("Let the kernel promise more than it has.", "sudo sysctl vm.overcommit_memory=0")],
-    )
+    loader, verb, needed = (stated, "need", least) if grade == WILL_FAIL else (assumed, "may need", ample)
+    summary = f"The job and {count(loader.workers, 'worker')} {verb} {format_size(needed)} of committed memory."
+    situation = Situation(job.platforms, needed=machine.commit_limit - free + ample, available=machine.commit_limit)
+    if on_windows:
+        return check.finds("pagefile-too-small", grade, summary, situation)
+    overcommit = Fix("Let the kernel promise more than it has, as is usual.", "sudo sysctl vm.overcommit_memory=0")
+    return check.finds("host-oom", grade, summary, situation, fixes=[overcommit])
 
 
 def check_gpus(job: Job, gpus: Sequence[Gpu], visible: Sequence[Gpu], *, has_gpu: bool) -> Check:
     if not gpus:
-        reason = "NVML gave no answer; it takes pip install 'torchward[gpu]'" if has_gpu else "no NVIDIA driver found"
+        reason = "NVML gave no answer; pip install 'torchward[gpu]' adds it" if has_gpu else "no NVIDIA driver found"
         return skipped("gpus", reason)
     if not visible:
         return skipped("gpus", "CUDA_VISIBLE_DEVICES names no whole GPU")

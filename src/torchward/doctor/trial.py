@@ -39,6 +39,8 @@ def write_in(path: str) -> Folder:
             folder = replace(folder, largest_file=folder.largest_file or _furthest_offset(draft.fd))
             raise _Abandon
     except _Abandon:
+        if folder.space.free_inodes == 0:  # Yet it took a file: some FUSE mounts do not count them.
+            return replace(folder, space=replace(folder.space, total_inodes=None, free_inodes=None))
         return folder
     except OSError as error:
         return replace(folder, refusal=error.errno or errno.EIO)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torchward import causes
 from torchward.causes import Situation
 from torchward.doctor.check import AT_RISK, MAY_FAIL, Check, Grade
 from torchward.doctor.job import Job
@@ -90,4 +91,6 @@ def _check(bug: _Bug, environment: Environment, exposure: Exposure) -> Check:
             "Move to Python {}.{} or later, which {} {} needs.".format(*bug.fix_needs_python, bug.package, bug.fixed_in)
         )
     summary = f"{bug.package} {version} {bug.effect}."
-    return check.finds(bug.cause, grade, summary, situation, fixes=[upgrade], catalogue_fixes=False)
+    # The catalogue's own upgrade would go to whichever pip is first on the PATH.
+    others = [fix for fix in causes.get(bug.cause).fixes(situation) if "pip install" not in (fix.command or "")]
+    return check.finds(bug.cause, grade, summary, situation, fixes=[upgrade, *others], catalogue_fixes=False)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -18,7 +19,9 @@ _QUOTED_CHARACTERS = 200
 
 # DataLoader workers hand over their batches through such a listener. Whether TMPDIR can hold its socket depends on the
 # file system, the length of the path and Python's patch release, so the interpreter itself has to try.
+# The first line does nothing in Python, and stops a shell that was named by mistake before it runs the rest.
 _QUESTION = """\
+()
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
 temp_dir = socket_error = None
@@ -55,7 +58,8 @@ def ask_default() -> Interpreter:
         with suppress(UnusablePython):
             return ask(python)
     # No process can be started: the very thing that a check is about to say.
-    return Interpreter(Environment(sys.executable, sys.version_info[:3], installed(sys.path)), None, None)
+    own = Environment(sys.executable, sys.version_info[:3], installed(sys.path))
+    return Interpreter(own, tempfile.gettempdir(), None)
 
 
 def ask(python: str, timeout: float = TIMEOUT_SECONDS) -> Interpreter:

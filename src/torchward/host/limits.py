@@ -1,6 +1,7 @@
 """Resource limits: what `ulimit` shows."""
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,8 +23,8 @@ def rlimit(name: Resource, pid: int | None = None) -> Limit:
     import resource
 
     which = getattr(resource, f"RLIMIT_{name}")
-    try:
-        values = resource.prlimit(pid, which) if sys.platform == "linux" and pid else resource.getrlimit(which)
-    except OSError:
-        values = resource.getrlimit(which)
+    values = resource.getrlimit(which)
+    if sys.platform == "linux" and pid:
+        with suppress(OSError):
+            values = resource.prlimit(pid, which)
     return Limit(*(None if value == resource.RLIM_INFINITY or value < 0 else value for value in values))

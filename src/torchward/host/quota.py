@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torchward.host.mounts import Mount
 from torchward.host.programs import output_of
 
-TIMEOUT_SECONDS = 3
+TIMEOUT_SECONDS = 1
 
 # Both tools print "used, soft limit, hard limit, grace" for kilobytes, then for files. A star marks an excess, and
 # Lustre's brackets a total to which some server did not answer.

@@ -33,8 +33,10 @@ def tightest_task_limit(root: str = "/") -> TaskLimit | None:
 
 
 def _user_limit() -> list[TaskLimit]:
-    if sys.platform == "win32" or os.getuid() == 0 or (limit := rlimit("NPROC").soft) is None:
-        return []  # The kernel does not hold root to it.
+    if sys.platform == "win32":
+        return []
+    if (limit := rlimit("NPROC").soft) is None or os.getuid() == 0:  # The kernel does not hold root to it.
+        return []
     processes = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
     threads = [info["num_threads"] or 1 for info in processes if info["uids"] and info["uids"].real == os.getuid()]
     return [TaskLimit("ulimit -u", limit, sum(threads) if sys.platform == "linux" else len(threads))]

@@ -35,7 +35,7 @@ def _verdict(checkup: Checkup) -> str:
     errors, warnings, passed = statuses.count("error"), statuses.count("warning"), statuses.count("ok")
     tally = f"{count(errors, 'error')}, {count(warnings, 'warning')}, {passed} passed."
     if errors:
-        return f"{style('error', 'The job will fail here.')} {tally}"
+        return f"{style('error', 'The job is likely to fail here.')} {tally}"
     if warnings:
         return f"{style('warning', 'Nothing is sure to stop the job.')} {tally}"
     return f"{style('ok', 'Nothing found that would stop the job.')} {tally}"
