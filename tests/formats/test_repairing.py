@@ -1,0 +1,125 @@
+"""What the generated checkpoints of test_properties do not reach."""
+
+import argparse
+import io
+import pickle
+
+import numpy
+import pytest
+import safetensors.torch
+import torch
+
+from tests.formats import samples
+from tests.formats.samples import flipped, leaves, span_of, zip_bytes
+from torchward.formats.repairing import repair
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def mend(tmp_path):
+    def mend(data, name="model.pt"):
+        (tmp_path / name).write_bytes(data)
+        output = tmp_path / f"out-{name}"
+        return repair(str(tmp_path / name), str(output), partial=True), output
+
+    return mend
+
+
+def test_load_state_dict_names_what_was_lost(mend):
+    whole = zip_bytes(samples.small_model().state_dict())
+    outcome, output = mend(whole[: span_of(whole, "data/2")[3]])
+    missing = samples.small_model().load_state_dict(torch.load(output), strict=False).missing_keys
+    assert missing == list(outcome.lost_tensors) == ["head.weight", "head.bias"]
+    assert torch.load(output)._metadata == samples.small_model().state_dict()._metadata
+
+
+def test_storages_are_aligned_for_mmap(mend, monkeypatch):
+    monkeypatch.setenv("TORCH_SERIALIZATION_DEBUG", "1")
+    _, output = mend(zip_bytes(samples.training_state())[:-30])
+    assert {tensor.data_ptr() % 64 for tensor in torch.load(output, mmap=True)["model"].values()} == {0}
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("to_bytes", [zip_bytes, samples.legacy_bytes])
+def test_other_objects_survive_beside_a_lost_tensor(mend, to_bytes, protocol):
+    cycle = {"module": samples.small_model(), "args": argparse.Namespace(lr=0.1)}
+    cycle["self"] = (cycle,)
+    plain = [{1, 2}, frozenset("a"), b"\xff" * 9000, -(10**700), 1j, "\ud800", list(range(2500))]
+    lost = torch.full([100_000], 7.0)
+    whole = to_bytes(
+        {"lost": lost, "cycle": cycle, "plain": plain, "numpy": numpy.arange(9000)}, pickle_protocol=protocol
+    )
+    start = whole.index(lost.numpy().tobytes())
+    outcome, output = mend(flipped(whole, start if to_bytes is zip_bytes else start - 8))
+    loaded = torch.load(output, weights_only=False, mmap=True)
+    assert (outcome.lost_tensors, list(loaded)) == (("lost",), ["cycle", "plain", "numpy"])
+    assert (loaded["plain"], loaded["numpy"].tolist(), loaded["cycle"]["args"].lr) == (plain, list(range(9000)), 0.1)
+    assert loaded["cycle"]["self"][0] is loaded["cycle"]
+    assert leaves(loaded["cycle"]["module"].state_dict()) == leaves(samples.small_model().state_dict())
+
+
+def test_tied_weights_stay_tied(mend):
+    shared = torch.ones(4)
+    whole = zip_bytes({"lost": torch.ones(1), "a": shared, "b": shared[1:]})
+    loaded = torch.load(mend(flipped(whole, span_of(whole, "data/0")[0]))[1])
+    assert loaded["a"].untyped_storage().data_ptr() == loaded["b"].untyped_storage().data_ptr()
+
+
+def test_a_tensor_of_several_storages_is_lost_whole(mend):
+    layer = torch.ao.quantization.quantize_dynamic(samples.small_model()).fc
+    for obj, name in (({"s": torch.eye(2).to_sparse()}, "s"), (layer.state_dict(), "_packed_params._packed_params")):
+        whole = zip_bytes(obj)
+        last = max(record for record in samples.records_of(whole) if "/data/" in record).partition("/")[2]
+        outcome, output = mend(flipped(whole, span_of(whole, last)[0]))
+        assert outcome.lost_tensors == (name,)
+        assert name not in torch.load(output)
+
+
+def test_a_pickle_from_python_2_is_repaired(mend):
+    def entry(name, key):
+        storage = b"(U\7storagectorch\nFloatStorage\nU\1" + key + b"U\3cpuK\1Ntq\1Q"
+        return b"](U\1" + name + b"ctorch._utils\n_rebuild_tensor\n(" + storage + b"K\0K\1\x85K\1\x85tRe"
+
+    start = io.BytesIO(samples.legacy_bytes(None))
+    for _ in range(3):
+        pickle.load(start)
+    obj = b"\x80\2ccollections\nOrderedDict\n](" + entry(b"a", b"1") + entry(b"b", b"2") + b"e\x85R."
+    storages = b"\x80\2](U\x011U\x012e." + (b"\1" + bytes(7) + b"\0\0\x80?") * 2
+    outcome, output = mend(start.getvalue()[: start.tell()] + obj + storages[:-1])
+    assert (outcome.lost_tensors, torch.load(output)) == (("b",), {"a": torch.ones(1)})
+
+
+def test_a_damaged_directory_entry_loses_nothing(mend):
+    whole = zip_bytes(samples.training_state())
+    outcome, output = mend(flipped(whole, whole.rindex(b"archive/data/3") - 30))
+    assert (outcome.result.verdict, outcome.lost_tensors) == ("damaged", ())
+    assert leaves(torch.load(output)) == leaves(samples.training_state())
+
+
+def test_torchscript_is_rebuilt_only_if_it_is_all_there(mend):
+    buffer = io.BytesIO()
+    torch.jit.save(torch.jit.script(samples.small_model()), buffer)
+    whole = buffer.getvalue()
+    assert mend(flipped(whole, span_of(whole, "data/0")[0]))[0].refusal
+    assert mend(whole[: span_of(whole, "constants.pkl")[0]])[0].refusal
+    assert torch.equal(torch.jit.load(mend(whole[:-99])[1])(torch.ones(3)), samples.small_model()(torch.ones(3)))
+
+
+def test_safetensors_keeps_its_metadata_and_drops_a_tensor_that_is_out_of_place(mend):
+    whole = samples.safetensors_bytes({name: torch.full([2], ord(name)) for name in "abc"})
+    outcome, output = mend(whole.replace(b"[16,32]", b"[12,28]"), "model.safetensors")
+    with safetensors.safe_open(output, "pt") as file:
+        assert (outcome.lost_tensors, file.metadata(), file.get_tensor("c").tolist()) == (
+            ("b",),
+            {"format": "pt"},
+            [99] * 2,
+        )
+
+
+def test_nothing_is_written_where_nothing_can_be_had(mend):
+    whole = zip_bytes(torch.ones(999))
+    for data in (whole[:100], whole[:2000], flipped(whole, span_of(whole, "data.pkl")[9]), b"", b"<html>"):
+        outcome, output = mend(data)
+        assert outcome.refusal
+        assert not output.exists()
