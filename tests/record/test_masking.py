@@ -66,6 +66,7 @@ def test_a_secret_is_masked_however_it_is_written(template):
         "commit 3f786850e387550fdab836ed7e6dc881de23001b",
         "tcp://10.0.0.1:29500 http://localhost:8000/@me git@example.org:a/b.git",
         "--use-token --epochs 3",
+        "try `wandb login --relogin`; waiting on key: store_based_barrier_key:1",
     ],
 )
 def test_what_only_sounds_like_a_secret_is_kept(text):

@@ -94,7 +94,7 @@ def test_a_months_run_stays_small_and_keeps_its_peaks_and_counts(tmp_path, monke
     largest, steps = 0, 8_000
     for step in range(steps):
         clock[0] += 30 * 86400 / steps
-        gauges = {f"gpu:{index}": [77 if step == 1234 else 5, 80] for index in range(8)}
+        gauges = {f"gpu:{index}": [(77 if step == 1234 else 15) * 10**9, 80 * 10**9] for index in range(16)}
         record.note("sample", gauges=gauges)
         record.note("checkpoint", path=f"/data/step-{step}.pt", bytes=10**9, seconds=1.0, rank=0)
         record.note("signal", name="SIGUSR1")
@@ -104,7 +104,7 @@ def test_a_months_run_stays_small_and_keeps_its_peaks_and_counts(tmp_path, monke
 
     recorded = read(tmp_path)
     assert largest < 1_000_000
-    assert max(sample["gauges"]["gpu:3"][0] for sample in recorded.of_kind("sample")) == 77
+    assert max(sample["gauges"]["gpu:3"][0] for sample in recorded.of_kind("sample")) == 77 * 10**9
     assert {int((s["time"] - recorded.started) / 86400) for s in recorded.of_kind("sample")} >= set(range(30))
     assert sum(save["count"] for save in recorded.of_kind("checkpoint")) == steps
     assert recorded.log[-1] == f"step {steps - 1}"

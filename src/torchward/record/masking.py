@@ -15,7 +15,7 @@ _JUDGED_CHARACTERS = 128  # Of a value.
 
 # A name counts by its last word, so `--tokenizer`, `max_tokens` and `eos_token_id` are not secrets.
 _NAME = (
-    r"(?P<name>token|secret|pass(?:word|wd|phrase)|(?<=[_.-])pass|(?<![a-z])(?:auth|pat|sig)|credentials?|signature|cookie"
+    r"(?=[acklpst])(?P<name>token|secret|pass(?:word|wd|phrase)|(?<=[_.-])pass|(?<![a-z])(?:auth|pat|sig)|credentials?|signature|cookie"
     r"|(?:api|access|secret|private|account|auth|license)[_. -]?key(?:[_-]?id)?|key)"
 )
 _VALUE = re.compile(r""""([^"\n]{1,4096})"|'([^'\n]{1,4096})'|\\?["']?([^\s"'&\\]+)""")
@@ -27,7 +27,7 @@ _FLAG = re.compile(rf"(?i)--?[\w.-]{{0,64}}?{_NAME}=?")
 _VARIABLE = re.compile(r"(?i)(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|KEY|CREDENTIALS?|(?<![A-Z])PASS)(?![A-Z])")
 
 _VAGUE_NAMES = frozenset({"key", "auth", "pat", "sig", "signature"})
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=%:-]{16,}")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z0-9]{10})[\w+/=%:-]{16,}")
 _SPECIAL_TOKEN = re.compile(r"(?i)(?<![a-z])(?:pad|eos|bos|unk|mask|sep|cls|per|next|last|first|unexpected)[_ /-]$")
 _NO_SECRET = re.compile(r"(?i)(?:true|false|none|null|\*\*\*)[,;)}\]]*")
 
@@ -40,8 +40,8 @@ _SHAPED = re.compile(
 )
 _INTRODUCED = re.compile(
     r"(?i)(://[^\s/:@]{0,128}:(?=[^\s@]{1,256}@)(?!\d+/)|://(?=[\w-]{20,256}@))[^\s@]+"
-    r"|(bearer +(?=\S{8})|authorization[\"']?[=:] *[\"']?(?:(?:basic|bearer|token) +)?|wandb login +(?:--relogin +)?"
-    r"|hooks\.slack\.com/services/|discord\.com/api/webhooks/)[^\s\"']+"
+    r"|(bearer +(?=\S{8})|authorization[\"']?[=:] *[\"']?(?:(?:basic|bearer|token) +)?"
+    r"|wandb login +(?:--relogin +)?(?=[\w-]{16})|hooks\.slack\.com/services/|discord\.com/api/webhooks/)[^\s\"']+"
 )
 
 

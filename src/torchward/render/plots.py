@@ -96,7 +96,8 @@ def marks(run: Run) -> list[Mark]:
         elif tone in ("error", "warning"):
             failed = kind in ("attempt-ended", "save-failed")
             found.append(Mark(_across(run, seconds), "failure" if failed else "warning", text))
-    spaced, latest = [], dict[str, float]()
+    spaced = []
+    latest: dict[str, float] = {}
     for mark in reversed(found):
         if latest.get(mark.kind, math.inf) - mark.position >= _MARK_GAP:
             spaced.append(mark)

@@ -101,7 +101,9 @@ def outcome(run: Run) -> tuple[Tone, str]:
 def explanation(run: Run) -> str | None:
     """What can be said of a run that no finding explains."""
     if run.state == "abandoned":
-        return "The record has no end: torchward itself was killed, or the machine went down."
+        full = [r for r in resources(run) if r.kind in _MEMORY and r.readings[-1][1].share >= _AT]
+        hint = " Memory was nearly full at the last sample." if full else ""
+        return f"The record has no end: torchward itself was killed, or the machine went down.{hint}"
     if not run.exit_code or root_cause(run.findings):
         return None
     if exception_lines(run):

@@ -42,6 +42,7 @@ class Machine:
             self.write("proc/self/cgroup", "0::/job\n")
             self.write("proc/self/mountinfo", "30 20 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n")
             self.write("sys/fs/cgroup/job/memory.max", 8 * GB)
+            self.write("sys/fs/cgroup/job/memory.peak", 2 * GB)
         self.use(1 * GB)
         self.count(ours=3, machine=5)
         script = "sleep 600 & echo $!; wait; exec sleep 600"
@@ -107,6 +108,13 @@ def test_a_bare_kill_that_the_cgroup_counted_is_certain_with_limit_peak_and_proc
     assert f"(pid {machine.job.pid})" in finding.summary
     assert "the limit is 8.0 GB; the measured peak is 7.9 GB" in finding.details
     assert machine.monitor.acquittal is None
+
+
+@pytest.mark.parametrize(("kernels_peak", "told"), [(2 * GB, "1.0 GB"), (8 * GB, "8.0 GB")])
+def test_a_kill_between_samples_is_laid_to_the_cgroups_limit_with_the_kernels_peak_if_new(machine, kernels_peak, told):
+    machine.write("sys/fs/cgroup/job/memory.peak", kernels_peak)
+    machine.count(ours=4, machine=6)
+    assert f"the limit is 8.0 GB; the measured peak is {told}" in machine.verdict(137)[0].details
 
 
 def test_a_counted_kill_of_a_worker_replaces_the_logs_guess_and_keeps_its_line(machine):

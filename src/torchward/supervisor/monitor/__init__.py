@@ -131,9 +131,8 @@ class _Attempt:
     def schedule(self) -> None:
         """A young job is sampled more often, since all of it may be over in seconds."""
         now = time.monotonic()
-        self.next_sample = now + min(
-            max((now - self.started) / _SAMPLES_PER_AGE, _SHORTEST_INTERVAL), _LONGEST_INTERVAL
-        )
+        interval = (now - self.started) / _SAMPLES_PER_AGE
+        self.next_sample = now + min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
         self.sampled = True
 
 

@@ -20,9 +20,9 @@ _SURE_AFTER_CHECKPOINTS = 6
 _SURE_AFTER_SECONDS = 600
 _JOBS_PART = 0.5  # Of the growth of the machine's memory, for the job to be blamed.
 
-# Jobs are given about as much memory as they need, so filling most of it at start-up is normal. Not so descriptors.
+# Jobs are given about as much memory as they need, so filling most of it at start-up is normal. Ulimits are looser.
 _SLOW_TO_BLAME = (Proof(seconds=600, share=0.75), Proof(seconds=5, share=0.9))
-_QUICK_TO_BLAME = (Proof(seconds=600, share=0.5), Proof(seconds=3, share=0.7))
+_QUICK_TO_BLAME = (Proof(seconds=600, share=0.5), Proof(seconds=3, share=0.75))
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,12 @@ class _Kind:
     cause: str
     event: str
     proofs: tuple[Proof, ...] = _SLOW_TO_BLAME
-    fix: Fix | None = None
 
 
-_MEMORY_LEAK = Fix("If it should have levelled off, look for what each step keeps, such as a loss without .item().")
 _KINDS = {
-    gauges.CGROUP_MEMORY: _Kind("oom-killed", "the job reaches its memory limit", fix=_MEMORY_LEAK),
-    gauges.MACHINE_MEMORY: _Kind("oom-killed", "the machine's memory is full", fix=_MEMORY_LEAK),
-    gauges.ADDRESS_SPACE: _Kind("host-oom", "{which} reaches its memory limit (ulimit -v)", fix=_MEMORY_LEAK),
+    gauges.CGROUP_MEMORY: _Kind("oom-killed", "the job reaches its memory limit"),
+    gauges.MACHINE_MEMORY: _Kind("oom-killed", "the machine's memory is full"),
+    gauges.ADDRESS_SPACE: _Kind("host-oom", "{which} reaches its memory limit (ulimit -v)", _QUICK_TO_BLAME),
     gauges.DESCRIPTORS: _Kind("fd-exhausted", "{which} can open no more files", _QUICK_TO_BLAME),
     gauges.SHM: _Kind("shm-exhausted", "/dev/shm is full"),
     gauges.DISK: _Kind("disk-full", "{which} is full"),
@@ -130,5 +128,4 @@ def leak_warning(resource: str, which: str, reading: Reading, growth: Growth) ->
         severity="warning",
         situation=causes.Situation(current_platforms(), mount=mount),
         details=[f"use has grown steadily for {format_time(growth.seconds)}, from {before} to {used} of {limit}"],
-        fixes=[kind.fix] if kind.fix else [],
     )

@@ -13,7 +13,7 @@ from torchward.record import gauges
 from torchward.record.gauges import Reading
 from torchward.supervisor.monitor.processes import Process
 from torchward.supervisor.monitor.sampler import KillCounts, Sample
-from torchward.supervisor.monitor.verdict import Kill, MemoryFacts
+from torchward.supervisor.monitor.verdict import TIGHT, Kill, MemoryFacts
 
 _LAST_SECONDS = 60.0
 _LATELY_SECONDS = 3600.0  # The other ranks of a killed one may wait so long before they fail.
@@ -50,7 +50,7 @@ class KillLog:
         self._match(now, counts, self._processes, ended=True)
         kill = replace(self._kill[1], seconds_before_end=now - self._kill[0]) if self._kill else None
         limited = cgroup if cgroup and cgroup.limit else None
-        if kill and limited and (peak := self._exact_peak(limited)):
+        if kill and limited and (peak := self._exact_peak(limited)) and peak.share >= TIGHT:
             kill = replace(kill, peak=peak)
         fullest = self._fullest()
         shown = kill.peak if kill else fullest
@@ -80,7 +80,11 @@ class KillLog:
             self._rose_at = None
 
     def _fullest(self) -> Reading | None:
-        return max((reading for _, reading in self._levels), key=lambda reading: reading.share, default=None)
+        """Of the smallest limit, since a sudden allocation meets that first, unless another was nearly reached."""
+        readings = [reading for _, reading in self._levels]
+        smallest = min((reading.limit for reading in readings), default=None)
+        suspects = (reading for reading in readings if reading.limit == smallest or reading.share >= TIGHT)
+        return max(suspects, key=lambda reading: reading.share, default=None)
 
     def _exact_peak(self, cgroup: CgroupMemory) -> Reading | None:
         """The kernel's own peak, which sees what samples miss. It is the group's for life, so it must have risen."""

@@ -15,7 +15,7 @@ _SAVES_AHEAD = 2
 _COMMON_KEEP = 3  # Up to this many checkpoints, rotation is so likely that the warning waits for one more.
 _LONG_RUN_PART, _MOST_AHEAD = 5, 100  # A long run is warned with a fifth of its checkpoints to go.
 
-_SETTLE_SECONDS = 30.0
+_LEAST_WAIT_SECONDS, _MOST_WAIT_SECONDS = 0.02, 30.0  # For the job to delete, after a save.
 _SAME_SAVE_SECONDS = 1.0
 _NOTABLE = 0.1  # A change of free space below this part of a checkpoint is none.
 _REMEMBERED = 1000
@@ -93,7 +93,7 @@ class SaveHistory:
         self._levels.append(Level(self._number, self._ended, free, sum(sizes), max(sizes, default=0)))
         levels = list(self._levels)
         outlook = _alarming_outlook(levels)
-        settled = now - self._ended >= min(_SETTLE_SECONDS, self._pause / 2)
+        settled = now - self._ended >= min(max(self._pause / 2, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
         self.undecided = outlook is not None and not settled and not _alarming_outlook(levels[:-1])
         return None if self.undecided else outlook
 

@@ -11,9 +11,11 @@ from torchward.findings.units import format_size
 from torchward.record.gauges import Reading
 from torchward.supervisor.monitor.processes import Process
 
+TIGHT = 0.9
+"""From this part of a limit on, memory is not ample."""
+
 _CAUSE = "oom-killed"
 _KILLED = (137, -9)
-_TIGHT = 0.9
 _CLEAN_UP_SECONDS = 60  # A script or a launcher may go on for so long after its child was killed.
 _CONSEQUENCES = frozenset({"worker-crash", "peer-lost", "collective-timeout", "loader-timeout", "hang"})
 
@@ -45,7 +47,7 @@ class MemoryFacts:
 
     @property
     def tight(self) -> bool:
-        return self.fullest is not None and self.fullest.share >= _TIGHT
+        return self.fullest is not None and self.fullest.share >= TIGHT
 
 
 def corrected(exit_code: int, findings: Sequence[Finding], facts: MemoryFacts) -> list[Finding]:
