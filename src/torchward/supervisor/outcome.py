@@ -50,7 +50,7 @@ class Outcome:
 
 def judge(attempt: Attempt, session: Session) -> Outcome:
     outcome = Outcome(attempt.started, attempt.seconds, attempt.exit_code)
-    number = attempt.stopped_by.number if attempt.stopped_by else _signal_in(attempt.exit_code)
+    number = attempt.stopped_by.number if attempt.stopped_by else _signal_to_job(attempt)
     outcome.interrupted = number in signals.FROM_THE_KEYBOARD
     outcome.stopped = number is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
     if attempt.exit_code or attempt.log.mentions_sigterm:
@@ -67,9 +67,10 @@ def judge(attempt: Attempt, session: Session) -> Outcome:
     return outcome
 
 
-def _signal_in(exit_code: int) -> int | None:
-    """A signal that asks a job to stop, and was sent to the job alone."""
-    return exit_code - 128 if exit_code - 128 in signals.PASSED_ON else None
+def _signal_to_job(attempt: Attempt) -> int | None:
+    """A signal that asks a job to stop, and that someone else sent to the job alone."""
+    number = attempt.exit_code - 128
+    return number if number in signals.PASSED_ON and attempt.stacks is None else None
 
 
 def _success(attempt: Attempt, session: Session, outcome: Outcome, number: int | None) -> list[Finding]:
@@ -101,7 +102,7 @@ def _failure(attempt: Attempt, session: Session, outcome: Outcome, number: int |
         logged = [hang, *(finding for finding in logged if finding.cause not in echoes)]
     elif outcome.interrupted:
         return [as_warning(finding) for finding in ranked([], live, [], otherwise_explained=True)]
-    elif session.monitor is not None and not attempt.killed:
+    if session.monitor is not None and not attempt.killed:
         logged = session.monitor.explain_kill(attempt.exit_code, logged)
     if number is not None and attempt.stacks is None:
         logged = _with_preemption(logged, number)
