@@ -217,6 +217,13 @@ def test_file_that_fits_only_in_place_can_be_written_there(mounts, tmp_path):
     assert path.read_bytes() == b"x" * 60_000
 
 
+def test_interrupted_write_in_place_leaves_no_mixture_of_old_and_new(path):
+    with pytest.raises(KeyboardInterrupt), commit(str(path), size=len(OLD), in_place=True) as draft:
+        draft.write(NEW[:99])
+        raise KeyboardInterrupt
+    assert b"old" not in path.read_bytes()
+
+
 def test_killed_writers_draft_is_swept_and_a_live_ones_is_not(drafts, path):
     code = (
         "sys.modules[commit.__module__]._O_TMPFILE = 0\nwith commit(sys.argv[1]) as draft: print(flush=True); input()"

@@ -140,16 +140,20 @@ def _open_named_draft(target: Target, mode: int) -> Draft:
 
 
 def _make_room(draft: Draft) -> None:
-    if not draft.in_place:
+    if draft.in_place:
         if draft.size:
-            reserve(draft.fd, draft.size)
-        return
-    if not draft.size:
+            _require_room(draft, draft.size)
+        # Written over, not emptied, the file would after a kill be a mixture of both that torch loads in silence.
         syscalls.ftruncate(draft.fd, 0)
-        return
+    if draft.size:
+        reserve(draft.fd, draft.size)
+
+
+def _require_room(draft: Draft, size: int) -> None:
+    """Raise, with the old file as it was, unless `size` bytes fit in its place."""
     old_size = os.fstat(draft.fd).st_size
     try:
-        if not reserve(draft.fd, draft.size) and draft.size - old_size > shutil.disk_usage(draft.path).free:
+        if not reserve(draft.fd, size) and size - old_size > shutil.disk_usage(draft.path).free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), draft.path)
     except OSError:
         if os.fstat(draft.fd).st_size != old_size:  # ext4 keeps the part that it could allocate.
