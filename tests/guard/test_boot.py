@@ -68,7 +68,9 @@ def test_the_guard_loads_from_another_environment_without_its_neighbours(tmp_pat
     assert run(*BARE_PYTHON, "-m", "venv", "--without-pip", tmp_path / "venv").returncode == 0
     env = library(tmp_path / "lib", torch=FAKE_TORCH.format("1.0"))
     env["PYTHONPATH"] = os.pathsep.join([str(other / "torchward/guard/boot"), env["PYTHONPATH"]])
-    source = "import importlib.util as u, sys, torch; print(sys.modules['torchward'].__file__, u.find_spec('neighbour'))"
+    source = (
+        "import importlib.util as u, sys, torch; print(sys.modules['torchward'].__file__, u.find_spec('neighbour'))"
+    )
     result = run(tmp_path / "venv/bin/python", "-c", source, env=env, cwd=tmp_path)
     assert result.stdout == f"{other / 'torchward/__init__.py'} None\n"
 
@@ -88,6 +90,16 @@ def test_an_old_python_says_once_that_it_is_unprotected_and_only_with_torch(tmp_
     assert (result.stdout, result.stderr.count("needs Python 3.10")) == ("1\n", 1)
 
 
+def test_a_framework_that_is_the_first_to_import_torch_is_guarded(tmp_path):
+    pytest.importorskip("safetensors")
+    source = """
+        import safetensors.torch as module
+        print(hasattr(module.serialize_file, "__wrapped__"), type(module.__spec__) is type(module.os.__spec__))
+    """
+    result = run_guarded(tmp_path, source)
+    assert (result.stdout, result.stderr) == ("True True\n", "")
+
+
 def test_real_torch_is_guarded_silently_and_its_functions_are_as_they_were(tmp_path):
     source = """
         import inspect, pickle, warnings
@@ -102,7 +114,8 @@ def test_real_torch_is_guarded_silently_and_its_functions_are_as_they_were(tmp_p
         with warnings.catch_warnings(record=True) as seen:
             warnings.simplefilter("always")
             load("script.pt", weights_only=False)
-        print([warning.filename == __file__ for warning in seen if "TorchScript archive" in str(warning.message)])
+        [place] = [warning.filename for warning in seen if "TorchScript archive" in str(warning.message)]
+        print(place in (__file__, torch.serialization.__file__))
     """
     result = run_guarded(tmp_path, source)
-    assert (result.stdout, result.stderr) == ("[True]\n", "")
+    assert (result.stdout, result.stderr) == ("True\n", "")

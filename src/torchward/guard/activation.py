@@ -31,6 +31,7 @@ HOOKS = {
         Hook("torch", "saves.entry_points.guard_save", "torch.save"),
         Hook("torch", "saves.entry_points.guard_torchscript", "torch.jit.save"),
         Hook("torch.export", "saves.entry_points.guard_export", "torch.export.save"),
+        Hook("torch._dynamo", "saves.entry_points.hide_from_compiler", "saves inside compiled functions"),
         Hook("torch.serialization", "saves.failed_loads.install", "the check of a file that fails to load"),
         Hook("torch.utils.data._utils.signal_handling", "saves.progress.outlast_workers", "saves as workers die"),
     ),

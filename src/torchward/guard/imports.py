@@ -19,12 +19,38 @@ _searching: "set[tuple[str, int]]" = set()
 
 def when_imported(name: str, action: "Callable[[ModuleType], None]") -> None:
     """Call `action` once with the module: now if it is loaded, else before whoever imports it can see it."""
-    if (module := sys.modules.get(name)) is not None:
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    if module is not None and not getattr(spec, "_initializing", False):
         action(module)
         return
     _waiting.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+    if spec is not None and len(_waiting[name]) == 1:
+        _notice_the_end(name, spec)
+
+
+def _notice_the_end(name: str, spec: "Any") -> None:
+    """For a module that is half way through its own import, as `safetensors.torch` is when it first imports torch.
+
+    It is too late to stand in for its loader. But the import system ends by clearing this flag.
+    """
+    plain = type(spec)
+
+    def set_attribute(self: "Any", attribute: str, value: object) -> None:
+        plain.__setattr__(self, attribute, value)
+        if attribute == "_initializing" and not value:
+            plain.__setattr__(self, "__class__", plain)
+            if name in sys.modules:  # Else its import failed.
+                _act(name, sys.modules[name])
+
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
+
+
+def _act(name: str, module: "ModuleType") -> None:
+    for action in _waiting.pop(name, ()):
+        action(module)
 
 
 def is_searching(name: str) -> bool:
@@ -68,8 +94,7 @@ class _Loader:
         if module.__spec__.loader is self:
             module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        for action in _waiting.pop(self._name, ()):
-            action(sys.modules.get(self._name, module))
+        _act(self._name, sys.modules.get(self._name, module))
 
 
 _finder = _Finder()

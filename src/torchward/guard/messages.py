@@ -47,9 +47,9 @@ def add_note(error: BaseException, text: str) -> None:
         error.add_note(note)
     elif isinstance(error, OSError) and error.strerror is not None:
         error.strerror += f"\n{note}"
-    elif type(error).__str__ is BaseException.__str__ and all(isinstance(part, str) for part in error.args):
+    elif not isinstance(error, KeyError) and all(isinstance(part, str) for part in error.args):
         error.args = (*error.args[:-1], "\n".join((*error.args[-1:], note)))
-    else:
+    else:  # Handlers read a key, or a code, from its place.
         error.args = (*error.args, note)
 
 

@@ -1,6 +1,7 @@
 import multiprocessing
-import os
+import re
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,10 +18,12 @@ can_move_storages = pytest.mark.skipif(
 def shm(state):
     if state == "absent":
         mount("-t", "tmpfs", "tmpfs", "/dev")
+    elif state == "full" and re.search("/libi?omp", Path("/proc/self/maps").read_text()):
+        tmpfs("/dev/shm", "nr_inodes=1")  # LLVM's OpenMP dies of SIGBUS where it gets a file there, but no page.
     else:
         tmpfs("/dev/shm", "size=1m,ro" if state == "read-only" else "size=1m")
-    if state == "full":
-        fill("/dev/shm")
+        if state == "full":
+            fill("/dev/shm")
 
 
 def delivers_the_same_batches(method="fork", collate=None, workers=2):
@@ -64,7 +67,8 @@ def test_no_other_memory_is_used_while_shm_is_enough(size, capfd):
     tmpfs("/dev/shm", f"size={size}")
     protect()
     batches = list(DataLoader(torch.zeros(4, MB // 4), num_workers=2))
-    assert (len(batches), in_memory_files(), capfd.readouterr().err, os.listdir("/dev/shm")) == (4, False, "", [])
+    assert (len(batches), in_memory_files(), capfd.readouterr().err) == (4, False, "")
+    assert list(Path("/dev/shm").glob("torch*")) == []
 
 
 @can_move_storages

@@ -1,4 +1,5 @@
 import os
+import warnings
 import zipfile
 
 import pytest
@@ -58,6 +59,19 @@ def test_a_program_that_fits_only_in_the_old_ones_place_is_saved(tmp_path, saves
     for _ in range(2):
         saves[1](path)
     assert zipfile.ZipFile(path).testzip() is None
+
+
+@forked
+def test_a_save_inside_a_compiled_function_does_not_have_the_guard_traced(tmp_path):
+    def step(tensor):
+        torch.save(tensor * 2, path)
+
+    path = str(tmp_path / "a.pt")
+    protect()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", UserWarning)
+        torch.compile(step, backend="eager")(torch.ones(1))
+    assert (torch.load(path).item(), [str(warning.message) for warning in seen]) == (2, [])
 
 
 @forked

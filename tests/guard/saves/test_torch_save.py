@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import io
 import os
@@ -216,7 +217,11 @@ def test_links_modes_and_open_files_behave_as_with_torch(tmp_path):
     (tmp_path / "link.pt").symlink_to("a.pt")
     protect()
     torch.save(1, tmp_path / "link.pt")
-    assert ((tmp_path / "link.pt").is_symlink(), torch.load(path), stat.S_IMODE(path.stat().st_mode)) == (True, 1, 0o640)
+    assert ((tmp_path / "link.pt").is_symlink(), torch.load(path), stat.S_IMODE(path.stat().st_mode)) == (
+        True,
+        1,
+        0o640,
+    )
     os.link(path, tmp_path / "hard.pt")
     torch.save(2, path)
     assert torch.load(tmp_path / "hard.pt") == 2
@@ -248,6 +253,29 @@ def test_a_file_that_fits_only_in_the_old_ones_place_is_overwritten_with_one_war
     torch.save.__wrapped__(weights(2, 3.0), tmp_path / "a.pt")
     assert (disk / "a.pt").read_bytes() == (tmp_path / "a.pt").read_bytes()
     assert capfd.readouterr().err.count("no room for a second copy") == 1
+
+
+@forked
+def test_a_kill_during_an_overwrite_in_place_leaves_no_mixture_that_loads(tmp_path):
+    def overwrite():
+        write = syscalls.write
+        syscalls.write = lambda fd, data: kill_self() if os.lseek(fd, 0, os.SEEK_CUR) > MB else write(fd, data)
+        torch.save(weights(3, 2.0), disk / "a.pt")
+
+    disk = tmpfs(tmp_path / "disk", "size=4m")
+    protect()
+    torch.save(weights(3), disk / "a.pt")
+    dies_in_child(overwrite)
+    with contextlib.suppress(RuntimeError):
+        assert len({tensor[-1].item() for tensor in torch.load(disk / "a.pt").values()}) == 1
+
+
+@forked
+def test_the_cause_reaches_the_parent_of_a_spawned_rank(tmp_path):
+    disk = tmpfs(tmp_path / "disk", "size=1m")
+    protect()
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=r"disk-full \(certain\).*\n  needs 2.1 MB"):
+        torch.multiprocessing.start_processes(lambda rank: torch.save(weights(2), disk / "a.pt"), start_method="fork")
 
 
 @forked
@@ -292,7 +320,9 @@ def test_a_bug_in_the_guard_does_not_stop_a_save_or_repeat_it(tmp_path, capfd, m
 
 @pytest.mark.parametrize("victim", ["full_disk._rescue", "faults.describe_failure"])
 @forked
-def test_a_bug_in_the_guard_on_a_full_disk_neither_hides_the_failure_nor_costs_the_old_file(tmp_path, monkeypatch, victim):
+def test_a_bug_in_the_guard_on_a_full_disk_neither_hides_the_failure_nor_costs_the_old_file(
+    tmp_path, monkeypatch, victim
+):
     disk = tmpfs(tmp_path / "disk", "size=4m")
     protect()
     torch.save(weights(1), disk / "a.pt")
@@ -331,6 +361,15 @@ def test_the_death_of_a_worker_does_not_interrupt_a_save(tmp_path):
     assert torch.load(tmp_path / "a.pt", weights_only=False) == [0, 7]
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(batches)
+
+
+@forked
+def test_torchscript_can_still_compile_a_save():
+    def keep(tensor: torch.Tensor, path: str):
+        torch.save(tensor, path)
+
+    protect()
+    assert "aten::save" in str(torch.jit.script(keep).graph)
 
 
 @forked

@@ -11,6 +11,7 @@ import inspect
 import io
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -181,6 +182,9 @@ class _Writer:
                 raise files.errors[0]
             return result
         except Exception:
+            for thread in threading.enumerate():  # torch leaves them running if its own thread fails first.
+                if getattr(thread, "_target", None) is filesystem._write_files_from_queue:
+                    thread.join()
             for path in files.written:
                 with suppress(OSError):
                     syscalls.unlink(path)

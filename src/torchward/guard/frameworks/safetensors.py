@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torchward.guard.safety import Unsupported, contained
@@ -36,6 +37,7 @@ def install(module: Any) -> None:
 def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object) -> Callable[[], None] | None:
     from torchward.guard.saves.faults import Fault, NotOurs, errno_under
     from torchward.guard.saves.files import Content, save_file
+    from torchward.storage import strays
     from torchward.storage.commit import Draft
 
     if not isinstance(filename, str | os.PathLike) or not isinstance(path := os.fspath(filename), str):
@@ -52,6 +54,8 @@ def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object
         if renames:  # The draft's name is now another file's, and that is the one to sync.
             with open(draft.path, "r+b", buffering=0) as file:
                 os.dup2(file.fileno(), draft.fd, inheritable=False)
+            with suppress(OSError):
+                strays.claim(draft.fd)
 
     content = Content(
         _WRITER,

@@ -49,7 +49,8 @@ class _WorkerLoop:
         self, kind: object, dataset: object, indices: object, batches: Any, *args: Any, **options: Any
     ) -> None:
         with contained(_PROTECTS):
-            _report_errors(batches, batches, "while sending a batch from a DataLoader worker")
+            where = "while sending a batch from a DataLoader worker"
+            _report_errors(batches, batches, where, with_state=self._module.startswith("torchdata."))
         self._stock(kind, dataset, indices, batches, *args, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,20 +63,29 @@ def _guarded_loop(module: str) -> Any:
     return import_module(module)._worker_loop
 
 
-def _report_errors(queue: Any, results: Any, where: str) -> None:
-    """Put the error on `results` in the lost item's place. A queue that its own thread held would never close."""
+class _Failure(tuple[int, object]):
+    """Told apart from a batch, so that one that cannot be sent either is not sent again. It arrives as a tuple."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
+def _report_errors(queue: Any, results: Any, where: str, *, with_state: bool = False) -> None:
+    """Put the error on `results` in the lost item's place. A queue that its own thread held would never close.
+
+    torchdata's workers send each batch `with_state`: beside it go the worker's number and what changed in its state.
+    """
     reference = weakref.ref(results)
 
     def on_error(error: Exception, item: Any) -> None:
         wrapper = sys.modules["torch._utils"].ExceptionWrapper
-        numbered = type(item) is tuple and len(item) == 2 and type(item[0]) is int
-        repeated = numbered and isinstance(item[1], wrapper) and item[1].where == where
-        if not numbered or repeated or (results := reference()) is None:
+        numbered = type(item) is tuple and type(item[0]) is int
+        if not numbered or (results := reference()) is None:
             traceback.print_exc()
             return
         failure = wrapper(where=where)
         if "<locals>" in type(error).__qualname__:
             failure.exc_type = RuntimeError
-        results.put((item[0], failure))
+        results.put(_Failure((item[0], (failure, item[1][1], None) if with_state else failure)))
 
     queue._on_queue_feeder_error = on_error

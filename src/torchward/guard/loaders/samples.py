@@ -1,12 +1,13 @@
 """Naming the sample that failed: in its exception, or in the stack of the worker that it killed."""
 
+import copy
 import functools
 import operator
 import reprlib
 import time
 import traceback
 from collections.abc import Callable
-from types import FrameType, FunctionType, SimpleNamespace
+from types import FrameType, FunctionType
 from typing import Any
 
 from torch.utils.data import Dataset, get_worker_info
@@ -56,7 +57,9 @@ class _Labels:
         if not fetcher.auto_collation or getattr(fetcher.dataset, "__getitems__", None):
             batch = _named(index, "samples" if fetcher.auto_collation else "sample")(stock, fetcher, index)
         else:
-            batch = stock(SimpleNamespace(**{**vars(fetcher), "dataset": _Labelled(fetcher.dataset)}), index)
+            labelled = copy.copy(fetcher)
+            labelled.dataset = _Labelled(fetcher.dataset)
+            batch = stock(labelled, index)
         self._seconds += time.perf_counter() - started
         self._samples += len(index) if type(index) is list else 1
         self.affordable = self._samples < _ALLOWANCE or self._seconds > self._samples * _SLOW_SECONDS
@@ -82,30 +85,29 @@ def _named(index: Any, noun: str) -> Callable[..., Any]:
 
 def _whose_fault(error: Exception, stock: Any, fetcher: Any, index: Any) -> str:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    lookups = [lookup for frame in frames if (lookup := _lookup_in(frame)) is not None]
     own = [frame.f_locals for frame in frames if frame.f_code.co_filename == stock.__code__.co_filename]
-    if any("data" in names for names in own):  # Every sample was loaded, and collating them failed.
-        return _batch(fetcher, index)
-    if fetcher.auto_collation:
-        indices = [names["idx"] for names in own if "idx" in names]
-        if not indices:
-            return f"the sample that failed is {lookups[0]}" if lookups else _batch(fetcher, index)
-        index = indices[0]
-    inner = f", which is {lookups[-1]}" if len(lookups) > 1 else ""
-    return f"the sample that failed is dataset[{_describe(index)}]{inner}"
+    lookups = [lookup for frame in frames if (lookup := _lookup_in(frame, fetcher.dataset)) is not None]
+    batch = index if fetcher.auto_collation else [index]
+    # Since Python 3.12 an exception clears the loop's variable, and a dataset may have changed its own.
+    failed = [names["idx"] for names in own if "idx" in names] if fetcher.auto_collation else [index]
+    failed += [key for dataset, key in lookups if dataset is fetcher.dataset and any(key is one for one in batch)]
+    inner = [
+        f"{type(dataset).__name__}[{_describe(key)}]" for dataset, key in lookups if dataset is not fetcher.dataset
+    ]
+    collating = any("data" in names for names in own)
+    if collating or not (failed or inner):
+        return f"the batch that failed holds the samples {_describe(batch)}"
+    names = [*(f"dataset[{_describe(key)}]" for key in failed[:1]), *inner[-1:]]
+    return f"the sample that failed is {', which is '.join(names)}"
 
 
-def _batch(fetcher: Any, index: Any) -> str:
-    return f"the batch that failed holds the samples {_describe(index if fetcher.auto_collation else [index])}"
-
-
-def _lookup_in(frame: FrameType) -> str | None:
-    """`ImageFolder[17]`, if this is the frame of a dataset's `__getitem__`."""
+def _lookup_in(frame: FrameType, outermost: object) -> tuple[object, object] | None:
+    """The dataset and the index, if this is the frame of a dataset's `__getitem__`."""
     code = frame.f_code
     if code.co_name != "__getitem__" or code.co_argcount < 2:
         return None
     dataset, index = (frame.f_locals.get(name) for name in code.co_varnames[:2])
-    return f"{type(dataset).__name__}[{_describe(index)}]" if isinstance(dataset, Dataset) else None
+    return (dataset, index) if dataset is outermost or isinstance(dataset, Dataset) else None
 
 
 def _describe(index: Any) -> str:

@@ -3,6 +3,7 @@
 import functools
 import io
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from torchward.guard.safety import Unsupported, contained, require_parameters
@@ -16,14 +17,13 @@ def guard_save(torch: Any) -> None:
 
     @functools.wraps(stock)
     def save(obj: object, f: Any, *args: Any, **options: Any) -> None:
-        guarded = None
-        if type(f) is not io.BytesIO:
-            with contained("torch.save"):
-                from torchward.guard.saves.torch_save import prepare
+        if type(f) is io.BytesIO:
+            stock(obj, f, *args, **options)
+        else:
+            _uncompiled("torch.save", "torch_save.prepare", stock, obj, f, args, options)
 
-                guarded = prepare(stock, obj, f, args, options)
-        return stock(obj, f, *args, **options) if guarded is None else guarded()
-
+    if operator := torch.jit._builtins._find_builtin(stock):  # TorchScript knows `torch.save` by its identity.
+        torch.jit._builtins._register_builtin(save, operator)
     torch.save = torch.serialization.save = save
 
 
@@ -35,13 +35,8 @@ def guard_torchscript(torch: Any) -> None:
 
 def _guarded_script_save(stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
-    def save(self: Any, filename: Any, *args: Any, **options: Any) -> None:
-        guarded = None
-        with contained("torch.jit.save"):
-            from torchward.guard.saves.torch_programs import prepare_script
-
-            guarded = prepare_script(stock, self, filename, args, options)
-        return stock(self, filename, *args, **options) if guarded is None else guarded()
+    def save(self: object, filename: object, *args: Any, **options: Any) -> None:
+        _uncompiled("torch.jit.save", "torch_programs.prepare_script", stock, self, filename, args, options)
 
     return save
 
@@ -51,12 +46,30 @@ def guard_export(export: Any) -> None:
     require_parameters(stock, "ep", "f")
 
     @functools.wraps(stock)
-    def save(ep: object, f: Any, **options: Any) -> None:
-        guarded = None
-        with contained("torch.export.save"):
-            from torchward.guard.saves.torch_programs import prepare_export
-
-            guarded = prepare_export(lambda destination: stock(ep, destination, **options), f)
-        return stock(ep, f, **options) if guarded is None else guarded()
+    def save(ep: object, f: object, *args: Any, **options: Any) -> None:
+        _uncompiled("torch.export.save", "torch_programs.prepare_export", stock, ep, f, args, options)
 
     export.save = save
+
+
+def hide_from_compiler(dynamo: Any) -> None:
+    """A save inside a compiled function would otherwise have the guard itself traced, with warnings."""
+    global _uncompiled
+    _uncompiled = dynamo.disable(_save)
+
+
+def _save(
+    writer: str, preparer: str, stock: Callable[..., None], saved: object, f: object, args: Any, options: Any
+) -> None:
+    """`preparer` names a function that returns the guarded save, not yet begun, or None to leave it to torch."""
+    guarded = None
+    with contained(writer):
+        module, function = preparer.split(".")
+        guarded = getattr(import_module(f"torchward.guard.saves.{module}"), function)(stock, saved, f, args, options)
+    if guarded is None:
+        stock(saved, f, *args, **options)
+    else:
+        guarded()
+
+
+_uncompiled = _save

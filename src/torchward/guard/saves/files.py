@@ -17,10 +17,11 @@ from torchward.guard.saves.progress import Report
 from torchward.host.mounts import is_within
 from torchward.storage import spill, syscalls
 from torchward.storage.commit import Draft, commit_to
-from torchward.storage.sync import sync_file
+from torchward.storage.sync import reserve, sync_file
 from torchward.storage.target import Target, find_target
 
 SYNC_ABOVE_BYTES = 16 << 20
+_RESERVE_ABOVE_BYTES = 1 << 20  # A smaller file finds out as quickly by being written.
 
 # A plain save meets these as it opens the file, before it can do harm, and then raises in the library's own words.
 _REFUSALS = frozenset(
@@ -176,16 +177,19 @@ class _File:
             return False
         with commit_to(self._target, durable=True, size=self.needed, in_place=True) as draft:
             warn_of_overwrite(self._path)
-            if content.size is None:  # The estimate has shown that it fits, and must not become the length.
-                syscalls.ftruncate(draft.fd, 0)
-                draft.size = None
+            syscalls.ftruncate(draft.fd, 0)  # Or a kill would leave new tensors before an old ending, and that loads.
+            if content.size:
+                reserve(draft.fd, content.size)
             self._fill(draft)
         return True
 
     def _commit(self, target: Target, *, durable: bool) -> AbstractContextManager[Draft]:
-        return commit_to(target, durable=durable, size=self._content.size, named=self._content.renames_onto_draft)
+        size = self._content.size
+        reserved = size if size is not None and size > _RESERVE_ABOVE_BYTES else None
+        return commit_to(target, durable=durable, size=reserved, named=self._content.renames_onto_draft)
 
     def _fill(self, draft: Draft) -> None:
+        draft.size = self._content.size
         self._content.write(draft)
         self.size = self._content.size or os.fstat(draft.fd).st_size
         draft.durable = draft.durable or self.size > SYNC_ABOVE_BYTES

@@ -14,7 +14,6 @@ from torchward.checkpoint.archive import archive_name
 from torchward.guard.memory_files import has_memory_files, memory_file
 from torchward.guard.saves import torch_writer
 from torchward.guard.saves.files import Content, save_file
-from torchward.guard.saves.torch_writer import SaveTo
 from torchward.storage.commit import Draft
 
 _SCRIPT, _EXPORT = "torch.jit.save", "torch.export.save"
@@ -44,7 +43,12 @@ def prepare_script(
         with io.FileIO(fd) as file:
             save_file(path, functools.partial(in_memory_file, file))
 
-    if has_memory_files() and os.path.isdir("/proc/self/fd") and not _size_is_limited() and torch_writer.takes_aliases():
+    if (
+        has_memory_files()
+        and os.path.isdir("/proc/self/fd")
+        and not _size_is_limited()
+        and torch_writer.takes_aliases()
+    ):
         return functools.partial(save_through, memory_file())
     return functools.partial(save_file, path, in_bytes)
 
@@ -63,7 +67,12 @@ def _copy(file: io.FileIO, draft: Draft) -> None:
         draft.write(chunk)
 
 
-def prepare_export(save_to: SaveTo, f: object) -> Callable[[], None] | None:
+def prepare_export(
+    stock: Callable[..., None], program: object, f: object, args: Sequence[Any], options: Mapping[str, Any]
+) -> Callable[[], None] | None:
+    def save_to(destination: object) -> None:
+        stock(program, destination, *args, **options)
+
     if not isinstance(f, str | os.PathLike) or not isinstance(path := os.fspath(f), str) or not archive_name(path):
         return None
     by_torch = os.path.isdir(os.path.join(torch.export.__path__[0], "pt2_archive"))  # Before 2.8, by `zipfile`.

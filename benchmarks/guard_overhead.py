@@ -1,0 +1,112 @@
+"""What `torchward run` costs a job that works: start-up, training steps, loading, tiny saves, and memory files.
+
+python benchmarks/guard_overhead.py [--rounds N] [--only startup,steps,loader,saves,memfd]
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+from timing import print_ratios, race
+
+TINY_FILES = 5000
+
+
+def startup():
+    import torch  # noqa: F401
+
+
+def steps():
+    import torch
+
+    torch.set_num_threads(1)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 768), torch.nn.ReLU(), torch.nn.Linear(768, 10))
+    optimizer = torch.optim.AdamW(model.parameters())
+    inputs, labels = torch.randn(32, 256), torch.randint(10, (32,))
+
+    def train(count):
+        for _ in range(count):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+
+    train(100)
+    started = time.perf_counter()
+    train(1500)
+    print(time.perf_counter() - started)
+
+
+def loader():
+    """Samples that cost next to nothing, so that the time is the loader's own: 64 images of 3x64x64 a batch."""
+    import torch
+
+    images = torch.utils.data.TensorDataset(torch.randn(256, 3, 64, 64), torch.arange(256))
+    order = [index % 256 for index in range(64 * 600)]
+    batches = iter(torch.utils.data.DataLoader(images, 64, sampler=order, num_workers=2))
+    for _ in range(50):
+        next(batches)
+    started = time.perf_counter()
+    for _ in range(540):
+        next(batches)
+    print(time.perf_counter() - started)
+
+
+def saves():
+    import torch
+
+    for number in range(TINY_FILES):
+        torch.save({"features": torch.zeros(64), "label": number}, f"{number}.pt")
+
+
+JOBS = {job.__name__: job for job in (startup, steps, loader, saves)}
+
+
+def contender(job, *, guarded, before=()):
+    """Runs `job` in a new process and an empty folder. Its time is the one that it prints, else the whole command's."""
+
+    def once():
+        folder = tempfile.mkdtemp()
+        run = [sys.executable, "-m", "torchward", "run", "--record", f"{folder}/record", "--"] if guarded else []
+        command = [*before, *run, sys.executable, os.path.abspath(__file__), "--job", job]
+        try:
+            started = time.perf_counter()
+            output = subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
+            return float(output or time.perf_counter() - started)
+        finally:
+            shutil.rmtree(folder)
+
+    return once
+
+
+def with_shm(size):
+    return ["unshare", "-Urm", "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"', "sh"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", default=",".join([*JOBS, "memfd"]))
+    parser.add_argument("--job", choices=JOBS, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        JOBS[options.job]()
+        return
+    for name in options.only.split(","):
+        if name == "memfd":
+            contenders = {
+                "python": contender("loader", guarded=False, before=with_shm("1g")),
+                "torchward run, /dev/shm of 1 MB": contender("loader", guarded=True, before=with_shm("1m")),
+            }
+        else:
+            contenders = {"python": contender(name, guarded=False), "torchward run": contender(name, guarded=True)}
+        if name in ("steps", "loader"):  # What two runs of the same thing differ by.
+            contenders["python, again"] = contenders["python"]
+        print_ratios(name, race(contenders, options.rounds), "python")
+
+
+if __name__ == "__main__":
+    main()
