@@ -60,13 +60,3 @@ def test_checkpoint_that_another_job_is_writing_stays(jobs, folder):
     save(folder / "step_2.pt", cut=True)
     with open(folder / "step_2.pt", "ab"):
         assert jobs.run(LISTS, *OPTION).stdout == "step_1.pt step_2.pt\n"
-
-
-def test_checkpoint_that_grows_with_no_writer_in_sight_stays(jobs, folder):
-    """As one does that another machine writes."""
-    save(folder / "step_1.pt")
-    save(folder / "step_2.pt", cut=True)
-    with subprocess.Popen(["sh", "-c", "while :; do echo >> step_2.pt; sleep 0.1; done"], cwd=folder) as writer:
-        result = jobs.run(LISTS, *OPTION)
-        writer.kill()
-    assert result.stdout == "step_1.pt step_2.pt\n"

@@ -1,17 +1,14 @@
 """`--checkpoint-dir`: leaving the folder so that the script's own search finds a good checkpoint."""
 
-import os
-import time
+from contextlib import suppress
 
 from torchward import formats
 from torchward.findings.text import shell_path
 from torchward.record.writer import RecordWriter
 from torchward.storage.aside import set_aside
+from torchward.storage.locations import entry
 from torchward.supervisor.options import CannotStart
 from torchward.supervisor.voice import Voice
-
-# A writer on another machine shows only as a checkpoint that keeps changing.
-_RECENT_SECONDS, _WATCH_SECONDS = 60.0, 2.0
 
 
 class CheckpointFolder:
@@ -28,7 +25,7 @@ class CheckpointFolder:
             return None
         if self._began_empty is None:
             self._began_empty = found.good is None and not found.passed_over
-        bad = self._at_rest([result for result in found.passed_over if result.is_bad])
+        bad = [result for result in found.passed_over if result.is_bad]
         if bad and found.good is None and not self._began_empty:
             if any(result.verdict == "unknown" for result in found.passed_over):
                 self._voice.say(f"{bad[0].path} is damaged, but stays: no other checkpoint there can be verified")
@@ -61,28 +58,11 @@ class CheckpointFolder:
             self._voice.say(f"{result.path} is damaged, and could not be set aside: {error.strerror}")
             return
         self._record.note("set-aside", path=result.path, to=moved)
-        self._voice.say(f"set aside {result.path}: {result.summary}")
+        self._voice.say(f"set aside {result.path}: it {result.summary}")
         self._voice.say(f"to undo that: mv {shell_path(moved)} {shell_path(result.path)}")
-
-    def _at_rest(self, results: list[formats.CheckResult]) -> list[formats.CheckResult]:
-        before = [_files(result.path) for result in results]
-        if not any(time.time() - modified < _RECENT_SECONDS for files in before for _, _, modified in files):
-            return results
-        time.sleep(_WATCH_SECONDS)
-        return [result for result, files in zip(results, before, strict=True) if _files(result.path) == files]
 
 
 def _identity(found: formats.Search | None) -> object:
-    return (found.good.path, _files(found.good.path)) if found and found.good else None
-
-
-def _files(path: str) -> list[tuple[str, int, float]]:
-    """The size and time of a checkpoint, and of all that is in it."""
-    found = []
-    for name in [path, *(os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)]:
-        try:
-            info = os.stat(name)
-        except OSError:
-            continue
-        found.append((name, info.st_size, info.st_mtime))
-    return sorted(found)
+    with suppress(OSError):
+        return found and found.good and entry(found.good.path)
+    return None
