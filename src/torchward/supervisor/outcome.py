@@ -112,7 +112,8 @@ def _failure(attempt: Attempt, session: Session, outcome: Outcome, number: int |
     if killed and not root_cause(findings):
         summary = acquittal or "The job was killed by SIGKILL, which leaves no word of who sent it."
         guess = causes.finding("preempted", summary, confidence="possible", catalogue_fixes=False)
-        findings = sorted([*findings, guess], key=lambda finding: finding.severity != "error")
+        others = [finding for finding in findings if finding.cause != guess.cause]
+        findings = sorted([*others, guess], key=lambda finding: finding.severity != "error")
         outcome.diagnosis = None  # What the survivors raised is no bug.
     return findings
 
