@@ -97,6 +97,12 @@ def test_a_first_save_that_only_made_its_folder_is_damaged(tmp_path, name):
     assert formats.search(tmp_path).only_damaged
 
 
+def test_a_first_save_that_only_other_ranks_reached_is_damaged(tmp_path):
+    (tmp_path / "checkpoint-10").mkdir()
+    torch.save(1, tmp_path / "checkpoint-10/rng_state_1.pth")
+    assert formats.search(tmp_path).only_damaged
+
+
 @pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "model.safetensors", "trainer_state.json"])
 def test_a_trainer_folder_says_which_file_it_lacks(root, name):
     (root / "trainer/checkpoint-2" / name).unlink()

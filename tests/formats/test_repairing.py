@@ -119,7 +119,24 @@ def test_safetensors_keeps_its_metadata_and_drops_a_tensor_that_is_out_of_place(
 
 def test_nothing_is_written_where_nothing_can_be_had(mend):
     whole = zip_bytes(torch.ones(999))
-    for data in (whole[:100], whole[:2000], flipped(whole, span_of(whole, "data.pkl")[9]), b"", b"<html>"):
+    broken_pickle = samples.zip_of({"a/data.pkl": b"\x80\x02\xff...", "a/version": b"3\n"})
+    for data in (
+        whole[:100],
+        whole[:2000],
+        flipped(whole, span_of(whole, "data.pkl")[9]),
+        broken_pickle,
+        b"",
+        b"<html>",
+    ):
         outcome, output = mend(data)
         assert outcome.refusal
         assert not output.exists()
+
+
+def test_bytes_that_were_added_never_shift_a_tensor_that_is_kept(mend):
+    obj = {name: torch.full([50], float(ord(name))) for name in "abc"}
+    assert mend(samples.safetensors_bytes(obj).replace(b"B\0\0", b"B\r\0\0", 1), "model.safetensors")[0].refusal
+    whole = samples.legacy_bytes(obj)
+    outcome, output = mend(whole[:-300] + b"\r" + whole[-300:])
+    assert len(outcome.lost_tensors) == 2
+    assert leaves(torch.load(output)).items() <= leaves(obj).items()

@@ -10,9 +10,10 @@ from torchward.findings.units import count
 from torchward.formats import zip_records
 from torchward.formats.documents import read_json
 from torchward.formats.faults import CannotJudge, Corrupt, Fault, Incomplete, Truncated
-from torchward.formats.pickles import Pickle, read_pickle
+from torchward.formats.pickles import Pickle
 from torchward.formats.result import listing
 from torchward.formats.source import Source
+from torchward.formats.unpickling import read_pickle
 from torchward.formats.zip_directory import Record, read_directory
 from torchward.formats.zip_scan import Scan, scan
 
@@ -95,6 +96,7 @@ def examine(source: Source, *, thorough: bool = False) -> Archive:
         intact = {name: record for name, record in _in_torch_order(found, again, root).items() if record.crc} | intact
     needs = {"data.pkl": 0} if kind in ("save", "script") else {}
     pickle, doubt = None, None
+    has_gaps = len(intact) < len(records) or (scanned is not None and scanned.has_gaps)
     try:
         if needs and "data.pkl" in intact:
             pickle = read_pickle(zip_records.contents(source, intact["data.pkl"]))
@@ -103,11 +105,10 @@ def examine(source: Source, *, thorough: bool = False) -> Archive:
     except CannotJudge as error:
         doubt = error
     except Fault as error:
-        fault = fault or Corrupt(str(error))
+        fault, has_gaps = fault or Corrupt(str(error)), True
     if scanned is not None and isinstance(fault, Truncated):
         fault = _describe_cut(source, scanned, root, needs if pickle else None)
     fault = fault or _inner_fault(root, names, failed, intact, needs)
-    has_gaps = len(intact) < len(records) or (scanned is not None and scanned.has_gaps)
     return Archive(kind, root, intact, needs, pickle, fault, doubt, bool(failed), has_gaps)
 
 

@@ -11,9 +11,9 @@ from torchward.formats.damage import damaged
 from torchward.formats.documents import is_inside
 from torchward.formats.faults import CannotJudge, Corrupt, Fault, Incomplete, Truncated
 from torchward.formats.files import format_of
-from torchward.formats.pickles import read_pickle
 from torchward.formats.result import CheckResult, Verified, listing
 from torchward.formats.source import Meter, Source
+from torchward.formats.unpickling import read_pickle
 from torchward.storage import locations
 
 MAX_METADATA_OPCODES = 200_000_000  # About three million items.

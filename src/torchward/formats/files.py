@@ -115,6 +115,8 @@ def _verify_other(source: Source, path: str) -> CheckResult:
 
 
 def _foreign(path: str, content: Content, text: str) -> CheckResult:
+    from torchward.formats.names import is_never_a_checkpoint
+
     folder, name = os.path.split(path)
     if content == "lfs-pointer":
         size = re.search(r"^size (\d{1,20})", text, re.MULTILINE)
@@ -123,7 +125,7 @@ def _foreign(path: str, content: Content, text: str) -> CheckResult:
         )
         fix = Fix("Fetch the file itself.", f"git -C {shell_path(folder or '.')} lfs pull")
         finding = certain("git-lfs-pointer", f"{path} {summary}.", fixes=[fix])
-    elif name.endswith((".json", ".html", ".htm", ".xml", ".txt", ".log", ".md")):
+    elif is_never_a_checkpoint(name):
         return unknown(path, "is text, not a checkpoint")
     else:
         summary = f"is {'a web page' if content == 'web-page' else 'a text message'}, not a checkpoint"

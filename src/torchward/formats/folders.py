@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from torchward.findings.units import count
 from torchward.formats import dcp, layouts, shard_index
@@ -14,7 +15,7 @@ from torchward.formats.faults import CannotJudge, Fault, Incomplete, Truncated
 from torchward.formats.files import verify_path
 from torchward.formats.layouts import Layout
 from torchward.formats.names import is_checkpoint_folder_name, is_passed_over
-from torchward.formats.pickles import as_dict
+from torchward.formats.pickles import Node, as_dict
 from torchward.formats.result import CheckResult, Format, Verified, in_progress, unknown
 from torchward.formats.source import Meter, Source
 from torchward.formats.tree import MAX_DEPTH, Tree, name_of
@@ -115,18 +116,30 @@ def _require_whole(tree: Tree, folder: str, layout: Layout) -> None:
     layouts.require_files(layout, [name for name in names if not is_passed_over(name)])
     if layout == "deepspeed":
         _require_ranks(folder, names)
-    elif layout in ("model", "numbered", "accelerate") and is_checkpoint_folder_name(name_of(folder)):
+    if layout not in ("trainer", "dcp") and is_checkpoint_folder_name(name_of(folder)):
         earlier = [(tree.layout(path), tree.names(path)) for path in tree.earlier(folder)]
         layouts.compare_with_earlier(layout, names, earlier)
 
 
 def _require_ranks(folder: str, names: Collection[str]) -> None:
-    state = {}
-    if first := min(filter(layouts.MODEL_STATES.fullmatch, names), default=None):
-        with locations.open_read(locations.join(folder, first)) as file, suppress(Fault):  # Its own verdict tells.
-            state = as_dict(read_saved(Source(file)))
-    sizes = [size if type(size := state.get(key)) is int else 0 for key in ("dp_world_size", "mp_world_size")]
-    layouts.require_ranks(names, sizes[0], sizes[1], has_zero=state.get("param_shapes") is not None)
+    model, optimizer = (
+        _saved_dict(locations.join(folder, name)) if name else {} for name in layouts.first_states(names)
+    )
+    # One count, or one for each group of parameters. It is less than the world's size where shards are replicated.
+    counts = as_dict(optimizer.get("optimizer_state_dict")).get("partition_count", model.get("dp_world_size"))
+    data_ranks = _largest(counts.items if isinstance(counts, Node) else [counts])
+    has_zero = model.get("param_shapes") is not None
+    layouts.require_ranks(names, data_ranks, _largest([model.get("mp_world_size")]), has_zero=has_zero)
+
+
+def _largest(values: list[object]) -> int:
+    return max((value for value in values if type(value) is int), default=0)
+
+
+def _saved_dict(path: str) -> dict[str, Any]:
+    with suppress(Fault, FileNotFoundError), locations.open_read(path) as file:  # Its own verdict tells of those.
+        return as_dict(read_saved(Source(file)))
+    return {}
 
 
 def _documents(folder: str, names: Collection[str]) -> Iterator[CheckResult]:

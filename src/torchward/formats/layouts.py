@@ -19,10 +19,10 @@ TRAINER_STATE = "trainer_state.json"
 TRAINING_ARGS = "training_args.bin"
 CONFIGS = frozenset({"config.json", "adapter_config.json", "generation_config.json"})
 INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
-MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d{1,9})_)?mp_rank_(\d{1,9})_model_states\.pt")
 
 _WEIGHTS = re.compile(r"(model|(diffusion_)?pytorch_model|adapter_model)(_\d+)?(\.\w+)?\.(safetensors|bin)")
 _SHARD = re.compile(r"(.+-)(\d{1,9})(-of-(\d{1,9})(\.\w+)?\.(?:safetensors|bin))")
+_MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d{1,9})_)?mp_rank_(\d{1,9})_model_states\.pt")
 _OPTIM_STATES = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,9})_?mp_rank_(\d{1,9})_optim_states\.pt")
 _RANDOM_STATES = re.compile(r"random_states_(\d{1,9})\.pkl")
 _RNG_STATE = re.compile(r"rng_state(_\d+)?\.pth")
@@ -36,15 +36,19 @@ def framework_layout(folder_name: str, names: Collection[str]) -> Layout | None:
     resumes = "optimizer.pt" in names or "scheduler.pt" in names or _any(_RNG_STATE, names)
     if has_trainer_files and (resumes or _TRAINER_FOLDER.fullmatch(folder_name)):
         return "trainer"
+    saved = [name for name in names if _is_saved_state(name)]
+    if _TRAINER_FOLDER.fullmatch(folder_name) and saved and all(map(_RNG_STATE.fullmatch, saved)):
+        return "trainer"  # The other ranks got there before the one that saves the model.
     if _any(dcp.SHARD, names) or _any(dcp.METADATA, names):
         return "dcp"
     if _any(_RANDOM_STATES, names) or (
         "optimizer.bin" in names and _any(_WEIGHTS, names) and "config.json" not in names
     ):
         return "accelerate"
-    if _any(MODEL_STATES, names) or _any(_OPTIM_STATES, names):
+    if _any(_MODEL_STATES, names) or _any(_OPTIM_STATES, names):
         return "deepspeed"
-    if _any(INDEX, names) or _any(_SHARD, names) or (_any(_WEIGHTS, names) and not CONFIGS.isdisjoint(names)):
+    is_described = TRAINING_ARGS in names or not CONFIGS.isdisjoint(names)
+    if _any(INDEX, names) or _any(_SHARD, names) or (_any(_WEIGHTS, names) and is_described):
         return "model"
     return None
 
@@ -72,17 +76,25 @@ def require_files(layout: Layout, names: Collection[str]) -> None:
         _require("random_states_{}.pkl", range(min(ranks), max(ranks)), ranks)
 
 
+def first_states(names: Collection[str]) -> tuple[str | None, str | None]:
+    """Of DeepSpeed: one file of model states, and one of optimizer states."""
+    return min(filter(_MODEL_STATES.fullmatch, names), default=None), min(
+        filter(_OPTIM_STATES.fullmatch, names), default=None
+    )
+
+
 def require_ranks(names: Collection[str], data_ranks: int, model_ranks: int, *, has_zero: bool) -> None:
-    """For DeepSpeed, given the world's size from its model states. Raises `Incomplete`."""
-    states = [match for name in names if (match := MODEL_STATES.fullmatch(name))]
+    """For DeepSpeed, given the world's size from its states. Raises `Incomplete`."""
+    states = [match for name in names if (match := _MODEL_STATES.fullmatch(name))]
     if not states:
         raise Incomplete("lacks its model states, mp_rank_00_model_states.pt")
+    data_ranks = max(data_ranks, max(_numbers(_MODEL_STATES, names) | _numbers(_OPTIM_STATES, names), default=0) + 1)
     _require("mp_rank_{:02}_model_states.pt", range(model_ranks), {int(match[2]) for match in states})
     for model_rank in sorted({match[2] for match in states}):
         own = [name for name in names if f"mp_rank_{model_rank}_" in name]
         name = f"zero_pp_rank_{{}}_mp_rank_{model_rank}"
         if states[0][1] is not None:
-            _require(f"{name}_model_states.pt", range(data_ranks), _numbers(MODEL_STATES, own))
+            _require(f"{name}_model_states.pt", range(data_ranks), _numbers(_MODEL_STATES, own))
         if has_zero or _any(_OPTIM_STATES, own):
             _require(f"{name}_optim_states.pt", range(data_ranks), _numbers(_OPTIM_STATES, own))
 

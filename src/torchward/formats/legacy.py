@@ -1,16 +1,18 @@
 """The format that `torch.save` wrote before 1.6: five pickles, then each storage behind its element count."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torchward.findings.units import count
 from torchward.formats.damage import damaged, repair_fix
 from torchward.formats.faults import CannotJudge, Corrupt, Fault, Truncated
 from torchward.formats.identify import LEGACY_MAGIC_NUMBER
 from torchward.formats.loading_advice import advise_on_pickle
-from torchward.formats.pickles import Node, Pickle, read_pickle
+from torchward.formats.pickles import Node, Pickle, Storage
 from torchward.formats.result import CheckResult
 from torchward.formats.source import Source
 from torchward.formats.tensors import tensors_in
+from torchward.formats.unpickling import read_pickle
 
 _VERSION = 1001
 _COUNT_BYTES = 8
@@ -49,32 +51,32 @@ def examine(source: Source) -> Legacy:
     keys = order.root.items if isinstance(order.root, Node) else [None]
     if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(pickle.storages):
         return Legacy(start, pickle, {}, Corrupt("lists other storages than its pickle names"))
-    return Legacy(start, pickle, *_find_storages(source, pickle, keys, order.end))
+    return Legacy(start, pickle, *_find_storages(source, [pickle.storages[key] for key in keys], order.end))
 
 
-def _find_storages(
-    source: Source, pickle: Pickle, keys: list[str], position: int
-) -> tuple[dict[str, int], Fault | None]:
-    offsets: dict[str, int] = {}
-    miscounted = []
-    for previous, key in zip(["", *keys], keys, strict=False):
-        storage = pickle.storages[key]
-        if position + _COUNT_BYTES <= source.size:
-            stated = int.from_bytes(source.read(position, _COUNT_BYTES), "little")
-            if stated != storage.count:
-                miscounted.append(position)
-                if stated == 0:  # A run of zeros, which most likely began in the storage before.
-                    offsets.pop(previous, None)
-            elif position + _COUNT_BYTES + storage.size <= source.size:
-                offsets[key] = position + _COUNT_BYTES
-        position += _COUNT_BYTES + storage.size
-    if miscounted:
-        return offsets, Corrupt(
-            f"has a wrong length for {count(len(miscounted), 'storage')}, from byte {miscounted[0]:,}"
-        )
-    if position > source.size:
-        return offsets, Truncated(f"is cut short at byte {source.size:,} of {position:,}")
-    return offsets, None
+def _find_storages(source: Source, storages: list[Storage], start: int) -> tuple[dict[str, int], Fault | None]:
+    *starts, end = accumulate((_COUNT_BYTES + storage.size for storage in storages), initial=start)
+    counts = [source.read(position, _COUNT_BYTES) for position in starts]
+    wrong = [
+        not storage.count.to_bytes(_COUNT_BYTES, "little").startswith(stated)
+        for storage, stated in zip(storages, counts, strict=True)
+    ]
+    offsets = {}
+    # A wrong count after a storage casts doubt on it too: bytes were added, dropped or zeroed, and likely inside it.
+    # It is cleared if only that count is off, and what follows is in its place.
+    in_place = [
+        *(len(stated) == _COUNT_BYTES and not bad for stated, bad in zip(counts, wrong, strict=True)),
+        end == source.size,
+    ]
+    for number, storage in enumerate(storages):
+        after = number + 1
+        in_doubt = after < len(storages) and wrong[after] and not (any(counts[after]) and in_place[after + 1])
+        if not wrong[number] and not in_doubt and starts[number] + _COUNT_BYTES + storage.size <= source.size:
+            offsets[storage.key] = starts[number] + _COUNT_BYTES
+    if any(wrong):
+        first = starts[wrong.index(True)]
+        return offsets, Corrupt(f"has a wrong length for {count(sum(wrong), 'storage')}, from byte {first:,}")
+    return offsets, Truncated(f"is cut short at byte {source.size:,} of {end:,}") if end > source.size else None
 
 
 def verify_legacy(source: Source, path: str) -> CheckResult:

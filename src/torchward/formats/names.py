@@ -7,7 +7,8 @@ from torchward.storage.aside import is_set_aside
 
 _CHECKPOINT_SUFFIX = r"\.(pt|pth|ckpt|safetensors|pt2|ptl|jit|torchscript)(\.tar)?"
 _CHECKPOINT = re.compile(
-    rf".*{_CHECKPOINT_SUFFIX}|(.*(pytorch|adapter)_model|model|checkpoint|ckpt|optimizer|scheduler|training_args).*\.bin",
+    rf".*{_CHECKPOINT_SUFFIX}|(.*(pytorch|adapter)_model|model|checkpoint|ckpt|optimizer|scheduler|training_args).*\.bin"
+    r"|(random_states|custom_checkpoint)_\d+\.pkl|(sampler|dl_state_dict)(_\d+)?\.bin",
     re.IGNORECASE,
 )
 _NEVER_A_CHECKPOINT = re.compile(

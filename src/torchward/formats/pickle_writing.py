@@ -1,4 +1,4 @@
-"""Pickling again what `pickles` read, less some tensors. It adds no opcode that `weights_only` refuses."""
+"""Pickling again what `unpickling` read, less some tensors. It adds no opcode that `weights_only` refuses."""
 
 import pickle as opcodes
 import struct

@@ -48,6 +48,7 @@ class Layout:
     whole: list[Slot]
     lost: list[str]
     fault: Fault | None
+    has_surplus: bool
 
 
 def examine(source: Source) -> Layout:
@@ -76,13 +77,15 @@ def examine(source: Source) -> Layout:
         whole = []
     kept = {slot.name for slot in whole}
     fault: Fault | None = None
-    if len(slots) < len(header) or not all(gapless):
+    is_consistent = len(slots) == len(header) and all(gapless)
+    if not is_consistent:
         fault = Corrupt("has a header whose shapes and offsets contradict each other")
     elif end > available:
         fault = Truncated(f"is cut short at byte {source.size:,} of {data_offset + end:,}")
     elif end < available:
-        fault = Corrupt(f"goes on for {available - end:,} bytes after its last tensor, which safetensors refuses")
-    return Layout(data_offset, metadata, whole, [name for name in header if name not in kept], fault)
+        fault = Corrupt(f"is {available - end:,} bytes longer than its header says")
+    lost = [name for name in header if name not in kept]
+    return Layout(data_offset, metadata, whole, lost, fault, is_consistent and end < available)
 
 
 def _slot(name: str, entry: Any) -> Slot | None:
@@ -107,7 +110,7 @@ def _slot(name: str, entry: Any) -> Slot | None:
 def verify_safetensors(source: Source, path: str) -> CheckResult:
     layout = examine(source)
     if layout.fault is not None:
-        repair = repair_fix(path, partial=bool(layout.lost))
+        repair = None if layout.has_surplus else repair_fix(path, partial=bool(layout.lost))
         return damaged(path, "safetensors", layout.fault, tensors=layout.lost, repair=repair)
     findings = []
     if not path.endswith(".safetensors"):

@@ -11,10 +11,10 @@ from typing import BinaryIO, NamedTuple
 from torchward.formats import archive, legacy, safetensors, zip_records
 from torchward.formats.faults import CannotJudge, Corrupt
 from torchward.formats.pickle_writing import write_pickle
-from torchward.formats.pickles import read_pickle
 from torchward.formats.source import Source
 from torchward.formats.tensors import tensors_in
 from torchward.formats.torch_zip import lost_keys
+from torchward.formats.unpickling import read_pickle
 from torchward.formats.zip_directory import LOCAL_HEADER
 
 _ALIGNMENT = 64  # `mmap=True` uses a storage where it lies.
@@ -75,6 +75,8 @@ def salvage_legacy(source: Source) -> Salvage:
 
 def salvage_safetensors(source: Source) -> Salvage:
     layout = safetensors.examine(source)
+    if layout.has_surplus:
+        raise CannotJudge("has no checksums to tell where the extra bytes came in, so any tensor may be shifted")
     header: dict[str, object] = {} if layout.metadata is None else {safetensors.METADATA: layout.metadata}
     end = 0
     for slot in layout.whole:

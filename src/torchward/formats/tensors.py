@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from torchward.formats.faults import CannotJudge
-from torchward.formats.pickles import MAX_NESTING, Global, Node, Storage
+from torchward.formats.pickles import Global, Node, Storage
+from torchward.formats.unpickling import MAX_NESTING
 
 MAX_VISITS = 5_000_000
 _MAX_NAMES_PER_CONTAINER = 4

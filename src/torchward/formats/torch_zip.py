@@ -8,9 +8,9 @@ from torchward.formats.archive import LOADERS, Archive, examine
 from torchward.formats.damage import damaged, repair_fix
 from torchward.formats.faults import CannotJudge
 from torchward.formats.loading_advice import advise_on_devices, advise_on_pickle, wrong_loader
-from torchward.formats.pickles import read_pickle
 from torchward.formats.result import CheckResult, Format, unknown
 from torchward.formats.source import Source
+from torchward.formats.unpickling import read_pickle
 
 _MAKERS = {"save": "torch.save", "script": "TorchScript", "export": "torch.export", "package": "torch.package"}
 

@@ -165,19 +165,18 @@ class Tree:
 
     def _neighbours(self, path: str) -> list[Entry]:
         """The few entries before and after this one whose names differ from its own only in their numbers."""
-        name = name_of(path)
         try:
-            series = self._series(_parent(path))[series_of(name)]
-        except OSError:
+            series, at = self._series(_parent(path))[name_of(path)]
+        except (OSError, KeyError):
             return []
-        at = next((index for index, entry in enumerate(series) if entry.name == name), 0)
         return series[max(0, at - _SIBLINGS_COMPARED) : at] + series[at + 1 : at + 1 + _SIBLINGS_COMPARED]
 
-    def _group_by_series(self, folder: str) -> dict[str, list[Entry]]:
+    def _group_by_series(self, folder: str) -> dict[str, tuple[list[Entry], int]]:
+        """For each name, its series and its place in that."""
         groups = defaultdict(list)
         for entry in sorted(self.visible(folder), key=lambda entry: _numbers(entry.name)):
             groups[series_of(entry.name)].append(entry)
-        return groups
+        return {entry.name: (series, at) for series in groups.values() for at, entry in enumerate(series)}
 
 
 def name_of(path: str) -> str:

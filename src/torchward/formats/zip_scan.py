@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torchward.formats import zip_records
 from torchward.formats.faults import CannotJudge, Fault
-from torchward.formats.pickles import read_pickle
 from torchward.formats.source import Source
+from torchward.formats.unpickling import read_pickle
 from torchward.formats.zip_directory import (
     ENTRY_SIGNATURE,
     LOCAL_HEADER,
