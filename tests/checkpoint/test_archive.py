@@ -5,12 +5,12 @@ import gc
 import io
 import mmap
 import pickle
-import weakref
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.serialization import config
 
 from tests.checkpoint.objects import DENSE_DTYPES, by_torch, noise, objects, of_each_kind
@@ -100,11 +100,13 @@ def test_snapshot_keeps_the_old_values_and_no_tensor(as_if_on_a_device, monkeypa
     if as_if_on_a_device:
         monkeypatch.setattr("torchward.checkpoint.snapshot.CPU", None)
     obj = [noise(17 << 20), noise(3), noise(0), noise(33 << 20)]
-    expected, contents = by_torch(obj), pack(obj)
+    expected = by_torch(obj)
+    gc.collect()  # Some versions of torch.save leave the storages in a cycle.
+    contents = pack(obj)
     snapshot = Snapshot([contents], Buffer(contents.size))
-    storage = weakref.ref(obj[0].zero_().untyped_storage())
+    storage = StorageWeakRef(obj[0].zero_().untyped_storage())
     del obj, contents
-    assert storage() is None
+    assert storage.expired()
     assert written(snapshot) == expected
 
 
