@@ -1,7 +1,6 @@
 """Time `torchward explain` on long logs, against a Python loop that tests each line for one word."""
 
 import argparse
-import itertools
 import os
 import random
 import string
@@ -25,7 +24,7 @@ PIECE = 3_000_000
 def losses(step, rng):
     return (
         f"[rank{step % 8}]: 2025-03-04 10:{step // 60 % 60:02}:{step % 60:02},{step % 1000:03} INFO trainer: "
-        f"epoch {step // 5000} step {step} loss {rng.random():.4f} lr {rng.random() / 1e3:.2e} error {rng.random():.3f}\n"
+        f"epoch {step // 5000} step {step} loss {rng.random():.4f} lr {rng.random():.2e} error {rng.random():.3f}\n"
     )
 
 
@@ -53,8 +52,8 @@ def one_line(step, rng):
 def write(path, kind, size):
     """Repeat a few megabytes of one kind of line, then end in a failure. Text is enciphered anew for each repeat."""
     rng, lines, length = random.Random(0), [], 0
-    for step in itertools.takewhile(lambda _: length < PIECE, itertools.count()):
-        lines.append(kind(step, rng).encode())
+    while length < PIECE:
+        lines.append(kind(len(lines), rng).encode())
         length += len(lines[-1])
     piece, letters = b"".join(lines), string.ascii_lowercase.encode()
     with path.open("wb") as log:

@@ -23,8 +23,8 @@ _WRAPPED_LINES = 3
 _LONGEST_CHAIN = 16
 
 _OWN = "torchward: "
-_TABLE_RANK = re.compile(r"\s*rank +: (\d{1,6}) ")
-_TABLE_ROW = re.compile(r"\s*(?:exitcode|traceback) *: ")
+_TABLE_RANK = re.compile(r"\brank +: (\d{1,6}) ")
+_TABLE_ROW = re.compile(r"\b(?:exitcode|traceback) +: ")
 _SAMPLE = re.compile(r"torchward: (the (?:sample|batch) that failed .{1,300})|in <loading (samples? [^>]{1,300})>")
 _DIGITS = re.compile(r"\d")
 
@@ -43,7 +43,8 @@ class _Draft:
 class _Process:
     """What one rank is in the middle of printing. Ranks interleave, so each has its own.
 
-    `prefix` is whatever stood before its last frame, and so stands before its other lines too.
+    `prefix` is whatever stood before its last frame, and so stands before its other lines too. `finding_indent` is set
+    while it prints a message of torchward's own, whose further lines are indented deeper.
     """
 
     traceback: Traceback = field(default_factory=Traceback)
@@ -51,7 +52,7 @@ class _Process:
     messages: deque[_Draft] = field(default_factory=deque)
     last_message: str = ""
     prefix: str = ""
-    in_finding: bool = False
+    finding_indent: int | None = None
 
 
 class Assembler:
@@ -136,18 +137,19 @@ class Assembler:
             if process.exception:
                 process.exception.event.sample = sentence
             self._sample = None if process.exception else sentence
-        if stated := stated_finding(line.text):
+        text = line.text.lstrip()
+        indent = len(line.text) - len(text)
+        if process.finding_indent is not None and (indent > process.finding_indent or not text):
+            return True
+        if stated := stated_finding(text):
             self._stated(process, line, *stated)
-        elif line.text.startswith(_OWN):
-            process.in_finding = "exiting on SIG" not in line.text
-        elif line.text[:2].strip():
-            process.in_finding = False
-        return process.in_finding
+        is_own = bool(stated) or (text.startswith(_OWN) and "exiting on SIG" not in text)
+        process.finding_indent = indent if is_own else None
+        return is_own
 
     def _stated(self, process: _Process, line: Line, verdict: Verdict, is_error: bool) -> None:
         raised_with = process.exception.event if process.exception else None
         self._end_drafts(process)
-        process.in_finding = True
         if is_error:
             event = self._event(line, line.text.strip(), raised_with.fate if raised_with else "fatal")
             event.verdict, event.path = verdict, raised_with and raised_with.path
@@ -182,7 +184,7 @@ class Assembler:
 
     def _continues(self, process: _Process, line: Line) -> bool:
         draft = process.exception
-        if draft is None or len(draft.following) >= _MOST_MESSAGE_LINES or _TABLE_ROW.match(line.text):
+        if draft is None or len(draft.following) >= _MOST_MESSAGE_LINES or _TABLE_ROW.search(line.text):
             return False
         if (
             line.warning
@@ -208,7 +210,7 @@ class Assembler:
         if len(process.messages) >= _WRAPPED_LINES:
             self._judge(process.messages.popleft())
         event = self._event(line, text, "mild" if line.warning or roles.is_mild(text) else "unknown")
-        if _TABLE_ROW.match(text):
+        if _TABLE_ROW.search(text):
             event.rank = self._table_rank
         process.messages.append(_Draft(event, before))
 
@@ -225,11 +227,11 @@ class Assembler:
 
     def _is_bystander(self, text: str) -> bool:
         """Whether this row of torchrun's table is of a rank that torchrun itself ended."""
-        if found := _TABLE_RANK.match(text):
+        if found := _TABLE_RANK.search(text):
             self._table_rank = int(found[1])
-        elif text.startswith(("Root Cause", "Failures:")):
-            self._in_root_cause = text.startswith("Root")
-        return not self._in_root_cause and bool(_TABLE_ROW.match(text)) and ("-15" in text or "SIGTERM" in text)
+        elif "Root Cause" in text or text.endswith("Failures:"):
+            self._in_root_cause = "Root Cause" in text
+        return not self._in_root_cause and bool(_TABLE_ROW.search(text)) and ("-15" in text or "SIGTERM" in text)
 
     def _end_exception(self, process: _Process) -> None:
         if process.exception:

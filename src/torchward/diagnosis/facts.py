@@ -105,13 +105,29 @@ _LONGEST_REPORT = 2000
 _SHELL_HINT = re.compile(rf"{_TEXTS}|zsh: |\] +\d")
 _SHELL_REPORT = re.compile(
     rf"(?:^\W{{0,8}}|\d: +\d+ |\]\+? *|: tasks? [\d,-]+: |[\d.%|](?=Killed|Bus e)|(?<=[\d.]) +(?=Killed$))({_TEXTS})"
-    r"(?:: \d+| ?\([^()]{4,20}\))?(?:$|\s{2}|\s(?:python|nohup|torchrun|CUDA_|\S*[/$]))"
-    rf"|(?:^zsh: |\] +\d+ )((?i:{_TEXTS}))\b"
+    r"(?:: \d+| ?\([^()]{4,20}\))?(?:'?$|\s{2}|\s(?:python|nohup|torchrun|CUDA_|\S*[/$]))"
+    rf"|(?:\bzsh: |\] +\d+ )((?i:{_TEXTS}))\b"
 )
 
 
+_STEMS = (
+    "errno",
+    "winerror",
+    "serror",
+    "error(",
+    "errorcode",
+    "{code",
+    "</torch_",
+    "signal",
+    "fatalpython",
+    "exit",
+    "returncode",
+    "returnedcode",
+    "withcode",
+    "withstatus",
+)
 DEATHS = frozenset(_SIGNAL_NAMED.values())
-CLUES = (*(words for words, _ in _WORDS), "errno", "error", "sig", "exit", "code", "status", "</torch_")
+CLUES = (*(words for words, _ in _WORDS), *_SHORT_NAMES.split("|"), *_STEMS)
 """Squeezed text that holds none of these states no fact."""
 
 

@@ -135,7 +135,7 @@ def _writes(inner: Sequence[Frame]) -> bool:
     source = inner[-1].source
     if "multiprocessing/" in inner[-1].place:
         return False
-    if _WRITE_CALL.search(source):
+    if _WRITE_CALL.search(source) or _WRITE_CALL.search((users_frame(inner) or inner[-1]).source):
         return True
     if _READ_CALL.search(source) and "mode" not in source:
         return False

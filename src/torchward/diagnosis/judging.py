@@ -16,6 +16,7 @@ _LONGEST_TEXT = 32_000
 _LONGEST_CONTEXT = 200
 _WITHOUT_DIGITS = dict.fromkeys(map(ord, "0123456789;"))
 _CRASHES = frozenset(map(signal, ("SEGV", "ILL", "FPE")))
+_GPU_FAULT = "CUDA error:"
 _INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
 _RANK = re.compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
 _ECHOES = (
@@ -57,7 +58,7 @@ _ECHOES = (
 
 @cache
 def _clues() -> tuple[str, ...]:
-    anchors = {*matching.anchors(), *spellings.CLUES, *map(anchor, _ECHOES + _INTERRUPTS)}
+    anchors = {*matching.anchors(), *spellings.CLUES, *map(anchor, (*_ECHOES, *_INTERRUPTS, _GPU_FAULT))}
     return tuple({clue.translate(_WITHOUT_DIGITS) for clue in anchors})
 
 
@@ -95,7 +96,9 @@ def judge(event: Event, following: Sequence[str] = (), before: str = "") -> bool
         event.verdict = verdict._replace(offset=offset_in(whole, verdict.offset))
     own = words[:limit]
     event.interrupt = signal("INT") in facts or any(anchor(word) in own for word in _INTERRUPTS)
-    crashed = event.interrupt or not _CRASHES.isdisjoint(deaths)
+    crashed = (
+        event.interrupt or not _CRASHES.isdisjoint(deaths) or (anchor(_GPU_FAULT) in own and not event.is_exception)
+    )
     reports_another = any(position(echo, own) is not None for echo in _ECHOES) or awaits_another_process(event.frames)
     event.echo = reports_another and not crashed
     if not event.is_exception and (deaths or event.cause in ("preempted", "oom-killed")):

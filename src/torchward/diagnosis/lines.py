@@ -33,6 +33,7 @@ _PREFIX = re.compile(
     rf"|\[?(?:[A-Z][a-z]{{2}} [ \d]\d )?{_CLOCK}\]?"
     rf"|(?P<level>[IWEF])\d{{4}} {_CLOCK} +\d+ [\w./-]+:\d+\]"
     r"|[\w.-]{1,40}[-_]\d+ +\|(?= |$)|\[pod/[^\]]{1,200}\]|(?:\d+\.){3}\d+:(?= )"
+    r"|(?:[\w.]{1,60} - )?(?P<word>DEBUG|INFO|WARNING|ERROR|CRITICAL) -(?= )|[\w.-]{1,60} [\w.-]{1,60}\[\d+\]:(?= )"
     r"|>+(?= |$)|E(?=  |$)|[|\u2502\u2503](?= |$)"
     r") ?"
 )
@@ -46,7 +47,7 @@ _PARTS = (
 _PART_START = re.compile(rf"(?<!Original )(?={_PARTS})")
 _RECORD_START = re.compile(
     r"(?<= )(?=\d{4}-\d\d-\d\d[ T]\d\d:|[IWE]\d{4} \d\d:|[Ee]poch \d"
-    r"|Root Cause|exitcode +:|traceback +:|slurmstepd|TERM_[A-Z]|ERROR: )"
+    r"|\[[EW]\d{0,4} |Root Cause|exitcode +:|traceback +:|slurmstepd|TERM_[A-Z]|ERROR: )"
 )
 
 
@@ -119,7 +120,7 @@ def _without_prefixes(line: Line) -> Line:
             rank, process = int(number), number
         elif "pid=" in prefix[0]:
             process = prefix[0].strip()
-        warning = warning or prefix["level"] in ("I", "W")
+        warning = warning or (prefix["level"] or prefix["word"] or "E")[0] in "DIW"
     return Line(text[start:].rstrip(" \u2502\u2503"), rank, process, line.time, warning, line.lead)
 
 

@@ -9,6 +9,8 @@ from torchward.causes.signs import Standing
 from torchward.diagnosis.events import Event, Log, Verdict
 from torchward.diagnosis.survival import with_survival
 
+_SYMPTOMS = ("collective-timeout", "worker-crash")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -30,7 +32,8 @@ def rank_events(logs: Sequence[Log]) -> Outcome:
     root = _root_among(ending)
     if root is None and any(event.echo and event.fate != "mild" for event in ending):
         # The job did fail, so the progress after its last error was only output that came late.
-        root = _root_among([event for event in survived if event.fate != "mild"][-1:])
+        grave = [event for event in survived if event.fate != "mild"]
+        root = _root_among([event for event in grave if event.moment.progress == grave[-1].moment.progress])
     if root and root.cause:
         makers = [event for event in survived if event.cause in causes.get(root.cause).follows]
         root = _root_among([event for event in makers if event.standing is Standing.ROOT]) or root
@@ -92,13 +95,17 @@ def _explains_though_later(leader: Event, follower: str) -> bool:
 
 
 def _surest(event: Event, others: Sequence[Event]) -> Event:
-    """The event that best shows the same failure: one that settles a doubt, or the original of an echo."""
-    if event.verdict is None:
-        return event
-    doubts = event.verdict.sign.or_else if event.verdict.sign.confidence != "certain" else ()
-    sure = [other for other in others if other.verdict and other.verdict.sign.confidence == "certain"]
-    for cause in (event.cause, *doubts):
-        same = [other for other in (event, *sure) if other.cause == cause and other in sure]
-        if same and (cause == event.cause or cause not in ("collective-timeout", "worker-crash")):
-            return next((other for other in same if other.echo <= (not other.is_exception)), same[0])
+    """The event that best shows the same failure: one that settles its doubt, or the original of an echo."""
+    if event.verdict:
+        sign = event.verdict.sign
+        doubts = [cause for cause in sign.or_else if sign.confidence != "certain" and cause not in _SYMPTOMS]
+        candidates = [event.verdict.cause, *doubts]
+    elif event.interrupt:
+        candidates = ["preempted"]  # LSF ends a job with SIGINT first.
+    else:
+        candidates = [] if event.is_exception else ["worker-crash"]
+    sure = [other for other in (event, *others) if other.verdict and other.verdict.sign.confidence == "certain"]
+    for cause in candidates:
+        if same := [other for other in sure if other.cause == cause]:
+            return next((other for other in same if not (other.echo and other.is_exception)), same[0])
     return event

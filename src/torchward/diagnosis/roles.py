@@ -29,7 +29,8 @@ _REPORT = re.compile(
 )
 _RECORD = re.compile(
     r"\s*(?:\[[IWEF]\d{0,4} |\[?ERROR\b|slurmstepd|srun:|wandb:|frame #|={5}|-{5}|terminate called|libc\+\+abi|```"
-    r"|Exception (?:in|ignored|raised)|Process \S+:$|FAILED |.{0,80}NCCL (?:WARN|INFO)|Sender: LSF|TERM_)"
+    r"|Exception (?:in|ignored|raised)|Process \S+:$|FAILED |.{0,80}NCCL (?:WARN|INFO)|Sender: LSF|TERM_"
+    r"|(?:rm|cp|mv|ln|ls|du|df|sh|cat|tar|tee|bash|find|mkdir|chmod|touch|rsync): |\S+: line \d+: )"
 )
 _WARNING = re.compile(r"(?<!NCCL )(?<!=)\b(?:WARN(?:ING)?|INFO|DEBUG)\b|Warning\b|^warning\b|\[[WI]\d{0,4} |NCCL INFO")
 _DEALT_WITH = re.compile(
@@ -38,11 +39,12 @@ _DEALT_WITH = re.compile(
 )
 _PROSE = re.compile(r"\b(?:I|I'm|I've|[Mm]y|[Aa]nyone|[Tt]hanks)[ ,][a-z]|^\W*(?:[Tt]ip|[Hh]int|[Nn]ote|NOTE|If you)\b")
 _PROGRESS = re.compile(
-    r"(?:\b|_)(?:epochs?|steps?|iter|iteration|batch|tick|loss|acc|accuracy|episode)\W{1,5}\d|\d ?(?:it/s|s/it)\b",
+    r"(?:\b|_)(?:epochs?|steps?|iter|iteration|batch|tick|loss|acc|accuracy|episode)[ :=#'\"\[\](|]{1,5}\d"
+    r"|\d ?(?:it/s|s/it)\b",
     re.IGNORECASE,
 )
 _SUCCESS = re.compile(
-    r"(?:training|run|job) (?:is |has )?(?:finished|completed?|done|succeeded)|(?:finished|done) training"
+    r"training (?:is |has )?(?:finished|completed?|done|succeeded)|(?:finished|done) training"
     r"|successfully (?:completed|finished)|(?:completed|finished|exits) successfully|train_runtime"
     r"|`Trainer.fit` stopped: `max|finish\.\.\. \(success\)|exit code:? 0\b|^\W*all done|^=* ?\d+ passed",
     re.IGNORECASE,

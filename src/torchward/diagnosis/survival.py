@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchward.causes.signs import Standing
-from torchward.diagnosis.events import Event, Log
+from torchward.diagnosis.events import Event, Log, Moment
 
 _SOME_PROGRESS = 3
 _MUCH_PROGRESS = 10
@@ -47,8 +47,7 @@ class _Ending:
         self._failure = next(iter(grave), None)
         self._own_failure = next((event for event in own if event.fate != "caught"), None)
         self._bug = next((event for event in grave if event.fate == "fatal" and event.is_bug), None)
-        success = log.last_success
-        self._success = success if success and log.progress - success.progress <= _PROGRESS_AFTER_SUCCESS else None
+        self._success = _final_success(log, grave)
 
     def outlived(self, event: Event) -> bool:
         progress = self._log.progress - event.moment.progress
@@ -61,7 +60,7 @@ class _Ending:
             return True
         if event.fate == "fatal":
             # Standard output is buffered, so any amount of training may land in the log after the traceback.
-            return succeeded and progress >= _SOME_PROGRESS and not self._failed_after_success()
+            return succeeded and progress >= _SOME_PROGRESS and event.moment.progress > 0
         if progress >= _MUCH_PROGRESS or (succeeded and (progress or event.fate == "caught" or not event.is_exception)):
             return True
         if self._bug and self._bug.moment > event.moment:
@@ -70,8 +69,14 @@ class _Ending:
         slight = not event.is_exception and event.standing is Standing.LAST_RESORT
         return slight and not failed_later and (progress > 0 or self._log.lines - event.line > _LINES_WITHIN_REACH)
 
-    def _failed_after_success(self) -> bool:
-        return bool(self._failure and self._success and self._failure.moment.order > self._success.order)
+
+def _final_success(log: Log, grave: list[Event]) -> Moment | None:
+    """The report of success that ends the log. A batch script prints one even straight after a crash."""
+    success = log.last_success
+    if success is None or log.progress - success.progress > _PROGRESS_AFTER_SUCCESS:
+        return None
+    deaths = (event for event in grave if event.fate == "fatal" or (event.echo and not event.is_exception))
+    return None if any(success.progress - death.moment.progress < _SOME_PROGRESS for death in deaths) else success
 
 
 def _progress_between(event: Event, later: Event | None) -> int:

@@ -10,6 +10,7 @@ from torchward.diagnosis.frames import Frame, parse_frame, reached_the_top, tidy
 _MOST_FRAMES = 200
 _LONGEST_SOURCE = 400
 _LONGEST_FRAME = 600
+_NARROWEST_WRAP = 40
 _STRAY_LINES_ALLOWED = 40
 
 _HEADER = re.compile(r"\W*(?:Exception Group )?(?:Original )?Traceback \(most recent call last\)[: \u2500-\u257f]*")
@@ -17,6 +18,7 @@ _LINK = re.compile(r"\s*(?:During handling of the above|The above exception was 
 _ON_RANK = re.compile(r"-- Process (\d{1,6}) terminated[a-z ]*:?|\(RANK (\d{1,6})\)")
 _DECORATION = re.compile(r"[\s^~\u2500-\u257f_+-]*$|\s*(?:\[Previous line repeated|\.\.\.<\d+ lines>|\(\.\.\.)")
 _CUT_FRAME = re.compile(r"\s*File(?: \"[^\"]*(?:\"(?:,(?: l\w*(?: \d+,(?: in?)?)?)?)?)?)?$")
+_END_OF_FRAME = re.compile(r"\d*, in [\w.<>]+|[a-z_][a-z_\d]*>?|>")
 _NUMBERED_CODE = re.compile(r"\s*(?:(?P<current>-+>|\u2771) *\d+|\d{1,5}(?=\s|$))[ \u2502]*(?P<code>.{0,250})$")
 _CALL = re.compile(r"\s*(?:[\w.,\[\] ]+ = )?[\w.]+\((?!\):)")
 
@@ -35,7 +37,7 @@ class Traceback:
         self.announced: Fate | None = None
         self.previous: Event | None = None
         self._indent = self._strays = 0
-        self._cut = ""
+        self._cut = self._last_frame = ""
 
     @property
     def is_open(self) -> bool:
@@ -47,7 +49,10 @@ class Traceback:
 
     def take(self, text: str) -> str:
         """Take the part of a line that belongs to a traceback, and return the rest."""
-        text, self._cut = self._mended(text), ""
+        if self._last_frame and _END_OF_FRAME.fullmatch(text):
+            self.frames.pop()
+            text = self._last_frame + text
+        text, self._cut, self._last_frame = self._mended(text), "", ""
         if len(text) < _LONGEST_FRAME and _CUT_FRAME.match(text):
             self._cut = text
             return ""
@@ -64,6 +69,7 @@ class Traceback:
         if parsed := parse_frame(text):
             del self.frames[1:-_MOST_FRAMES]
             self.frames.append(parsed[0])
+            self._last_frame = text if _NARROWEST_WRAP <= len(text) <= _LONGEST_FRAME and not parsed[1] else ""
             self._indent, self._strays = len(text) - len(text.lstrip()), 0
             return self._after_frame(parsed[1].strip())
         return self._after_frame(text) if self.frames else text
@@ -110,4 +116,4 @@ class Traceback:
         return self.announced or ("caught" if self.has_header and self.frames else "unknown")
 
     def reset(self) -> None:
-        self.frames, self.has_header, self.linked, self.announced = [], False, False, None
+        self.frames, self.has_header, self.linked, self.announced, self._last_frame = [], False, False, None, ""

@@ -42,7 +42,12 @@ CAUSE = Cause(
         ),
         certain("Error while deserializing header * unknown variant"),
         likely("is a zip archive (did you mean to use torch.jit.load", or_else=("wrong-loader",)),
-        likely("Unknown builtin op: aten::", "Unknown type name 'NoneType'", during=(LOADING,)),
+        likely(
+            "Unknown builtin op: aten::",
+            "Unknown type name 'NoneType'",
+            "invalid literal for int() with base 8",
+            during=(LOADING,),
+        ),
     ),
     fixes=_fixes,
     restart_helps=False,

@@ -8,6 +8,10 @@ from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    if "(built-in)" in situation.message:
+        yield Fix(
+            "Move the class out of the notebook into a .py file, and import it: spawned workers can see only that."
+        )
     if module := re.search(r"No module named '?([\w.]+)", situation.message):
         yield Fix(f"Install {module[1]}, or load from the project that has it: its folder must be on PYTHONPATH.")
     elif name := re.search(r"attribute '(\w+)'", situation.message):
@@ -19,7 +23,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 
 CAUSE = Cause(
     id="missing-class",
-    summary="The checkpoint names a class or module that this program does not have.",
+    summary="A pickled object names a class or module that this process does not have.",
     explanation="""A pickled object holds its class's name, not its code. Loading imports that name, so a whole saved
     model breaks when its class is moved or renamed, or lived in the training script's `__main__`.""",
     signs=(
@@ -30,7 +34,7 @@ CAUSE = Cause(
             "'module' object has no attribute",
             during=(LOADING,),
         ),
-        likely("Can't get attribute", during=(LOADING, NO_FRAMES), unless=(SPAWNING,)),
+        likely("Can't get attribute", during=(LOADING, NO_FRAMES, SPAWNING)),
         likely("cannot instantiate * on your system", during=(LOADING,)),
     ),
     fixes=_fixes,

@@ -41,6 +41,7 @@ CAUSE = Cause(
             "file in archive is not in a subdirectory",
             "Invalid magic number; corrupt file",
             "failed locating file archive_format",
+            "Expected state_dict to be dict-like, got <class 'torch.jit",
             "persistent IDs in protocol 0 must be ASCII strings",
             or_else=("checkpoint-corrupt",),
         ),

@@ -25,6 +25,7 @@ CAUSE = Cause(
     signs=(
         certain(errno(98), winerror(10048), "EADDRINUSE"),
         likely("The server socket has failed to listen on any local network address", unless=(errno(13), errno(99))),
+        likely("Stop_waiting response is expected"),
     ),
     fixes=_fixes,
     restart_helps=True,

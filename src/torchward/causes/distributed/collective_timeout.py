@@ -64,6 +64,12 @@ CAUSE = Cause(
             unless=(CONNECTING,),
             standing=Standing.AFTERMATH,
         ),
+        likely(
+            "NCCL communicator was aborted",
+            "NCCL operations have failed or timed out",
+            or_else=("peer-lost", "network-fault"),
+            standing=Standing.LAST_RESORT,
+        ),
     ),
     fixes=_fixes,
     details=_details,

@@ -88,7 +88,8 @@ CAUSE = Cause(
         ),
         likely(
             signal("TERM"),
-            "STEP #* CANCELLED AT",
+            "STEP # ON * CANCELLED AT",
+            "STEP # CANCELLED AT",
             given=("got signal", "death signal", "Received", "CANCELLED"),
             or_else=("peer-lost",),
             standing=Standing.AFTERMATH,

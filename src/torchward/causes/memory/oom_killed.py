@@ -73,6 +73,7 @@ CAUSE = Cause(
             "The Kernel crashed",
             "session crashed for an unknown reason",
         ),
+        likely("tcmalloc: large alloc", given=("^C",), standing=Standing.AFTERMATH),  # How Colab shows a kill.
     ),
     fixes=_fixes,
     tell_apart=_confirm,

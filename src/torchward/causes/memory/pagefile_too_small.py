@@ -19,7 +19,12 @@ CAUSE = Cause(
     summary="Windows ran out of memory that it could promise: RAM plus the paging file.",
     explanation="""Windows reserves room for all the memory that a process might touch. Each worker loads the CUDA
     libraries again, gigabytes each time, and a mapped checkpoint counts in full, so this happens with RAM to spare.""",
-    signs=(certain(winerror(1455)), likely("Couldn't open shared file mapping * 1450")),
+    signs=(
+        certain(winerror(1455)),
+        likely(
+            winerror(1450), "Couldn't open shared file mapping", "Couldn't map view of shared file", unless=("<2>",)
+        ),
+    ),
     fixes=_fixes,
     restart_helps=False,
 )

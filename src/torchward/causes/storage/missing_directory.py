@@ -30,7 +30,11 @@ CAUSE = Cause(
             given=(SAVING, "Error while serializing", "cannot create", "Unable to * create file"),
             unless=SHARED_MEMORY,
         ),
-        likely("RuntimeError: File * cannot be opened", or_else=("permission-denied", "read-only-filesystem")),
+        likely(
+            "RuntimeError: File * cannot be opened",
+            "PytorchStreamWriter failed opening archive",
+            or_else=("permission-denied", "read-only-filesystem"),
+        ),
     ),
     fixes=_fixes,
     tell_apart=lambda situation: Fix("See whether the folder is there, and yours.", f"ls -ld {situation.folder}"),

@@ -1,0 +1,117 @@
+import re
+import shlex
+import sys
+from typing import get_args
+
+import pytest
+
+from tests.causes.examples import EXAMPLES
+from tests.diagnosis.reading import answer
+from tests.support.processes import ROOT, run
+from torchward import causes
+from torchward.causes import Platform, Situation
+from torchward.causes.cause import ANY_FAILURE
+from torchward.findings import Fix, as_text
+from torchward.render.catalogue import as_markdown
+
+CAUSES = causes.catalogue()
+EVERYWHERE = [frozenset(), *(frozenset([platform]) for platform in get_args(Platform))]
+
+
+def commands(cause, *platforms, **facts):
+    fixes = causes.finding(cause, "", situation=Situation(frozenset(platforms), **facts)).fixes
+    return "\n".join(fix.command or "" for fix in fixes)
+
+
+@pytest.mark.parametrize("cause", CAUSES.values(), ids=CAUSES)
+def test_each_cause_has_an_example_an_explanation_and_a_fix_on_every_platform(cause):
+    assert causes.get(cause.id) is cause
+    assert EXAMPLES[cause.id]
+    assert cause.summary.endswith(".") and len(cause.explanation) > 100
+    assert all(list(cause.fixes(Situation(platforms))) for platforms in EVERYWHERE)
+
+
+@pytest.mark.parametrize("cause", CAUSES.values(), ids=CAUSES)
+def test_each_cause_names_only_causes_that_exist(cause):
+    assert {*cause.follows, *(other for sign in cause.signs for other in sign.or_else)} <= {*CAUSES, ANY_FAILURE}
+
+
+@pytest.mark.parametrize("cause", EXAMPLES)
+def test_each_example_gets_its_cause(cause):
+    assert [answer(log) for log in EXAMPLES[cause]] == [cause] * len(EXAMPLES[cause])
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_a_pasted_finding_leads_to_its_own_cause_and_a_pasted_warning_to_none(cause):
+    for severity, expected in (("error", cause), ("warning", "none")):
+        finding = causes.finding(cause, CAUSES[cause].summary, severity=severity, details=["Too many open files"])
+        assert answer(f"torchward: {as_text(finding)}\n") == expected
+
+
+def test_no_fix_advises_turning_weights_only_off():
+    fixes = [fix for cause in CAUSES.values() for where in EVERYWHERE for fix in cause.fixes(Situation(where))]
+    assert not [fix for fix in fixes if re.search(r"weights_only\W+False", f"{fix.text} {fix.command}")]
+
+
+@pytest.mark.parametrize(
+    ("cause", "platform", "expected"),
+    [
+        ("shm-exhausted", "docker", "--shm-size=20g"),
+        ("shm-exhausted", "compose", "shm_size: 20gb"),
+        ("shm-exhausted", "kubernetes", "medium: Memory, sizeLimit: 20Gi"),
+        ("oom-killed", "slurm", "#SBATCH --mem=20G"),
+        ("oom-killed", "lsf", "#BSUB -M 20GB"),
+        ("oom-killed", "kubernetes", "memory: 20Gi"),
+        ("storage-io-error", "colab", "force_remount=True"),
+        ("address-in-use", "windows", "Get-NetTCPConnection"),
+    ],
+)
+def test_fixes_fit_the_platform_and_the_numbers(cause, platform, expected):
+    assert expected in commands(cause, platform, needed=10 * 2**30)
+
+
+def test_a_hostile_path_stays_one_word_of_each_command():
+    path = "-x/a b; touch $(pwned) 'c'/model.pt"
+    for cause in CAUSES:
+        for command in commands(cause, path=path).splitlines():
+            if "pwned" in command:
+                assert {word.rstrip(";") for word in shlex.split(command) if "pwned" in word} <= {
+                    f"./{path}",
+                    f"./{path.rpartition('/')[0]}",
+                }
+    assert commands("missing-directory", "windows", path="C:\\it's\\a.pt").startswith("mkdir 'C:\\it''s'\n")
+
+
+def test_the_callers_fixes_come_first_and_are_not_repeated():
+    own = Fix("Resume.", "torchward latest ckpt")
+    fixes = causes.finding("checkpoint-truncated", "", situation=Situation(path="ckpt/a.pt"), fixes=[own]).fixes
+    assert [fix for fix in fixes if fix.command == own.command] == [fixes[0]] == [own]
+
+
+def test_a_finding_imports_only_its_own_cause():
+    script = "import sys; from torchward import causes; causes.finding('gpu-oom', ''); print(*sys.modules)"
+    modules = run(sys.executable, "-c", script).stdout.split()
+    assert [name for name in modules if name.startswith("torchward.causes.") and name.count(".") == 3] == [
+        "torchward.causes.memory.gpu_oom"
+    ]
+
+
+def test_a_process_out_of_descriptors_still_gets_its_finding():
+    script = """if True:
+        import resource
+        from torchward import causes
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        print(causes.finding("fd-exhausted", "").cause)
+    """
+    assert run(sys.executable, "-c", script).stdout == "fd-exhausted\n"
+
+
+@pytest.mark.parametrize("name", ["nonsense", "disk_full", "", "../cause", "storage"])
+def test_an_unknown_cause_is_a_key_error(name):
+    with pytest.raises(KeyError):
+        causes.get(name)
+
+
+def test_the_page_of_causes_is_current():
+    page = (ROOT / "docs/causes.md").read_text("utf-8")
+    assert page == as_markdown(), "run: python -m torchward.render.catalogue > docs/causes.md"

@@ -1,0 +1,101 @@
+import pytest
+
+from tests.diagnosis.reading import answer, diagnosis_of
+from torchward.findings import as_text
+
+FULL = "OSError: [Errno 28] No space left on device"
+PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:9921"
+GPU = "torch.OutOfMemoryError: CUDA out of memory."
+
+
+def traceback(message, rank=None, function="<module>"):
+    lines = [
+        "Traceback (most recent call last):",
+        f'  File "fit.py", line 7, in {function}',
+        "    step(batch)",
+        '  File "/env/lib/python3.11/site-packages/torch/nn/modules/linear.py", line 134, in forward',
+        message,
+    ]
+    return "".join(f"{'' if rank is None else f'[rank{rank}]: '}{line}\n" for line in lines)
+
+
+def training(steps):
+    return "".join(f"step {step} loss 0.{step}\n" for step in range(steps))
+
+
+def test_the_rank_that_failed_is_named_though_another_printed_first():
+    (finding,) = diagnosis_of(traceback(PEER, 0) + traceback(FULL, 5)).findings
+    assert (finding.cause, finding.evidence[0].rank, finding.evidence[0].line) == ("disk-full", 5, 10)
+    assert "The error at line 5 (peer-lost, on rank 0) is a consequence." in finding.details
+
+
+def test_512_identical_tracebacks_fold_into_one_finding():
+    (finding,) = diagnosis_of("".join(traceback(GPU, (rank + 17) % 512) for rank in range(512))).findings
+    assert len(finding.evidence) == 1
+    assert "Rank 17 reported it first, then 511 other ranks." in finding.details
+
+
+def test_an_ordinary_bug_is_shown_with_the_users_frame_not_its_consequences():
+    diagnosis = diagnosis_of(traceback(PEER, 0) + traceback("ValueError: bad shape", 1))
+    assert diagnosis.findings == ()
+    assert (diagnosis.exception.type, diagnosis.exception.evidence.rank) == ("ValueError", 1)
+    assert diagnosis.exception.frame == ("fit.py", 7, "<module>", "step(batch)")
+
+
+def test_an_error_that_was_survived_is_only_a_warning():
+    diagnosis = diagnosis_of(traceback(FULL, function="keep") + training(5) + traceback("NameError: x"))
+    assert [(finding.cause, finding.severity) for finding in diagnosis.findings] == [("disk-full", "warning")]
+    assert diagnosis.exception.type == "NameError"
+
+
+def test_buffered_output_after_a_fatal_traceback_is_not_survival():
+    assert answer(traceback(FULL) + training(200)) == "disk-full"
+
+
+def test_of_several_attempts_in_one_log_the_last_is_explained():
+    assert answer(traceback(FULL) + training(5) + traceback(GPU)) == "gpu-oom"
+
+
+def test_a_restart_that_succeeds_leaves_no_error():
+    assert answer(training(5) + traceback(GPU) + training(5) + "Training finished\n") == "none"
+
+
+def test_candidates_come_in_order_with_the_command_that_tells_them_apart():
+    findings = diagnosis_of("RuntimeError: basic_ios::clear: iostream error").findings
+    assert [(finding.cause, finding.confidence) for finding in findings[:2]] == [
+        ("disk-full", "likely"),
+        ("disk-quota", "possible"),
+    ]
+    assert "df -i" in findings[0].fixes[0].command
+
+
+def test_a_sure_sign_settles_a_doubtful_one():
+    assert answer("RuntimeError: basic_ios::clear: iostream error\nOSError: [Errno 122] Quota\n") == "disk-quota"
+
+
+@pytest.mark.parametrize("log", [traceback("KeyboardInterrupt"), "SignalException: Process 41 got signal: 2\n"])
+def test_ctrl_c_is_an_interruption_not_a_failure(log):
+    diagnosis = diagnosis_of(log + traceback(PEER, 1))
+    assert (diagnosis.interrupted, diagnosis.findings, diagnosis.exception) == (True, (), None)
+
+
+def test_ctrl_c_after_a_worker_failed_does_not_hide_why_the_job_hung():
+    worker = traceback("RuntimeError: unable to write to file </torch_1_2_0>", function="_feed")
+    assert answer(worker + traceback("KeyboardInterrupt")) == "shm-exhausted"
+
+
+def test_the_sample_that_the_guard_names_is_kept():
+    note = "torchward: the sample that failed is dataset[17]\n"
+    assert "dataset[17]" in as_text(diagnosis_of(traceback("OSError: image file is truncated") + note).findings[0])
+    assert "dataset[17]" in diagnosis_of(traceback("KeyError: 3") + note).exception.sample
+    dump = 'Fatal Python error: Segmentation fault\n  File "samples.py", line 9 in <loading sample 17>\n'
+    crash = traceback("RuntimeError: DataLoader worker (pid 9) is killed by signal: Segmentation fault.")
+    (finding,) = diagnosis_of(dump + crash).findings
+    assert finding.cause == "worker-crash" and "It was loading sample 17." in finding.details
+
+
+@pytest.mark.parametrize(
+    ("clue", "expected"), [("srun: launching", "#SBATCH --mem"), ("kubectl logs fit-0", "limits: {memory")]
+)
+def test_fixes_fit_the_platform_that_the_log_shows(clue, expected):
+    assert expected in as_text(diagnosis_of(f"{clue}\nKilled\n").findings[0])
