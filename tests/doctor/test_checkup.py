@@ -90,6 +90,11 @@ def test_a_small_dev_shm_is_mended_in_the_platforms_own_words(on, fix):
     assert fix in text(on, {"workers": 8, "batch_bytes": 10**8}, shm=DOCKERS_SHM)
 
 
+def test_a_missing_dev_shm_is_to_be_mounted_and_not_enlarged():
+    [finding] = findings(job={"workers": 2}, shm=replace(DOCKERS_SHM, exists=False))
+    assert (finding.severity, finding.fixes[0].text) == ("error", "Mount a writable one.")
+
+
 def test_only_what_the_user_said_of_the_loader_makes_an_error():
     assert verdicts(shm=DOCKERS_SHM) == ["warning shm-exhausted"]
     assert verdicts(job={"workers": 8}, shm=DOCKERS_SHM) == ["warning shm-exhausted"]

@@ -12,6 +12,7 @@ from torchward.causes import Situation
 from torchward.doctor.check import AT_RISK, FAILED, MAY_FAIL, WILL_FAIL, Check, grade_of, hard_limit_note, skipped
 from torchward.doctor.folder import Folder
 from torchward.doctor.job import Job, Loader
+from torchward.findings import Fix
 from torchward.findings.units import count, format_size
 from torchward.host.limits import Limit
 from torchward.host.mounts import SHM
@@ -40,7 +41,9 @@ def check_shared_memory(job: Job, shm: Folder | None, file_size: Limit) -> Check
     if refusal := shm.refusal if shm.exists else errno.ENOENT:
         check = Check("shared-memory", f"{os.strerror(refusal)} in {SHM}", "write")
         summary = f"DataLoader workers cannot start, because nothing can be written in {SHM}."
-        return check.finds("shm-exhausted", FAILED if stated.workers else AT_RISK, summary, situation)
+        mount = Fix("Mount a writable one.", f"sudo mkdir -p {SHM} && sudo mount -t tmpfs tmpfs {SHM}")
+        fixes = [] if refusal == errno.ENOSPC or job.platforms else [mount]  # Elsewhere it is not the user's to mount.
+        return check.finds("shm-exhausted", FAILED if stated.workers else AT_RISK, summary, situation, fixes=fixes)
     if file_size.soft is not None and file_size.soft < stated.batch_bytes:
         check = Check("shared-memory", f"this shell allows files of {format_size(file_size.soft)}", "ulimit -f")
         summary = f"A batch travels as a file, and one of {format_size(stated.batch_bytes)} cannot be made."
