@@ -1,5 +1,6 @@
 """Ranks as real processes, forked from a server that has imported torch once."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -10,7 +11,14 @@ from contextlib import suppress
 _PATIENCE_SECONDS = 240
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["tests.checkpoint.training", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
+    [
+        "fsspec",
+        "pytest",
+        "tests.checkpoint.training",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        *(f"torchward.checkpoint.{name}" for name in ("checkpoints", "shard_loading", "shard_saving")),
+    ]
 )
 
 
@@ -70,6 +78,7 @@ def _run(rank, ranks, store, environment, pipe, function, arguments, options):
     import fsspec.config
     import torch
 
+    gc.freeze()  # Else a collection copies the whole of the server's heap.
     os.setpgid(0, 0)
     os.register_at_fork(after_in_child=pipe.close)
     os.environ.clear()

@@ -39,7 +39,9 @@ def fit(folder, epochs, resume_from=None, keep=-1):
         plugins=[TorchwardCheckpointIO()],
         callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(folder, save_top_k=keep)],
     )
-    trainer.fit(net, [torch.randn(2, 4)], ckpt_path=resume_from or torchward.latest(folder))
+    trainer.fit(
+        net, torch.utils.data.DataLoader(torch.randn(2, 4), 2), ckpt_path=resume_from or torchward.latest(folder)
+    )
     return net
 
 
