@@ -152,7 +152,7 @@ class Assembler:
         self._end_drafts(process)
         if is_error:
             event = self._event(line, line.text.strip(), raised_with.fate if raised_with else "fatal")
-            event.verdict, event.path = verdict, raised_with and raised_with.path
+            event.verdict, event.path = verdict, raised_with.path if raised_with else None
             self._keep(event)
 
     def _event(self, line: Line, text: str, fate: Fate) -> Event:

@@ -37,7 +37,7 @@ _PREFIX = re.compile(
     r"|>+(?= |$)|E(?=  |$)|[|\u2502\u2503](?= |$)"
     r") ?"
 )
-_BAR = re.compile(r"\d+%\s?\|[^|]*\| *[\d.]+\w{0,2}/[\d.]+\w{0,2} \[[^\]]{0,400}\]|\d+it \[\d\d:[^\]]{0,400}\]")
+_BAR = re.compile(r"\d{1,3}%\s?\|[^|]*\| *[\d.]+\w{0,2}/[\d.]+\w{0,2} \[[^\]]{0,400}\]|\d{1,9}it \[\d\d:[^\]]{0,400}\]")
 _TIME = re.compile(rf"(?:\b[IWEF]|\d{{4}}-)(\d\d)-?(\d\d)[ T_]({_CLOCK})")
 
 _PARTS = (
@@ -47,7 +47,7 @@ _PARTS = (
 _PART_START = re.compile(rf"(?<!Original )(?={_PARTS})")
 _RECORD_START = re.compile(
     r"(?<= )(?=\d{4}-\d\d-\d\d[ T]\d\d:|[IWE]\d{4} \d\d:|[Ee]poch \d"
-    r"|\[[EW]\d{0,4} |Root Cause|exitcode +:|traceback +:|slurmstepd|TERM_[A-Z]|ERROR: )"
+    r"|\[[EW]\d{0,4} |[\w.]{1,80}Error: |Root Cause|exitcode +:|traceback +:|slurmstepd|TERM_[A-Z]|ERROR: )"
 )
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import BinaryIO
+from typing import IO
 
 import webencodings
 
@@ -50,7 +50,7 @@ def _natural(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def read_log(stream: BinaryIO, name: str, on_read: Callable[[int], None]) -> Log:
+def read_log(stream: IO[bytes], name: str, on_read: Callable[[int], None]) -> Log:
     """Read a log to its end. Lines that name no rank get the one in the file's name, if it has one."""
     data = stream.read(_CHUNK)
     _require_text(data)

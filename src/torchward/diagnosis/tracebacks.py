@@ -96,7 +96,7 @@ class Traceback:
         if start is not None and not (indented and text[:start].strip()):
             self._add_source(text[:start])
             return text[start:]
-        if indented or (not self._strays and (roles.is_code(text) or _CALL.match(text))):
+        if indented or (not self._strays and (roles.is_code(text) or _CALL.match(text, 0, _LONGEST_SOURCE))):
             self._add_source(text)
             return ""
         self._strays += 1

@@ -25,7 +25,8 @@ CAUSE = Cause(
     signs=(
         certain(*first_byte(ord("<"))),
         likely(
-            *first_byte(*b"\n\r{[!-5E", 0xEF),
+            *first_byte(*b"\n\r{[!-45E", 0xEF),
+            "Unsupported operand 111",  # The second letter of "Not Found".
             "invalid load key, n.",
             "invalid load key, r.",
             or_else=("checkpoint-corrupt", "wrong-loader"),

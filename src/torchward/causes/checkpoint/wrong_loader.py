@@ -6,7 +6,7 @@ from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, certain, file_nam
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
-# A safetensors file starts with its header's length, a multiple of 8. The others are gzip and HDF5.
+# A safetensors file starts with its header's length, a multiple of 8. HDF5 fails on one too; gzip on 0x1f.
 _OTHER_FORMATS = first_byte(*range(8, 256, 8), 0x1F)
 
 
@@ -41,6 +41,8 @@ CAUSE = Cause(
             "file in archive is not in a subdirectory",
             "Invalid magic number; corrupt file",
             "failed locating file archive_format",
+            "Expected input to be a checkpoint returned by torch.save",
+            "mmap can only be used with files saved with",
             "Expected state_dict to be dict-like, got <class 'torch.jit",
             "persistent IDs in protocol 0 must be ASCII strings",
             or_else=("checkpoint-corrupt",),

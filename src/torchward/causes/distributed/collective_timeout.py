@@ -36,6 +36,7 @@ CAUSE = Cause(
             "ran for # milliseconds before timing out",
             "Timed out waiting #ms for * operation to complete",
             "failed to pass monitoredBarrier",
+            "timed out in monitoredBarrier",
             "Timeout at NCCL work",
             "Caught collective operation timeout",
             or_else=("peer-lost",),

@@ -8,7 +8,14 @@ from torchward.findings import Fix
 
 _BETWEEN_RANKS = (COMMUNICATING, "gloo", "NCCL", "c10d", "TCPStore", "DistNetworkError", "socketStartConnect")
 # On a host without IPv6, c10d reports these for its first try, and then connects.
-_HARMLESS = (errno(97), errno(99), winerror(10049), "IPv6 network addresses", "hostname of the client socket")
+_HARMLESS = (
+    errno(97),
+    errno(99),
+    winerror(10049),
+    "IPv6 network addresses",
+    "is not yet listening",
+    "hostname of the client socket",
+)
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -69,6 +76,7 @@ CAUSE = Cause(
             "The client socket has timed out after",
             "The client socket has failed to connect to any network address",
             "connectFullMesh failed",
+            "timed out connecting:",
             "RuntimeError: connect() timed out",
             "RuntimeError: Connection timed out",
             "RuntimeError: No route to host",

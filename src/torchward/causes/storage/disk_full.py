@@ -85,6 +85,7 @@ CAUSE = Cause(
         likely(
             "Unable to * file (file write failed",
             "Wrote fewer bytes than requested",
+            "PytorchStreamWriter failed",
             "Failed to write all bytes",
             or_else=_OTHER_WRITE_FAILURES,
             standing=Standing.LAST_RESORT,
