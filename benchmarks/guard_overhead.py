@@ -4,6 +4,8 @@ python benchmarks/guard_overhead.py [--rounds N] [--only startup,steps,loader,sa
 """
 
 import argparse
+import compileall
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -95,6 +97,8 @@ def main():
     if options.job:
         JOBS[options.job]()
         return
+    # As an installation does. In a checkout with PYTHONDONTWRITEBYTECODE set, every start would compile the package.
+    compileall.compile_dir(importlib.util.find_spec("torchward").submodule_search_locations[0], quiet=1)
     for name in options.only.split(","):
         if name == "memfd":
             contenders = {

@@ -47,7 +47,8 @@ def test_looking_torch_up_does_not_use_up_the_hook_or_mark_the_module(tmp_path):
         import importlib.util, sys
         assert importlib.util.find_spec("torch") and "torchward" not in sys.modules
         import torch
-        print("torchward.guard" in sys.modules, type(torch.__loader__).__name__, torch.__spec__.loader is torch.__loader__)
+        loader = torch.__loader__
+        print("torchward.guard" in sys.modules, type(loader).__name__, torch.__spec__.loader is loader)
     """
     result = run_guarded(tmp_path, source, env=library(tmp_path / "lib", torch=FAKE_TORCH.format("1.0")))
     assert result.stdout == "True SourceFileLoader True\n"

@@ -36,7 +36,7 @@ def _notice_the_end(name: str, spec: "Any") -> None:
 
     It is too late to stand in for its loader. But the import system ends by clearing this flag.
     """
-    plain = type(spec)
+    plain: Any = type(spec)
 
     def set_attribute(self: "Any", attribute: str, value: object) -> None:
         plain.__setattr__(self, attribute, value)

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import FrameType
+from types import EllipsisType, FrameType
 
 from torchward.guard.messages import is_news, notice
 
@@ -48,7 +48,8 @@ def _was_handed(frame: FrameType, caller: FrameType) -> bool:
     return any(value is caller or (type(value) is tuple and any(item is caller for item in value)) for value in values)
 
 
-def require_parameters(function: object, *names: str) -> None:
-    """Raise `Unsupported` unless the parameters of `function` begin with `names`."""
-    if not callable(function) or tuple(inspect.signature(function).parameters)[: len(names)] != names:
+def require_parameters(function: object, *names: str | EllipsisType) -> None:
+    """Raise `Unsupported` unless the parameters of `function` begin with `names`, where `...` is any one."""
+    found = list(inspect.signature(function).parameters) if callable(function) else []
+    if len(found) < len(names) or any(name not in (..., own) for name, own in zip(names, found, strict=False)):
         raise Unsupported("this version is not one that torchward knows")

@@ -25,6 +25,7 @@ def test_a_spilled_checkpoint_loads_from_the_path_that_was_asked_for(tmp_path, s
     assert (disk / "a.pt").is_symlink() and (disk / "a.pt").read_bytes() == (tmp_path / "a.pt").read_bytes()
     [trouble] = run.events("trouble")
     assert (trouble["finding"]["cause"], trouble["finding"]["severity"]) == ("disk-full", "warning")
+    assert trouble["finding"]["summary"].startswith(f"{disk} ran out of space")
     assert [event["event"] for event in run.events("save-")] == ["save-started", "save-finished"]
 
 

@@ -203,7 +203,7 @@ def test_what_a_signal_handler_raises_inside_the_guard_reaches_the_job(tmp_path,
     torch.save(weights(1), tmp_path / "a.pt")
     signal.signal(signal.SIGUSR1, handler)
     syscalls.fsync = lambda fd: signal.raise_signal(signal.SIGUSR1)
-    with pytest.raises(kind, match="^preempted$"):
+    with pytest.raises(kind, match=r"^preempted$"):
         torch.save(weights(1, 2.0), tmp_path / "a.pt")
     assert value_in(tmp_path / "a.pt") == 1.0
 
@@ -305,7 +305,8 @@ def test_only_saves_that_matter_are_synced(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "victim", ["saves.torch_save.prepare", "saves.files.find_target", "saves.files.commit_to", "saves.progress.channel"]
+    "victim",
+    ["saves.torch_save.archive_name", "saves.files.find_target", "saves.files.commit_to", "saves.progress.channel"],
 )
 @forked
 def test_a_bug_in_the_guard_does_not_stop_a_save_or_repeat_it(tmp_path, capfd, monkeypatch, victim):

@@ -32,7 +32,8 @@ def install(torch_io: Any) -> None:
             with contained(_WRITER):
                 path = _local_path(cloud_io.fsspec, filepath)
         if path is None:
-            return stock(checkpoint, filepath, *args, **options)
+            stock(checkpoint, filepath, *args, **options)
+            return
         buffer = io.BytesIO()
         torch.save(checkpoint, buffer)
         try:
@@ -42,7 +43,6 @@ def install(torch_io: Any) -> None:
             if not swallows:
                 raise
             _report_swallowed(path, error)
-        return None
 
     torch_io._atomic_save = cloud_io._atomic_save = atomic_save
 

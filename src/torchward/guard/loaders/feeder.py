@@ -18,7 +18,7 @@ _PROTECTS = "errors in a DataLoader's queue"
 
 
 def guard_workers(worker: Any) -> None:
-    require_parameters(worker._worker_loop, "dataset_kind", "dataset", "index_queue", "data_queue")
+    require_parameters(worker._worker_loop, "dataset_kind", ..., "index_queue", "data_queue")
     worker._worker_loop = _WorkerLoop(worker.__name__, worker._worker_loop)
 
 

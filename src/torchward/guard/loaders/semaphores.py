@@ -3,7 +3,7 @@
 They are named ones, which glibc keeps there. An unnamed one in a memory file serves the same C code just as well.
 """
 
-import _multiprocessing
+import _multiprocessing  # type: ignore[import-not-found]
 import ctypes
 import errno
 import mmap
@@ -69,7 +69,7 @@ def install(synchronize: Any) -> None:
 class _SemLock(_multiprocessing.SemLock):  # type: ignore[misc]
     """Only ever makes objects of its base class."""
 
-    _rebuild = _multiprocessing.SemLock._rebuild  # type: ignore[attr-defined]
+    _rebuild = _multiprocessing.SemLock._rebuild
 
     def __new__(cls, kind: int, value: int, maxvalue: int, name: str, unlink: bool) -> Any:
         try:

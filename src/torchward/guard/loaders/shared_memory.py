@@ -33,8 +33,7 @@ def install(torch: Any) -> None:
     stock_reduce = reductions.reduce_storage
     sharing = _Sharing(torch)
 
-    @functools.wraps(stock_new)
-    def new_shared(cls: type, size: int, **options: Any) -> Any:
+    def new_shared(cls: Any, size: int, **options: Any) -> Any:
         if str(options.get("device", "cpu")) == "cpu" and sharing.is_short(size):
             with contained(_PROTECTS):
                 if (segment := sharing.new_segment(size)) is not None:
@@ -62,6 +61,7 @@ def install(torch: Any) -> None:
         reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
         return reductions.rebuild_storage_fd, (type(storage), reduction.DupFd(fd), storage.nbytes())
 
+    functools.update_wrapper(new_shared, stock_new)
     storage_type._new_shared = classmethod(new_shared)
     storage_type.share_memory_ = share_memory_
     reduction.register(storage_type, reduce_storage)

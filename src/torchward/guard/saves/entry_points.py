@@ -64,12 +64,17 @@ def _save(
     """`preparer` names a function that returns the guarded save, not yet begun, or None to leave it to torch."""
     guarded = None
     with contained(writer):
-        module, function = preparer.split(".")
-        guarded = getattr(import_module(f"torchward.guard.saves.{module}"), function)(stock, saved, f, args, options)
+        guarded = _find(preparer)(stock, saved, f, args, options)
     if guarded is None:
         stock(saved, f, *args, **options)
     else:
         guarded()
+
+
+@functools.cache
+def _find(preparer: str) -> Any:
+    module, function = preparer.split(".")
+    return getattr(import_module(f"torchward.guard.saves.{module}"), function)
 
 
 _uncompiled = _save

@@ -28,6 +28,7 @@ class Fault(OSError):
         self.original = original
         self.needed: int | None = None
         self.details: list[str] = []
+        self.place: str | None = None  # Where the disk is, if the path leads off it.
 
     @classmethod
     def of(cls, error: OSError) -> "Fault":
@@ -65,7 +66,7 @@ def errno_under(error: BaseException) -> int | None:
 
 
 def describe(fault: Fault, path: str) -> Finding | None:
-    finding = describe_failure(fault.code, path, needed=fault.needed, rank=current_rank())
+    finding = describe_failure(fault.code, fault.place or path, needed=fault.needed, rank=current_rank())
     return finding and replace(finding, details=(*finding.details, *fault.details))
 
 

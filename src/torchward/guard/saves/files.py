@@ -17,7 +17,7 @@ from torchward.guard.saves.progress import Report
 from torchward.host.mounts import is_within
 from torchward.storage import spill, syscalls
 from torchward.storage.commit import Draft, commit_to
-from torchward.storage.sync import reserve, sync_file
+from torchward.storage.sync import sync_file
 from torchward.storage.target import Target, find_target
 
 SYNC_ABOVE_BYTES = 16 << 20
@@ -144,10 +144,15 @@ class _File:
         return self._content.measure() if self._content.size is None else self._content.size
 
     def write(self) -> None:
+        commit = self._commit(self.place, durable=self._is_worth_a_sync())
+        if not self._spilled and self._held_by is None:
+            with commit as draft:
+                self._fill(draft)
+            return
         with ExitStack() as stack:
             if self._spilled:
                 stack.push(_unless_failed(functools.partial(spill.release, self._spilled)))
-            draft = stack.enter_context(self._commit(self.place, durable=self._is_worth_a_sync()))
+            draft = stack.enter_context(commit)
             self._fill(draft)
             if self._held_by is not None and not draft.in_place:
                 sync_file(draft.fd)  # Now, so that the renames at the end follow each other closely.
@@ -177,9 +182,8 @@ class _File:
             return False
         with commit_to(self._target, durable=True, size=self.needed, in_place=True) as draft:
             warn_of_overwrite(self._path)
-            syscalls.ftruncate(draft.fd, 0)  # Or a kill would leave new tensors before an old ending, and that loads.
-            if content.size:
-                reserve(draft.fd, content.size)
+            if content.size is None:  # The estimate has shown that it fits, and must not become the length.
+                syscalls.ftruncate(draft.fd, 0)
             self._fill(draft)
         return True
 

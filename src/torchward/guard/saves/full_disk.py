@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from torchward.findings import Finding
 from torchward.findings.units import format_time
 from torchward.guard import settings
 from torchward.guard.messages import is_news, notice, trouble
@@ -45,6 +46,8 @@ def persist(save: Save) -> None:
     if (fault := _attempt(save.write)) is None:
         return
     try:
+        if os.path.islink(save.path) and not os.path.realpath(save.path).startswith(os.path.realpath(save.home)):
+            fault.place = save.home
         if fault.code in (*NO_SPACE, errno.EFBIG):
             fault.needed = save.needed()
         if fault.code in NO_SPACE and _rescue(save, fault):
@@ -113,11 +116,12 @@ def _spill(save: Save, fault: Fault, spill_dir: str) -> bool:
         for name in names:
             spill.link(os.path.join(folder, name), os.path.join(save.home, name))
 
+    warning = _warning(save, fault, f"It was saved as {copy} instead, and linked. The job goes on.")
     if (refusal := _attempt(lambda: save.publish(make_links))) is not None:
         fault.details.append(f"A whole copy is at {copy}, but no link to it could be made: {refusal.strerror}.")
         return False
-    if is_news(f"spill {time.monotonic() // _REMINDER_SECONDS}"):
-        _warn(save, fault, f"It was saved as {copy} instead, and linked. The job goes on.")
+    if warning is not None and is_news(f"spill {time.monotonic() // _REMINDER_SECONDS}"):
+        trouble(warning)
     if in_memory(spill_dir):
         notice(f"{spill_dir} is in memory: what is spilled there uses up RAM, and is lost when the machine stops.")
     return True
@@ -126,7 +130,9 @@ def _spill(save: Save, fault: Fault, spill_dir: str) -> bool:
 def _wait(save: Save, fault: Fault, patience: float) -> bool:
     started = tried = time.monotonic()
     free = _free(save.home)
-    _warn(save, fault, f"The job is held for up to {format_time(patience)}, and goes on as soon as there is room.")
+    outcome = f"The job is held for up to {format_time(patience)}, and goes on as soon as there is room."
+    if (warning := _warning(save, fault, outcome)) is not None:
+        trouble(warning)
     warn_of_collective_timeout()
     while (left := started + patience - time.monotonic()) > 0:
         time.sleep(min(_POLL_SECONDS, left))
@@ -150,10 +156,12 @@ def _free(folder: str) -> int:
     return 0
 
 
-def _warn(save: Save, fault: Fault, outcome: str) -> None:
+def _warning(save: Save, fault: Fault, outcome: str) -> Finding | None:
+    """With only the first fix, which is to make room: the others are for the next job."""
     with contained("warnings of a full disk"):
         if (finding := describe(fault, save.path)) is not None:
-            trouble(replace(finding, severity="warning", details=(*finding.details, outcome)))
+            return replace(finding, severity="warning", details=(*finding.details, outcome), fixes=finding.fixes[:1])
+    return None
 
 
 def warn_of_collective_timeout() -> None:
