@@ -74,10 +74,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
+        # An installed package has its bytecode, whatever this checkout and environment allow.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = folder
         path = Path(folder, "job.log")
         explain = [sys.executable, "-m", "torchward", "explain", path]
         path.write_text(TRACEBACK.format(rank=0))
-        print(f"a short log: {race({'explain': command(*explain)}, 7)['explain']:.3f} s")
+        print(f"a short log: {race({'explain': command(*explain)}, 7)['explain']:.3f} s", flush=True)
         print(f"{'log':<24}{'explain':>9}{'loop':>9}{'ratio':>7}{'memory':>10}")
         for size in options.megabytes:
             for kind in (losses, progress_bars, generated_text, tracebacks, one_line):

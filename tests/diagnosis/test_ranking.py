@@ -95,7 +95,13 @@ def test_the_sample_that_the_guard_names_is_kept():
 
 
 @pytest.mark.parametrize(
-    ("clue", "expected"), [("srun: launching", "#SBATCH --mem"), ("kubectl logs fit-0", "limits: {memory")]
+    ("clue", "expected"),
+    [
+        ("srun: launching", "#SBATCH --mem"),
+        ("kubectl logs fit-0", "limits: {memory"),
+        ("/home/u/.lsbatch/7.shell", "#BSUB"),
+        ("fit-1  | starting", "mem_limit"),
+    ],
 )
 def test_fixes_fit_the_platform_that_the_log_shows(clue, expected):
     assert expected in as_text(diagnosis_of(f"{clue}\nKilled\n").findings[0])

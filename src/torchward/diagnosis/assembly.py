@@ -246,9 +246,13 @@ class Assembler:
     def _close(self, process: _Process) -> None:
         """The frames of a traceback that was cut off before its exception may still tell what happened."""
         self._end_drafts(process)
-        if process.traceback.frames:
-            event = self._event(Line(""), "", process.traceback.fate())
-            event.frames = tuple(process.traceback.frames)
+        traceback, previous = process.traceback, process.traceback.previous
+        if traceback.frames and not traceback.has_header and previous and not previous.frames and not previous.cause:
+            previous.frames = tuple(traceback.frames)  # Debuggers print the frames after the message.
+            judge(previous)
+        elif traceback.frames:
+            event = self._event(Line(""), "", traceback.fate())
+            event.frames = tuple(traceback.frames)
             if judge(event):
                 event.text = f"in {event.frames[-1]}"
                 self._keep(event)

@@ -45,6 +45,7 @@ _ANYWHERE = {
     signs.FORKED: re.compile(r"process\.py:_bootstrap|popen_fork\.py|:_worker_loop|pool\.py:worker|spawn\.py:_wrap"),
     signs.RECEIVING: re.compile(r"reductions\.py:rebuild_storage"),
     signs.REIMPORTING: re.compile(r":_check_not_importing_main|:_fixup_main_from_\w+\n[\s\S]*:get_preparation_data"),
+    signs.STOPPING_WORKERS: re.compile(r"_shutdown_workers|:_exit_function"),
     signs.CONNECTING: re.compile(r"rendezvous|:init_process_group"),
 }
 _INNER = {

@@ -13,7 +13,7 @@ _LONGEST_LABEL = 30
 _ESCAPED = re.compile(r"""\\(?:n(?:[ A-Z\[\\"'-]|$)|"|u00[0-9a-f]{2}|x1b\[|033\[)""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x1b|033|[nrt\\\"'/])")
 _UNESCAPED = {"n": "\n", "r": "\n", "t": " ", "x1b": "\x1b", "033": "\x1b"}
-_TEXT_KEY = re.compile(r"log$|line$|message|msg|text|err|exc|stack|trace|out|data|event|reason|detail|level", re.I)
+_TEXT_KEY = re.compile(r"log$|line$|message|msg|text|err|exc|stack|trace|out|data|event|reason|detail", re.I)
 _INVISIBLE = re.compile(
     r"(?:\x1b|\^\[|\u241b|\ufffd|#033)\[[0-9;?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)"
     r"|\[\d[\d;]{0,20}m|[\x00\u200b\ufeff\ufffd]"
@@ -108,7 +108,7 @@ def _strings(value: object) -> Iterator[str]:
         for key, item in value.items():
             if key in ("loss", "step", "epoch"):
                 yield f"{key} {item}"
-            elif not isinstance(item, str) or (_TEXT_KEY.search(key) and "level" not in key):
+            elif not isinstance(item, str) or _TEXT_KEY.search(key) or "Error" in item or "Errno" in item:
                 yield from _strings(item)
 
 

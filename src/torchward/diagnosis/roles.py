@@ -17,14 +17,15 @@ _BEFORE_NO_EXCEPTION = re.compile(r"(?:\b(?:except|raise|class|import|as)\b[\w ,
 
 _CODE = re.compile(
     r"\s*(?:#(?![\d#]|SBATCH)|(?:raise|assert|return|def|elif|except|import) \S|(?:if|with|for|while) .*:$"
-    r"|[\w.]*(?:print|warn|warning|info|debug|error|exception|write)\(f?[\"']|[\w.\[\], ]{1,80} [+|]?= \S*[(\[\"'])"
+    r"|[\w.]*(?:print|warn|warning|info|debug|error|exception|write)\(f?[\"']"
+    r"|(?!errno)\w[\w.\[\], ]{0,80} [+|]?= \S*[(\[\"'])"
 )
 _SETTING = re.compile(
     r"\s*(?:[-{]\s?)?[\"']?(?P<key>[\w.-]{1,60})[\"']?\s?(?::\s?[\"'\[{]|=\S)"
     r"|.*\bNamespace\(|.{0,200}?\{['\"]\w+['\"]: "
 )
 _REPORT = re.compile(
-    r"(?:^|[\s{\"'])(?:err|exc|message|msg|reason|detail|status|state|log\b|evalue)\w*[\"']?\s?[:=]|Errno|\wError:|OOMK",
+    r"(?:^|[\s{\"'])(?:err|exc|fail|fatal|message|msg|reason|detail|status|state|log\b|evalue)\w*[\"']?\s?[:=]|Errno|\wError:|OOMK",
     re.IGNORECASE,
 )
 _RECORD = re.compile(
@@ -34,7 +35,7 @@ _RECORD = re.compile(
 )
 _WARNING = re.compile(r"(?<!NCCL )(?<!=)\b(?:WARN(?:ING)?|INFO|DEBUG)\b|Warning\b|^warning\b|\[[WI]\d{0,4} |NCCL INFO")
 _DEALT_WITH = re.compile(
-    r"retry|trying again|skip|(?<!nohup: )ignor|fall(?:ing|s|) ?back|continuing|recover|will try|halving|caught and",
+    r"retry|trying again|skip|(?<!nohup: )ignor|fall(?:ing|s|) ?back|continuing|\brecover|will try|halving|caught and",
     re.IGNORECASE,
 )
 _PROSE = re.compile(r"\b(?:I|I'm|I've|[Mm]y|[Aa]nyone|[Tt]hanks)[ ,][a-z]|^\W*(?:[Tt]ip|[Hh]int|[Nn]ote|NOTE|If you)\b")
@@ -60,7 +61,8 @@ def exception_start(text: str, after_frames: bool) -> int | None:
         return None
     if before := text[: found.start()].strip():
         called = text[found.end() :].startswith("(")
-        if called or not (found["end"] or after_frames) or _BEFORE_NO_EXCEPTION.search(before[-200:]):
+        is_named = found["end"] or after_frames or before.endswith(":")
+        if called or not is_named or _BEFORE_NO_EXCEPTION.search(before[-200:]):
             return None
     return found.start()
 
@@ -70,7 +72,9 @@ def is_code(text: str) -> bool:
     if _CODE.match(text, 0, _START):
         return True
     setting = _SETTING.match(text, 0, _START)
-    return bool(setting and not (setting["key"] or "").endswith("Error") and not _REPORT.search(text, 0, 5 * _START))
+    return bool(
+        setting and not (setting["key"] or "").lower().endswith("error") and not _REPORT.search(text, 0, 5 * _START)
+    )
 
 
 def starts_a_record(text: str) -> bool:

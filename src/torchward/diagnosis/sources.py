@@ -58,7 +58,7 @@ def read_log(stream: IO[bytes], name: str, on_read: Callable[[int], None]) -> Lo
     while data:
         reader.feed(data)
         on_read(len(data))
-        data = stream.read(_CHUNK)
+        data = stream.read(_CHUNK) if len(data) == _CHUNK else b""  # A terminal reports its end only once.
     log = reader.close()
     if ranks := _RANK_IN_PATH.findall(name):
         rank = int("".join(ranks[-1]))

@@ -8,9 +8,9 @@ from torchward.diagnosis.events import Event
 
 _PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
     "docker": ("docker", "Docker", '"/workspace/', '"/app/'),
-    "compose": ("docker compose", "docker-compose", "-1  | ", "_1  | ", "-1 exited with code", "_1 exited with code"),
-    "kubernetes": ("kubectl", "kubelet", "KUBERNETES_", "kubepods", "Reason: ", "[pod/", "svc.cluster.local"),
-    "slurm": ("slurm", "SLURM_", "srun: ", "sbatch", "CANCELLED AT"),
+    "compose": ("docker compose", "docker-compose", "-1 exited with code", "_1 exited with code"),
+    "kubernetes": ("kubectl", "kubelet", "KUBERNETES_", "kubepods", "[pod/", "svc.cluster.local"),
+    "slurm": ("slurm", "SLURM_", "srun: ", "#SBATCH", "CANCELLED AT"),
     "lsf": ("LSF ", ".lsbatch", "TERM_MEMLIMIT", "TERM_RUNLIMIT"),
     "colab": ('"/content/', "'/content/", " /content/", "google.colab", "google/colab"),
     "kaggle": ("/kaggle/",),
@@ -19,7 +19,10 @@ _PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
     "macos": ('"/Users/', "libc++abi", "objc[", "/opt/homebrew/", "/Library/Frameworks/", "MPS backend"),
 }
 _WORDS = {word: platform for platform, words in _PLATFORM_WORDS.items() for word in words}
-_POD_STATUS = re.compile(r"Reason: +(?:OOMKilled|Evicted|Preempt|DeadlineExceeded)")
+_LINE_STARTS: dict[Platform, re.Pattern[str]] = {
+    "compose": re.compile(r"[\w.-]{1,60}[-_]\d+ +\| "),
+    "kubernetes": re.compile(r" *Reason: +(?:OOMKilled|Evicted|Preempt|DeadlineExceeded)"),
+}
 
 _LONGEST_PATH = 1024
 _WEIGHTS = r"[^\s\"'`=(]{1,400}\.(?:pth?|ckpt|bin|safetensors|pkl)(?:\.tar)?\b"
@@ -34,9 +37,8 @@ _IN_SOURCE = re.compile(r"""(?:load|load_file|save|save_file|open)\((?:[^"']*, )
 
 
 def platforms_in(line: str) -> Iterator[Platform]:
-    for word in filter(line.__contains__, _WORDS):
-        if word != "Reason: " or _POD_STATUS.search(line):
-            yield _WORDS[word]
+    yield from (_WORDS[word] for word in filter(line.__contains__, _WORDS))
+    yield from (platform for platform, start in _LINE_STARTS.items() if start.match(line))
 
 
 def weights_named(line: str) -> str | None:

@@ -11,7 +11,6 @@ _MUCH_PROGRESS = 10
 _PROGRESS_AFTER_SUCCESS = 50
 _LINES_WITHIN_REACH = 40
 _LINES_PER_FRAME = 3
-_LINES_OF_A_FRAGMENT = 30
 _WAITING_FOR_OTHERS = ("peer-lost", "collective-timeout")
 
 
@@ -54,8 +53,8 @@ class _Ending:
         failed_later = self._failure is not None and self._failure.moment > event.moment
         succeeded = self._success is not None and self._success.order >= event.moment.order
         if event.fate == "mild":
-            is_fragment = self._log.lines <= _LINES_OF_A_FRAGMENT and self._log.progress < _SOME_PROGRESS
-            return progress > 0 or succeeded or not (failed_later or is_fragment)
+            stalled = self._log.progress < _SOME_PROGRESS and self._log.lines - event.line <= _LINES_WITHIN_REACH
+            return progress > 0 or succeeded or not (failed_later or stalled)
         if _progress_between(event, self._own_failure) >= _SOME_PROGRESS:
             return True
         if event.fate == "fatal":

@@ -51,6 +51,8 @@ CAUSE = Cause(
             "deserializing header: InvalidOffset",
             "deserializing header: invalid offset",
             "TensorInvalidInfo",
+            "Bad CRC-32 for file */data/#",
+            "Bad CRC-32 for file */data.pkl",
             "invalid shape, data type, or offset for tensor",
             "storage key * not found in deserialized_objects",
             "Unknown saved id type",

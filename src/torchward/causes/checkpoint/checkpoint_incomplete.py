@@ -40,6 +40,8 @@ CAUSE = Cause(
         likely(
             "failed locating file data/#",
             "failed locating file version",
+            "There is no item named */data/#",
+            "There is no item named */data.pkl",
             "failed locating file .data/version",
             "file not found: */data/#",
             "file not found: */version",

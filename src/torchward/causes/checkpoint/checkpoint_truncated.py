@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.checkpoint import FAILED_WRITES, check_file, download_again, resume_from_older, salvage
-from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAWNING, certain, errno, likely
+from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAWNING, Standing, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -88,6 +88,12 @@ CAUSE = Cause(
             during=(LOADING,),
             unless=("Invalid argument:", SAMPLING),
             or_else=("checkpoint-corrupt",),
+        ),
+        likely(
+            "Compressed file ended before",
+            during=(NO_FRAMES,),
+            or_else=("corrupt-sample",),
+            standing=Standing.AFTERMATH,
         ),
     ),
     fixes=_fixes,

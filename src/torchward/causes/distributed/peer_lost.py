@@ -49,7 +49,6 @@ CAUSE = Cause(
         ),
         likely(
             "RuntimeError: Connection reset by peer",
-            "The connection to the C10d store has failed",
             "failed to send a keep-alive heartbeat to the rendezvous",
             or_else=("network-fault", "collective-timeout"),
             standing=Standing.LAST_RESORT,

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import IN_WORKER, Standing, certain, likely, signal
+from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Standing, certain, likely, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -84,6 +84,7 @@ CAUSE = Cause(
             "Handling auto-requeue signal",
             "Job is timed out and will be requeued",
             "SIGTERMException",
+            "Job allocation # has been revoked",
             standing=Standing.AFTERMATH,
         ),
         likely(
@@ -94,8 +95,16 @@ CAUSE = Cause(
             or_else=("peer-lost",),
             standing=Standing.AFTERMATH,
         ),
-        likely(signal("TERM"), during=(IN_WORKER,), or_else=("worker-crash",), standing=Standing.AFTERMATH),
-        likely(signal("TERM"), "Job step aborted: Waiting up to", standing=Standing.LAST_RESORT),
+        likely(
+            signal("TERM"),
+            during=(IN_WORKER,),
+            unless=(STOPPING_WORKERS,),
+            or_else=("worker-crash",),
+            standing=Standing.AFTERMATH,
+        ),
+        likely(
+            signal("TERM"), "Job step aborted: Waiting up to", unless=(STOPPING_WORKERS,), standing=Standing.LAST_RESORT
+        ),
     ),
     fixes=_fixes,
     details=_details,

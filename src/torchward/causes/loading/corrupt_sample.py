@@ -82,6 +82,7 @@ CAUSE = Cause(
         likely("libpng error", standing=Standing.AFTERMATH),
         likely("Premature end of JPEG file", "Corrupt JPEG data", "corrupt image/label", standing=Standing.LAST_RESORT),
         possible("!_src.empty() in function", "!ssize.empty() in function", during=(SAMPLING,)),
+        likely("tarfile.ReadError", given=("webdataset", ".tar>")),
     ),
     fixes=_fixes,
     restart_helps=False,

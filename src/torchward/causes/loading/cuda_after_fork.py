@@ -33,7 +33,12 @@ CAUSE = Cause(
             "CUDA driver initialization failed",
             during=(FORKED, IN_WORKER),
         ),
-        likely("CUDA error: initialization error", "error (3) : initialization error", during=(NO_FRAMES,)),
+        likely(
+            "CUDA error: initialization error",
+            "error (3) : initialization error",
+            "error=3 : initialization error",
+            during=(NO_FRAMES,),
+        ),
     ),
     fixes=_fixes,
     restart_helps=False,

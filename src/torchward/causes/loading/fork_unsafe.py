@@ -35,7 +35,7 @@ CAUSE = Cause(
             "crashed on child side of fork pre-exec",
             "Unable to handle autograd's threading in combination with fork",
             "Attempted to fork from a non-main thread",
-            "This class is not fork-safe",
+            "is not fork-safe",
         ),
         likely(
             "runtime_error: Couldn't close file", "what(): Couldn't close file", "RuntimeError: Couldn't close file"

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.loading import WITHOUT_WORKERS
-from torchward.causes.signs import IN_WORKER, RECEIVING, Standing, certain, errno, likely, signal
+from torchward.causes.signs import IN_WORKER, RECEIVING, STOPPING_WORKERS, Standing, certain, errno, likely, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -31,7 +31,7 @@ CAUSE = Cause(
             "DataLoader worker (pid* is killed by signal",
             "DataLoader worker exited unexpectedly",
             "Pin memory thread exited unexpectedly",
-            unless=(signal("INT"),),
+            unless=(signal("INT"), STOPPING_WORKERS),
             or_else=("oom-killed", "shm-exhausted"),
             standing=Standing.LAST_RESORT,
         ),

@@ -90,6 +90,8 @@ CAUSE = Cause(
             "cuda.OutOfMemoryError",
             "cuda.memory.OutOfMemoryError",
             "OutOfMemoryError: Allocation on device",
+            "Allocation on device # would exceed allowed memory",
+            "ran out of memory on your GPU",
             "bad_alloc: * CUDA error",
             "Insufficient Memory (00000008",
             "XLA * Ran out of memory in memory space hbm",

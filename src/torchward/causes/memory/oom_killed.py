@@ -59,6 +59,7 @@ CAUSE = Cause(
             "Container killed * exceeding * memory limits",
             "Failed with result 'oom-kill'",
             "Runtime.OutOfMemory",
+            "was sent SIGKILL! Perhaps out of memory",
             "OutOfMemoryError: Container killed due to memory usage",
             "Please use an instance type with more memory",
             "Job has gone over * memory limit",

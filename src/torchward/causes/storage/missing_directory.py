@@ -35,6 +35,7 @@ CAUSE = Cause(
             "PytorchStreamWriter failed opening archive",
             or_else=("permission-denied", "read-only-filesystem"),
         ),
+        likely(winerror(3), given=("->",)),
     ),
     fixes=_fixes,
     tell_apart=lambda situation: Fix("See whether the folder is there, and yours.", f"ls -ld {situation.folder}"),

@@ -6,7 +6,19 @@ from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
 from torchward.findings import Fix
 
-_NOT_A_FILE = ("(publickey", "socket", "bind", "docker daemon", "ptrace", "ibv_", "sched_setaffinity", "set_mempolicy")
+_NOT_A_FILE = (
+    "(publickey",
+    "socket",
+    "bind",
+    "docker daemon",
+    "ptrace",
+    "ibv_",
+    "sched_setaffinity",
+    "set_mempolicy",
+    "Client Error",
+    "HTTPError",
+    winerror(32),
+)
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -45,7 +57,13 @@ CAUSE = Cause(
         ),
         likely(errno(13), given=SHARED_MEMORY),
         likely(errno(1), given=("PermissionError", "OSError", SAVING), unless=(*_NOT_A_FILE, "killpg", "ulimit")),
-        likely(winerror(5), "PermissionError at * when downloading", unless=("->",), or_else=("file-locked",)),
+        likely(
+            winerror(5),
+            "open file failed with error code: 5",
+            "PermissionError at * when downloading",
+            unless=("->",),
+            or_else=("file-locked",),
+        ),
         likely("Errno 1] Operation not permitted", during=(NO_FRAMES,), standing=Standing.LAST_RESORT),
     ),
     fixes=_fixes,
