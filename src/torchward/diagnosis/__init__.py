@@ -1,12 +1,12 @@
 """From a log's text to ranked findings. It is pure: it opens no path that a log names.
 
-`skimming` picks the lines worth reading, `lines` undoes their shape, `assembly` joins them into `events`, `matching`
-tests each against the catalogue, `ranking` separates cause from consequence, and `conclusions` words the result.
+`skimming` picks the lines worth reading, `lines` undoes their shape, `assembly` joins them into `events`, `judging`
+tests each against the catalogue, `survival` and `ranking` separate cause from consequence, and `conclusions` words it.
 """
 
 from traceback import format_exception
 
-from torchward.findings import Finding
+from torchward.findings import DamagedCheckpoint, Finding, SaveError
 
 __all__ = ["explain"]
 
@@ -19,8 +19,8 @@ def explain(failure: BaseException | str) -> list[Finding]:
     if isinstance(failure, str):
         reader, text = LogReader("log"), failure
     elif isinstance(failure, BaseException):
-        if findings := [found for found in getattr(failure, "findings", ()) if isinstance(found, Finding)]:
-            return findings
+        if isinstance(failure, SaveError | DamagedCheckpoint) and failure.findings:
+            return list(failure.findings)
         reader, text = LogReader("exception", current_platforms()), "".join(format_exception(failure))
     else:
         raise TypeError(f"explain takes an exception or a log's text, not {type(failure).__name__}")

@@ -61,7 +61,7 @@ def diagnose(logs: Sequence[Log], platforms: frozenset[Platform] = frozenset()) 
     findings: list[Finding] = []
     situation = exception = crash = None
     if shown and shown.verdict:
-        situation = _situation(shown, platforms)
+        situation = _situation(shown, platforms, [event for event in grave if event.cause == shown.cause])
         findings += _errors(shown, shown.verdict, situation, outcome, all(log.complete for log in logs))
     elif shown and shown.is_exception and not shown.interrupt:
         exception = OrdinaryError(_evidence(shown), _frame(shown), _sample([shown]))
@@ -83,8 +83,8 @@ def _sample(events: Sequence[Event]) -> str | None:
     return next((link.sample for event in events for link in (event, *event.chain) if link.sample), None)
 
 
-def _situation(event: Event, platforms: frozenset[Platform]) -> Situation:
-    path = next((link.path for link in (event, *event.chain) if link.path), None)
+def _situation(event: Event, platforms: frozenset[Platform], alike: Sequence[Event] = ()) -> Situation:
+    path = next((link.path for link in (event, *event.chain, *alike) if link.path), None)
     return Situation(platforms, path=path, message=" ".join(event.text.split()))
 
 

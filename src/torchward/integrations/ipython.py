@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchward.diagnosis import explain
-from torchward.findings import as_text, root_cause
+from torchward.findings import DamagedCheckpoint, SaveError, as_text, root_cause
 from torchward.guard import protect
 
 
@@ -21,7 +21,7 @@ def unload_ipython_extension(shell: Any) -> None:
 
 def _explain_failure(result: Any) -> None:
     error = getattr(result, "error_in_exec", None)
-    if error is None or getattr(error, "findings", None):  # torchward's own errors print their findings.
+    if error is None or isinstance(error, SaveError | DamagedCheckpoint):  # These print their own findings.
         return
     if finding := root_cause(explain(error)):
         print(f"\ntorchward: {as_text(replace(finding, evidence=()))}", file=sys.stderr)

@@ -1,5 +1,7 @@
 """Causes in a checkpoint, or in how it is saved or loaded."""
 
+from collections.abc import Iterator
+
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -27,11 +29,9 @@ def resume_from_older(situation: Situation) -> Fix:
     )
 
 
-def download_again(situation: Situation) -> Fix:
-    return Fix("If it was downloaded or copied, fetch it again, and compare its size and checksum with the source's.")
-
-
-def salvage(situation: Situation) -> Fix:
-    return Fix(
+def replace_or_salvage(situation: Situation) -> Iterator[Fix]:
+    yield resume_from_older(situation)
+    yield Fix("If it was downloaded or copied, fetch it again, and compare its size and checksum with the source's.")
+    yield Fix(
         "If it is the only copy, save what is left.", f"torchward repair {situation.file} -o rescued.pt --partial"
     )

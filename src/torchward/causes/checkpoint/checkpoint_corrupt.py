@@ -1,28 +1,10 @@
-from collections.abc import Iterator
-
 from torchward.causes.cause import Cause
-from torchward.causes.checkpoint import (
-    FAILED_WRITES,
-    check_file,
-    download_again,
-    first_byte,
-    resume_from_older,
-    salvage,
-)
+from torchward.causes.checkpoint import FAILED_WRITES, check_file, first_byte, replace_or_salvage
 from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, UNPICKLING, Standing, certain, file_named, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _OTHER_FILES = ("checkpoint-truncated", "not-a-checkpoint", "wrong-loader")
 # torch takes a file of zeros for its tar format, which no job has written since 2017.
 _OWN_CHECKPOINT = file_named("*last*", "*latest*", "*best*", "*epoch*", "*step*", "*ckpt*", "*checkpoint*.pt")
-
-
-def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield resume_from_older(situation)
-    yield download_again(situation)
-    yield salvage(situation)
-
 
 CAUSE = Cause(
     id="checkpoint-corrupt",
@@ -113,7 +95,7 @@ CAUSE = Cause(
             standing=Standing.LAST_RESORT,
         ),
     ),
-    fixes=_fixes,
+    fixes=replace_or_salvage,
     tell_apart=check_file,
     follows=FAILED_WRITES,
     restart_helps=False,

@@ -1,17 +1,6 @@
-from collections.abc import Iterator
-
 from torchward.causes.cause import Cause
-from torchward.causes.checkpoint import FAILED_WRITES, check_file, download_again, resume_from_older, salvage
+from torchward.causes.checkpoint import FAILED_WRITES, check_file, replace_or_salvage
 from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAWNING, Standing, certain, errno, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
-
-
-def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield resume_from_older(situation)
-    yield download_again(situation)
-    yield salvage(situation)
-
 
 CAUSE = Cause(
     id="checkpoint-truncated",
@@ -96,7 +85,7 @@ CAUSE = Cause(
             standing=Standing.AFTERMATH,
         ),
     ),
-    fixes=_fixes,
+    fixes=replace_or_salvage,
     tell_apart=check_file,
     follows=FAILED_WRITES,
     restart_helps=False,

@@ -1,14 +1,8 @@
-from collections.abc import Iterator
-
 from torchward.causes.cause import Cause
 from torchward.causes.memory import more_memory
 from torchward.causes.signs import Standing, certain, likely, possible, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
-
-
-def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield from more_memory(situation)
 
 
 def _confirm(situation: Situation) -> Fix:
@@ -76,7 +70,7 @@ CAUSE = Cause(
         ),
         likely("tcmalloc: large alloc", given=("^C",), standing=Standing.AFTERMATH),  # How Colab shows a kill.
     ),
-    fixes=_fixes,
+    fixes=more_memory,
     tell_apart=_confirm,
     restart_helps=True,
 )
