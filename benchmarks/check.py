@@ -4,6 +4,7 @@ python benchmarks/check.py [--huge] [FOLDER]
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -32,12 +33,15 @@ def main():
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             path = Path(folder, "model.pt")
             torch.save({f"layers.{n}.weight": torch.rand(size // 4) for n in range(tensors)}, path)
+            # Bytecode is cached, as it is once a package is installed.
+            os.environ.update(PYTHONPYCACHEPREFIX=f"{folder}/bytecode", PYTHONDONTWRITEBYTECODE="")
             check = [sys.executable, "-m", "torchward", "check", path]
             contenders = {
                 "python -m zipfile -t": command(sys.executable, "-m", "zipfile", "-t", path),
                 "torchward check": command(*check),
                 "raw read, one thread": command(sys.executable, "-c", RAW_READ, path),
             }
+            race(contenders, rounds=1)
             print_ratios(title, race(contenders, rounds=9), "python -m zipfile -t")
             peak = int(subprocess.check_output([sys.executable, "-c", PEAK_KIB, *check]))
             print(f"  peak memory of torchward check: {peak / 1024:.0f} MiB")

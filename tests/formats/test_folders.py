@@ -129,6 +129,16 @@ def test_the_files_of_a_checkpoint_folder_are_never_offered_one_by_one(root):
         assert formats.newest_first(root / folder) == []
 
 
+def test_latest_gives_a_folder_that_is_itself_the_checkpoint(root):
+    assert [formats.latest(root / name) for name in ("dcp/step_1", "sharded")] == [str(root / "dcp/step_1"), None]
+
+
+def test_only_a_file_that_the_framework_reads_casts_doubt_by_its_format(root):
+    for name, verdict in (("extra.pt", "ok"), ("optimizer.pt", "unknown")):
+        (root / "trainer/checkpoint-2" / name).write_bytes(bytes(range(256)))
+        assert formats.verify(root / "trainer/checkpoint-2").verdict == verdict
+
+
 def test_lora_adapters_and_models_saved_by_step_are_ok(tmp_path):
     for step in (1, 2):
         folder = tmp_path / f"checkpoint-{step}"

@@ -84,6 +84,16 @@ def test_what_else_lies_in_an_output_folder_is_passed_over(tmp_path):
     assert newest_first(tmp_path) == ["ckpt_1.pt"]
 
 
+@pytest.mark.parametrize(
+    "name", ["4711/model_3.pt", "0/checkpoints/a.ckpt", "20260101/last.pt", "my_epoch_90/net_3.pt"]
+)
+def test_the_folder_of_a_whole_run_is_not_taken_for_one_checkpoint(tmp_path, name):
+    write(tmp_path, name)
+    write(tmp_path, "data/train-00003-of-00100.bin", data=b"tokens")
+    assert newest_first(tmp_path) == []
+    assert [result.path for result in formats.check(tmp_path)] == [str(tmp_path / name)]
+
+
 def test_an_empty_file_is_a_checkpoint_if_its_series_is(tmp_path):
     write(tmp_path, "state_1.pkl")
     write(tmp_path, "state_2.pkl", data=b"")

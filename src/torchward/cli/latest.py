@@ -25,7 +25,7 @@ def command(folder: str, glob: str | None, as_json: bool) -> int:
     Exits 0 if it prints one, 1 if there is none or no DIR yet, and 3 if there are only damaged ones.
     """
     with progress(folder) as update:
-        found = formats.search(folder, glob, update)
+        found = formats.search(folder, glob, update, or_itself=True)
     print_passed_over(found.passed_over)
     if as_json:
         results = [found.good, *found.passed_over] if found.good else found.passed_over

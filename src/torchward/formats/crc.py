@@ -36,4 +36,4 @@ def _combine(first: int, second: int, second_length: int, /) -> int:
 try:
     from zlib_ng.zlib_ng import crc32, crc32_combine
 except ImportError:
-    crc32, crc32_combine = zlib.crc32, _combine  # type: ignore[assignment]
+    crc32, crc32_combine = zlib.crc32, _combine

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from torchward.findings import Finding, Fix
 from torchward.findings.text import shell_path
 from torchward.findings.units import count
-from torchward.formats.faults import Fault, Truncated
+from torchward.formats.faults import Fault, Incomplete, Truncated
 from torchward.formats.result import CheckResult, Format, Verified, listing
 from torchward.storage.locations import is_url
+
+IS_MISSING = "is missing"
 
 
 def damaged(
@@ -22,7 +24,7 @@ def damaged(
 ) -> CheckResult:
     details = [f"{count(len(tensors), 'tensor')} affected: {listing(tensors)}"] if tensors else []
     fixes = [
-        fetch_again(fault),
+        _fetch_again(fault),
         Fix("If a job wrote it, resume from an earlier checkpoint: `torchward latest` finds it."),
     ]
     if repair is not None:
@@ -31,7 +33,11 @@ def damaged(
     return CheckResult(path, format, "damaged", verified, str(fault), tuple(tensors), findings=(finding,))
 
 
-def fetch_again(fault: Fault) -> Fix:
+def missing(path: str, tensors: Sequence[str] = ()) -> CheckResult:
+    return damaged(path, "unknown", Incomplete(IS_MISSING), tensors=tensors)
+
+
+def _fetch_again(fault: Fault) -> Fix:
     again = "download or copy it again"
     if isinstance(fault, Truncated):
         return Fix(f"If it is a download or a copy, {again}: the transfer stopped early.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torchward.findings.units import count
 from torchward.formats.archive import examine
-from torchward.formats.damage import damaged
+from torchward.formats.damage import damaged, missing
 from torchward.formats.documents import is_inside
 from torchward.formats.faults import CannotJudge, Corrupt, Fault, Incomplete, Truncated
 from torchward.formats.files import format_of
@@ -49,7 +49,7 @@ def verify_dcp(folder: str, names: Collection[str], meter: Meter, share: tuple[i
             with locations.open_read(path) as file:
                 yield _verify_shard(Source(file, meter), path, items)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            yield damaged(path, "dcp", Incomplete("is missing"), tensors=_names(items))
+            yield missing(path, _names(items))
 
 
 def _read_metadata(folder: str, names: Collection[str]) -> dict[str, list[Item]]:

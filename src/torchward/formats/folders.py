@@ -9,9 +9,9 @@ from typing import Any
 from torchward.findings.units import count
 from torchward.formats import dcp, layouts, shard_index
 from torchward.formats.archive import read_saved
-from torchward.formats.damage import damaged, warning
+from torchward.formats.damage import IS_MISSING, damaged, missing, warning
 from torchward.formats.documents import read_json
-from torchward.formats.faults import CannotJudge, Fault, Incomplete, Truncated
+from torchward.formats.faults import CannotJudge, Fault, Truncated
 from torchward.formats.files import verify_path
 from torchward.formats.layouts import Layout
 from torchward.formats.names import is_checkpoint_folder_name, is_passed_over
@@ -53,26 +53,28 @@ def verify_folder(tree: Tree, folder: str, meter: Meter, share: tuple[int, int] 
             findings=tuple(finding for part in bad[:MAX_FINDINGS] for finding in part.findings),
         )
     good = [part for part in parts if part.verdict == "ok"]
-    # A file in another format is no reason for doubt, unless there is nothing else.
-    if doubts := [part for part in parts if part.verdict == "unknown" and (part.format != "unknown" or not good)]:
+    if doubts := [part for part in parts if part.verdict == "unknown" and (not good or _matters(part, layout))]:
         return unknown(folder, _of_part(folder, doubts[0]), format)
     what, loader = _KINDS.get(layout, ("a folder of checkpoint files", None))
     has_checksums = all(part.verified == "contents" for part in good)
-    summary = (
-        f"is {what}: {'every checksum matches' if has_checksums else 'it is complete, but not all of it has checksums'}"
-    )
+    state = "every checksum matches" if has_checksums else "it is complete, but not all of it has checksums"
     findings = [finding for part in good[:MAX_FINDINGS] for finding in part.findings] if loader is None else []
     if layout == "trainer" and layouts.lacks_rng_state(tree.names(folder)):
         findings.append(warning("checkpoint-incomplete", f"{folder} lacks rng_state.pth: a resumed run will drift."))
     verified: Verified = "contents" if has_checksums else "structure"
-    return CheckResult(folder, format, "ok", verified, summary, (), loader, tuple(findings))
+    return CheckResult(folder, format, "ok", verified, f"is {what}: {state}", (), loader, tuple(findings))
+
+
+def _matters(part: CheckResult, layout: Layout) -> bool:
+    """A user's own extra file in another format is no reason to doubt a folder."""
+    return part.format != "unknown" or (layout != "numbered" and layouts.is_read_on_resume(name_of(part.path)))
 
 
 def _of_part(folder: str, part: CheckResult) -> str:
     if part.path == folder:
         return part.summary
     name = part.path.removeprefix(folder).lstrip("/" + os.sep)
-    return f"lacks {name}" if part.summary == "is missing" else f"holds {name}, which {part.summary}"
+    return f"lacks {name}" if part.summary == IS_MISSING else f"holds {name}, which {part.summary}"
 
 
 def _parts(tree: Tree, folder: str, meter: Meter, share: tuple[int, int], depth: int) -> Iterator[CheckResult]:
@@ -153,6 +155,6 @@ def _documents(folder: str, names: Collection[str]) -> Iterator[CheckResult]:
                     raise Truncated(f"is cut short at byte {source.size:,}" if source.size else "is empty")
                 read_json(source)
         except FileNotFoundError:
-            yield damaged(path, "unknown", Incomplete("is missing"))
+            yield missing(path)
         except Fault as fault:
             yield damaged(path, "unknown", fault)

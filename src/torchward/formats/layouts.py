@@ -21,7 +21,7 @@ CONFIGS = frozenset({"config.json", "adapter_config.json", "generation_config.js
 INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
 
 _WEIGHTS = re.compile(r"(model|(diffusion_)?pytorch_model|adapter_model)(_\d+)?(\.\w+)?\.(safetensors|bin)")
-_SHARD = re.compile(r"(.+-)(\d{1,9})(-of-(\d{1,9})(\.\w+)?\.(?:safetensors|bin))")
+_SHARD = re.compile(r"(.*model.*-)(\d{1,9})(-of-(\d{1,9})(\.\w+)?\.(?:safetensors|bin))")
 _MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d{1,9})_)?mp_rank_(\d{1,9})_model_states\.pt")
 _OPTIM_STATES = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,9})_?mp_rank_(\d{1,9})_optim_states\.pt")
 _RANDOM_STATES = re.compile(r"random_states_(\d{1,9})\.pkl")
@@ -55,6 +55,11 @@ def framework_layout(folder_name: str, names: Collection[str]) -> Layout | None:
 
 def is_part_of_model(name: str) -> bool:
     return name == TRAINING_ARGS or any(pattern.fullmatch(name) for pattern in (_WEIGHTS, _SHARD))
+
+
+def is_read_on_resume(name: str) -> bool:
+    patterns = (_WEIGHTS, _SHARD, _RNG_STATE, _RANDOM_STATES, _MODEL_STATES, _OPTIM_STATES)
+    return name.startswith(("optimizer.", "scheduler.")) or any(pattern.fullmatch(name) for pattern in patterns)
 
 
 def could_be_unstarted(visible_names: Collection[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from torchward.findings.units import count
 from torchward.formats.damage import damaged, repair_fix
@@ -48,7 +49,7 @@ def examine(source: Source) -> Legacy:
         order = read_pickle(source, pickle.end, keep=True)
     except Fault as fault:
         return Legacy(start, pickle, {}, cut if isinstance(fault, Truncated) else fault)
-    keys = order.root.items if isinstance(order.root, Node) else [None]
+    keys: list[Any] = order.root.items if isinstance(order.root, Node) else [None]
     if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(pickle.storages):
         return Legacy(start, pickle, {}, Corrupt("lists other storages than its pickle names"))
     return Legacy(start, pickle, *_find_storages(source, [pickle.storages[key] for key in keys], order.end))

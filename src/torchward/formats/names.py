@@ -1,6 +1,7 @@
 """What a name alone says: whether it is a checkpoint's, and of which step."""
 
 import re
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from torchward.storage.aside import is_set_aside
@@ -12,7 +13,7 @@ _CHECKPOINT = re.compile(
     re.IGNORECASE,
 )
 _NEVER_A_CHECKPOINT = re.compile(
-    r"events\.out\.tfevents.*|.*\.(jsonl?|txt|log|out|err|md|ya?ml|toml|csv|tsv|py|pyc|ipynb|sh|html?|png|jpe?g|gif|webp"
+    r"events\.out\.tfevents.*|.*\.(jsonl?|txt|log|out|err|md|ya?ml|toml|csv|tsv|py[ci]?|[ch]|[ch]pp|ipynb|sh|html?|png|jpe?g|gif|webp"
     r"|svg|pdf|wav|mp3|mp4|flac|npy|npz|parquet|arrow|onnx|h5|gguf|so|lock|wandb|distcp)",
     re.IGNORECASE,
 )
@@ -69,6 +70,25 @@ def is_checkpoint_folder_name(name: str) -> bool:
     return name.endswith(".ckpt") or _NUMBERED_FOLDER.fullmatch(name) is not None
 
 
+def holds_a_run(folder_name: str, names: Collection[str]) -> bool:
+    """Whether a folder with a step's name holds many steps: `ckpt1/step_10.pt`, or a Slurm job's `4711/model_3.pt`."""
+    own = position_of(folder_name)
+    # Only under a plain `step_100` are `model_0.pt` and `model_1.pt` taken for the parts of two ranks.
+    is_plain = re.fullmatch(r"(global_)?[a-z]+[-_=.]?\d+k?|.*\.ckpt", folder_name, re.IGNORECASE) is not None
+    for name in names:
+        position = position_of(name) if is_checkpoint_name(name) or is_checkpoint_folder_name(name) else None
+        if position and (position.is_labelled or not is_plain) and not (own and position.numbers[-1] in own.numbers):
+            return True
+        if leads_to_checkpoints(name) or (is_checkpoint_name(name) and (means_last(name) or "best" in name)):
+            return True
+    return False
+
+
+def leads_to_checkpoints(name: str) -> bool:
+    """The way from a project's folder to its checkpoints, for Lightning and accelerate."""
+    return re.fullmatch(r"lightning_logs|version_\d+|checkpoints", name) is not None
+
+
 def means_last(name: str) -> bool:
     return _LAST.search(name.lower()) is not None
 
@@ -86,7 +106,7 @@ def natural_key(name: str) -> list[str]:
 def position_of(name: str, *, in_series: bool = False) -> Position | None:
     """Digits that are glued to just any word, as in `resnet50`, count only `in_series` with other such names."""
     stem = _SHARD.sub("", re.sub(rf"{_CHECKPOINT_SUFFIX}$", "", name.lower()))
-    steps, epochs, counted, free, glued = [], [], [], [], []
+    steps, epochs, counted, free, glued = (list[int]() for _ in range(5))
     for word, separator, digits, thousands in _NUMBER.findall(_TRAILING_UNIT.sub(r"\2=\1", stem)):
         if not digits.isdigit() or _NOT_A_COUNTER.fullmatch(word):
             continue

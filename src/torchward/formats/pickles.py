@@ -80,7 +80,7 @@ def as_dict(value: object) -> dict[str, Any]:
 def call(function: object, arguments: Any) -> Node:
     if function == Global("collections", "OrderedDict") and type(arguments) is tuple and len(arguments) == 1:
         # Python 2 passes an OrderedDict its entries, as a list of lists.
-        entries = arguments[0].items if isinstance(arguments[0], Node) else [None]
+        entries: list[Any] = arguments[0].items if isinstance(arguments[0], Node) else [None]
         if all(isinstance(entry, Node) and len(entry.items) == 2 for entry in entries):
             node = Node("reduce", (function, ()), pairs=[part for entry in entries for part in entry.items])
             entries.clear()
@@ -103,7 +103,7 @@ def resolve_persistent_id(identity: Any, storages: dict[str, Storage]) -> object
     _, kind, key, location, count = identity[:5]
     if not (isinstance(key, str) and isinstance(location, str) and type(count) is int and type(kind) is Global):
         raise ValueError
-    if not 0 <= count < 1 << 63:
+    if not (0 <= count < 1 << 63 and key.isprintable()):
         raise ValueError
     if kind.name not in _ITEM_SIZES:
         raise CannotJudge(f"has storages of a kind that torchward does not know, {kind.name}")

@@ -45,7 +45,7 @@ def salvage_zip(source: Source) -> Salvage:
     records = {
         name: _Record(record.size, partial(zip_records.chunks, source, record), record.crc)
         for name, record in found.intact.items()
-        if name not in _LAYOUT_RECORDS and name.isprintable() and "\ufffd" not in name
+        if name not in _LAYOUT_RECORDS and _is_sound(name)
     }
     lost: tuple[str, ...] = ()
     if keys := lost_keys(found):
@@ -54,7 +54,8 @@ def salvage_zip(source: Source) -> Salvage:
         records.pop(name, None)
         if name.removeprefix("data/") not in keys:
             records[name] = _literal(b"3\n" if name == "version" else b"")
-    return Salvage(lost, archive.LOADERS[found.kind or "save"], partial(_write_zip, found.root, records))
+    root = found.root if _is_sound(found.root) else "archive/"
+    return Salvage(lost, archive.LOADERS[found.kind or "save"], partial(_write_zip, root, records))
 
 
 def salvage_legacy(source: Source) -> Salvage:
@@ -91,6 +92,10 @@ def salvage_safetensors(source: Source) -> Salvage:
             file.writelines(source.chunks(layout.data_offset + slot.begin, slot.end - slot.begin))
 
     return Salvage(tuple(layout.lost), safetensors.LOADER, write)
+
+
+def _is_sound(name: str) -> bool:
+    return name.isprintable() and "\ufffd" not in name
 
 
 def _literal(data: bytes) -> _Record:

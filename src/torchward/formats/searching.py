@@ -1,14 +1,15 @@
 """Finding the newest checkpoint that verifies."""
 
+import logging
 import os
-import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from torchward.findings import DamagedCheckpoint, printable
 from torchward.formats.layouts import TRAINING_ARGS
-from torchward.formats.names import is_checkpoint_folder_name
+from torchward.formats.names import is_checkpoint_folder_name, leads_to_checkpoints
 from torchward.formats.order import by_newest
 from torchward.formats.result import CheckResult
 from torchward.formats.source import Meter
@@ -19,8 +20,6 @@ from torchward.storage.locations import Entry
 
 MAX_GLOB_DEPTH = 8
 
-# The way from a project's folder to its checkpoints, for Lightning and accelerate. Other subfolders may hold anything.
-_ON_THE_WAY = re.compile(r"lightning_logs|version_\d+|checkpoints")
 _LONGEST_WAY = 3
 
 
@@ -43,12 +42,23 @@ def newest_first(folder: str | os.PathLike[str], glob: str | None = None) -> lis
 
 
 def search(
-    folder: str | os.PathLike[str], glob: str | None = None, progress: Callable[[int, int | None], None] | None = None
+    folder: str | os.PathLike[str],
+    glob: str | None = None,
+    progress: Callable[[int, int | None], None] | None = None,
+    *,
+    or_itself: bool = False,
 ) -> Search:
-    """Verify from the newest on, up to the first good one. Raises `OSError` if one cannot be read: it may be good."""
-    tree, meter = Tree(), Meter(progress)
-    passed_over = []
-    for entry in _newest_first(tree, os.fspath(folder), glob):
+    """Verify from the newest on, up to the first good one. Raises `OSError` if one cannot be read: it may be good.
+
+    With `or_itself`, a folder that holds no checkpoint, but is one, is the only candidate.
+    """
+    tree, meter, folder = Tree(), Meter(progress), os.fspath(folder)
+    entries = _newest_first(tree, folder, glob)
+    if or_itself and not entries and glob is None:
+        with suppress(FileNotFoundError):
+            entries = [locations.entry(folder)] if tree.is_resumable(folder) else []
+    passed_over: list[CheckResult] = []
+    for entry in entries:
         try:
             result = verify_entry(tree, entry, meter)
         except OSError as error:
@@ -67,13 +77,11 @@ def latest(folder: str | os.PathLike[str], glob: str | None = None) -> str | Non
     Newer ones that were passed over are logged as warnings. Raises `DamagedCheckpoint` if there are only damaged ones,
     so that a job never starts over in silence.
     """
-    found = search(folder, glob)
+    found = search(folder, glob, or_itself=True)
     if found.only_damaged:
         findings = [finding for result in found.passed_over for finding in result.findings]
         raise DamagedCheckpoint(f"No checkpoint in {printable(os.fspath(folder))} is fit to resume from.", findings)
     for result in found.passed_over:
-        import logging
-
         logging.getLogger("torchward").warning(
             "torchward: passed over %s", printable(f"{result.path}: it {result.summary}")
         )
@@ -100,7 +108,7 @@ def _candidates(tree: Tree, folder: str, pattern: str, depth: int = 0) -> list[E
     for entry in tree.visible(folder) if is_numbered_itself else tree.outsiders(folder):
         if fnmatchcase(entry.name, pattern) and _is_candidate(tree, entry):
             found.append(entry)
-        elif entry.is_folder and depth < _LONGEST_WAY and _ON_THE_WAY.fullmatch(entry.name):
+        elif entry.is_folder and depth < _LONGEST_WAY and leads_to_checkpoints(entry.name):
             found += _candidates(tree, entry.path, pattern, depth + 1)
     if not found and tree.layout(folder) == "model" and TRAINING_ARGS not in tree.names(folder):
         # A script's own `model.safetensors`, saved over and over beside its `config.json`.

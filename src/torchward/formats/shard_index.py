@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from torchward.formats import safetensors
-from torchward.formats.damage import damaged
+from torchward.formats.damage import damaged, missing
 from torchward.formats.documents import is_inside, read_json
 from torchward.formats.faults import CannotJudge, Corrupt, Fault, Incomplete
 from torchward.formats.layouts import INDEX, is_part_of_model
@@ -35,7 +35,7 @@ def missing_tensors(folder: str, shards: dict[str, list[str]]) -> Iterator[Check
         try:
             entry = locations.entry(path)
         except (FileNotFoundError, NotADirectoryError):
-            yield damaged(path, "unknown", Incomplete("is missing"), tensors=tensors)
+            yield missing(path, tensors)
             continue
         if shard.endswith(".safetensors") and entry.size and not entry.is_folder:
             with locations.open_read(path) as file, suppress(Fault, CannotJudge):  # Its own verdict tells of those.

@@ -11,6 +11,7 @@ from torchward.formats.files import is_dangling
 from torchward.formats.identify import HEAD_BYTES, Content, identify
 from torchward.formats.layouts import Layout
 from torchward.formats.names import (
+    holds_a_run,
     is_checkpoint_folder_name,
     is_checkpoint_name,
     is_never_a_checkpoint,
@@ -114,18 +115,19 @@ class Tree:
             return "numbered"
         if self._is_one_step(folder) and self._holds_checkpoint(folder, MAX_DEPTH):
             return "numbered"
-        if not self._is_bare(folder) or position_of(name) is None:
+        if not (position_of(name) or is_checkpoint_folder_name(name)) or not self._is_bare(folder):
             return None
         others = [entry.path for entry in self._neighbours(folder) if entry.is_folder and not self._is_bare(entry.path)]
         if not others:
             is_certain = is_checkpoint_folder_name(name) and not name.isdigit() and not name.startswith("epoch")
             return "unstarted" if is_certain else None
-        is_ours = self._is_one_step if is_checkpoint_folder_name(name) else self._is_resumable
+        is_ours = self._is_one_step if is_checkpoint_folder_name(name) else self.is_resumable
         return (
             "unstarted" if any(is_ours(path) and self._holds_checkpoint(path, MAX_DEPTH) for path in others) else None
         )
 
-    def _is_resumable(self, folder: str) -> bool:
+    def is_resumable(self, folder: str) -> bool:
+        """Whether a framework saved the state of training there, and not only a model."""
         return layouts.framework_layout(name_of(folder), self.names(folder)) not in (None, "model")
 
     def _is_bare(self, folder: str, depth: int = 1) -> bool:
@@ -135,13 +137,10 @@ class Tree:
         )
 
     def _holds_one_step(self, folder: str) -> bool:
-        """Whether it is named for a step and holds no others, as `ckpt1/step_10.pt` would."""
         name = name_of(folder)
-        if not is_checkpoint_folder_name(name):
-            return False
-        own = _numbers(name)
-        positions = filter(None, (position_of(entry.name) for entry in self.visible(folder)))
-        return self._is_resumable(folder) or all(p.numbers[-1] in own for p in positions if p.is_labelled)
+        return is_checkpoint_folder_name(name) and (
+            self.is_resumable(folder) or not holds_a_run(name, [entry.name for entry in self.visible(folder)])
+        )
 
     def _holds_checkpoint(self, folder: str, depth: int) -> bool:
         with suppress(PermissionError, FileNotFoundError):

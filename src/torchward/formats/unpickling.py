@@ -23,7 +23,7 @@ from torchward.formats.pickles import (
 )
 from torchward.formats.source import Source
 
-MAX_OPCODES = 32_000_000  # A plain tensor counts as four, and so do four thousand numbers in a list.
+MAX_OPCODES = 32_000_000  # A plain tensor counts as about four, and a thousand numbers in a list as one.
 MAX_OPCODES_KEPT = 8_000_000  # When the objects themselves are wanted: for names, and for repair.
 MAX_NESTING = 10_000
 MAX_STACK = 1_000_000
@@ -36,7 +36,7 @@ _MARGIN = 32 << 10  # More than one step reads.
 
 _UINT32 = struct.Struct("<I").unpack_from
 _NUMBERS = re.compile(rb"(?:G.{8}|K.|M..|J....|[N\x88\x89]){1,1000}e", re.DOTALL).match
-# The opcodes of a plain tensor that torch.save has seen the like of, from the MARK of its arguments to its REDUCE.
+# The opcodes of a plain tensor after the first of its kind, from the MARK of its arguments to its REDUCE.
 _TENSOR = re.compile(
     rb"\((GET)(GET)X[\1-\7]\0{3}(\d+)(PUT)(GET)(INT)tPUTQINTSHAPESHAPE[\x88\x89]GET\)RPUTtPUTR(PUT)".replace(
         b"SHAPE", rb"(?:\)|INT{1,3}[\x85-\x87]PUT|\(INT{4,64}tPUT)"
@@ -234,7 +234,7 @@ def _remember(memo: list[Any], index: int, value: object, highest: int) -> None:
     """Python 2 numbered from 1."""
     if index > highest:
         raise CannotJudge(f"has a pickle that numbers an object {index:,}, past the limit for its length")
-    memo.extend([_SOMETHING] * (index + 1 - len(memo)))
+    memo.extend([None] * (index + 1 - len(memo)))
     memo[index] = value
 
 
@@ -261,6 +261,8 @@ def _rare_step(
         name, module = stack.pop(), stack.pop()
         if not (isinstance(module, str) and isinstance(name, str)):
             raise CannotJudge(f"has a pickle with a global whose name is past the limit of {_LONGEST_TEXT} bytes")
+        if "\n" in module + name:
+            raise ValueError
         stack.append(Global(module, name))
         names.add(stack[-1])
     elif op in b"IL":  # INT, LONG

@@ -47,7 +47,7 @@ def print_table(results: Sequence[CheckResult]) -> None:
     if findings:
         click.echo()
         print_findings(findings[:MAX_FINDINGS_SHOWN])
-    totals = Counter(result.verdict for result in results)
+    totals = Counter[str](result.verdict for result in results)
     click.echo(
         f"\n{count(len(results), 'checkpoint')}: {', '.join(f'{totals[v]:,} {v}' for v in _ROLES if totals[v])}."
     )
