@@ -52,6 +52,27 @@ def test_buffered_output_after_a_fatal_traceback_is_not_survival():
     assert answer(traceback(FULL) + training(200)) == "disk-full"
 
 
+def test_buffered_output_does_not_hide_what_led_to_the_fatal_error():
+    worker = traceback("OSError: [Errno 24] Too many open files", function="_feed")
+    assert (
+        answer(worker + traceback("RuntimeError: DataLoader timed out after 5 seconds") + training(50))
+        == "fd-exhausted"
+    )
+
+
+def test_a_failed_optional_import_is_not_why_a_peer_was_lost():
+    assert (
+        answer(traceback("ModuleNotFoundError: No module named 'apex'", function="probe") + traceback(PEER))
+        == "peer-lost"
+    )
+
+
+def test_an_ipython_traceback_keeps_its_class_and_frame():
+    log = "KeyError      Traceback (most recent call last)\nCell In[2], line 1\n----> 1 row['x']\n\nKeyError: 'x'\n"
+    error = diagnosis_of(log).exception
+    assert (error.type, error.frame.source) == ("KeyError", "row['x']")
+
+
 def test_of_several_attempts_in_one_log_the_last_is_explained():
     assert answer(traceback(FULL) + training(5) + traceback(GPU)) == "gpu-oom"
 

@@ -107,7 +107,9 @@ class Assembler:
         if line.lead:
             if line.bar or not _starts_alike(line.text, process.prefix):
                 self._message(process, line)
-            process.prefix = "" if line.bar else line.text.rstrip()
+            lead = line.text.rstrip()
+            # IPython's header starts with the exception's class, which is no prefix.
+            process.prefix = "" if line.bar or lead.replace(".", "").strip().isidentifier() else lead
             return
         if _starts_alike(line.text, process.prefix):
             text = line.text[len(process.prefix) :].removeprefix(" ")
@@ -205,6 +207,9 @@ class Assembler:
         self._follow_the_job(text, line.bar)
         if roles.is_code(text) or self._is_bystander(text):
             return
+        if roles.is_entry(text):
+            before = ""
+            self._end_messages(process)
         for earlier in process.messages:
             earlier.following.append(text)
         if len(process.messages) >= _WRAPPED_LINES:
@@ -240,6 +245,9 @@ class Assembler:
 
     def _end_drafts(self, process: _Process) -> None:
         self._end_exception(process)
+        self._end_messages(process)
+
+    def _end_messages(self, process: _Process) -> None:
         while process.messages:
             self._judge(process.messages.popleft())
 
@@ -253,6 +261,8 @@ class Assembler:
         elif traceback.frames:
             event = self._event(Line(""), "", traceback.fate())
             event.frames = tuple(traceback.frames)
+            if traceback.linked and previous:
+                previous.chain.append(event)
             if judge(event):
                 event.text = f"in {event.frames[-1]}"
                 self._keep(event)

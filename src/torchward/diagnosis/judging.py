@@ -16,6 +16,7 @@ _LONGEST_TEXT = 32_000
 _LONGEST_CONTEXT = 200
 _WITHOUT_DIGITS = dict.fromkeys(map(ord, "0123456789;"))
 _CRASHES = frozenset(map(signal, ("SEGV", "ILL", "FPE")))
+_FAILED_IMPORTS = ("ModuleNotFoundError", "ImportError")
 _GPU_FAULT = "CUDA error:"
 _INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
 _RANK = re.compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
@@ -103,6 +104,8 @@ def judge(event: Event, following: Sequence[str] = (), before: str = "") -> bool
     event.echo = reports_another and not crashed
     if not event.is_exception and (deaths or event.cause in ("preempted", "oom-killed")):
         event.fate = "mild" if roles.is_prose(event.text) else "fatal"
+    if event.fate == "caught" and not event.verdict and event.text.startswith(_FAILED_IMPORTS):
+        event.fate = "mild"  # Programs report each optional package that they could not import, and go on.
     if event.rank is None and (rank := _RANK.search(event.text, 0, 400)):
         event.rank = int(rank[rank.lastindex or 0])
     return bool(event.verdict or crashed or (event.text and (event.is_exception or event.echo)))

@@ -70,10 +70,17 @@ def _is_uncaught_bug(event: Event) -> bool:
     return event.is_bug and event.fate in ("fatal", "unknown")
 
 
+def _can_lead(event: Event) -> bool:
+    """Whether an event is grave enough for other failures to be put down to it."""
+    if event.cause:
+        return event.is_exception or event.standing is not Standing.LAST_RESORT
+    return event.is_bug and event.fate != "mild" and bool(event.frames or event.fate != "caught")
+
+
 def _without_consequences(events: Sequence[Event]) -> list[Event]:
     firsts: dict[str | None, tuple[int, Event]] = {}
     for place, event in enumerate(events):
-        if event.cause or (event.is_bug and event.fate != "mild" and (event.frames or event.fate != "caught")):
+        if _can_lead(event):
             firsts.setdefault(event.cause, (place, event))
 
     def follows_another(place: int, verdict: Verdict) -> bool:

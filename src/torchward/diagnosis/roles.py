@@ -77,9 +77,14 @@ def is_code(text: str) -> bool:
     )
 
 
+def is_entry(text: str) -> bool:
+    """Whether this line starts as the messages of shells, schedulers and native libraries do."""
+    return bool(_RECORD.match(text))
+
+
 def starts_a_record(text: str) -> bool:
     """Whether this line is a new entry of the log, rather than more of an exception's message."""
-    return bool(_RECORD.match(text)) or is_progress(text) or is_success(text) or is_warning(text) or is_prose(text)
+    return is_entry(text) or is_progress(text) or is_success(text) or is_warning(text) or is_prose(text)
 
 
 def is_warning(text: str) -> bool:

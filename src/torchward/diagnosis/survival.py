@@ -37,7 +37,7 @@ def _in_its_chain(event: Event) -> Event:
 
 
 class _Ending:
-    """How a log ends: its last failure of any kind, its last that was its own, and its last fatal bug."""
+    """How a log ends: its last failure of any kind, its last of its own, its last death and its last fatal bug."""
 
     def __init__(self, log: Log, events: list[Event]) -> None:
         self.events, self._log = events, log
@@ -45,6 +45,7 @@ class _Ending:
         own = (event for event in grave if event.is_bug or event.cause not in (None, *_WAITING_FOR_OTHERS))
         self._failure = next(iter(grave), None)
         self._own_failure = next((event for event in own if event.fate != "caught"), None)
+        self._death = next((event for event in grave if event.fate == "fatal"), None)
         self._bug = next((event for event in grave if event.fate == "fatal" and event.is_bug), None)
         self._success = _final_success(log, grave)
 
@@ -60,6 +61,8 @@ class _Ending:
         if event.fate == "fatal":
             # Standard output is buffered, so any amount of training may land in the log after the traceback.
             return succeeded and progress >= _SOME_PROGRESS and event.moment.progress > 0
+        if self._death and self._death.moment > event.moment:
+            progress = _progress_between(event, self._death)
         if progress >= _MUCH_PROGRESS or (succeeded and (progress or event.fate == "caught" or not event.is_exception)):
             return True
         if self._bug and self._bug.moment > event.moment:

@@ -4,7 +4,17 @@ from torchward.causes.signs import SHARING
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
-SHARED_MEMORY = (SHARING, "/dev/shm", "</torch_", "shared memory", "shm_open", "nccl-shm", "/psm_")
+SHARED_MEMORY = (
+    SHARING,
+    "/dev/shm",
+    "</torch_",
+    "shared memory",
+    "shm_open",
+    "nccl-shm",
+    "include/shm.h",
+    "shmutils",
+    "/psm_",
+)
 """Terms that place an error in /dev/shm rather than on a disk."""
 
 
