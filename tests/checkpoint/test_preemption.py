@@ -105,6 +105,13 @@ def test_a_signal_that_nothing_asked_about_is_not_swallowed(tmp_path, handled):
     assert caught.value.code == 128 + signal.SIGUSR1
 
 
+def test_a_last_save_that_fails_does_not_pass_for_a_clean_stop(tmp_path, handled):
+    with pytest.raises(torchward.SaveError), torchward.Checkpoints(tmp_path) as checkpoints:
+        for _ in checkpoints.steps({}, 9):
+            (tmp_path / "step-00000001.pt").mkdir()
+            signal.raise_signal(signal.SIGUSR1)
+
+
 def test_after_the_last_step_a_signal_is_not_held(tmp_path, handled):
     with torchward.Checkpoints(tmp_path) as checkpoints:
         list(checkpoints.steps({}, 1))

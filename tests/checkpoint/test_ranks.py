@@ -4,6 +4,7 @@ import resource
 import shutil
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -167,6 +168,20 @@ def test_a_full_disk_raises_on_all_and_the_old_checkpoint_stays(tmp_path, mounts
     errors = outcomes(2, training.train, folder, job=DDP | {"width": 1024})
     assert [error.errno for error in errors] == [errno.ENOSPC] * 2
     assert listing(folder) == ["step-00000003"]
+
+
+def with_one_rank_short_of_memory(folder):
+    state = {"own": torch.empty(1 << 28) if dist.get_rank() else None}
+    with torchward.Checkpoints(folder) as checkpoints:
+        if dist.get_rank():
+            room = psutil.Process().memory_info().vms + (1 << 29)
+            resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        checkpoints.save(1, state)
+
+
+def test_one_ranks_failed_snapshot_raises_on_all(tmp_path):
+    assert [error.errno for error in outcomes(2, with_one_rank_short_of_memory, tmp_path)] == [errno.ENOMEM] * 2
+    assert listing(tmp_path) == []
 
 
 def misused(folder):

@@ -5,7 +5,6 @@ import logging
 import operator
 import os
 import signal
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent import futures
@@ -15,15 +14,15 @@ from functools import partial
 from types import TracebackType
 from typing import Any, SupportsFloat
 
-from torchward.checkpoint import names, placing, restoring, saving
+from torchward.checkpoint import names, restoring, saving
 from torchward.checkpoint import state as states
-from torchward.checkpoint.background import in_background, save_then
 from torchward.checkpoint.preemption import Watch
 from torchward.checkpoint.pruning import Pruner
 from torchward.checkpoint.ranks import Ranks, world_size
 from torchward.checkpoint.retention import Metrics, Retention
-from torchward.checkpoint.snapshot import Snapshot
 from torchward.checkpoint.state import State
+from torchward.checkpoint.step_saving import StepSave
+from torchward.findings import DamagedCheckpoint, SaveError
 from torchward.storage import folders, locations, remote
 from torchward.storage.failure import save_error
 from torchward.storage.lock import Lock, lock_folder
@@ -97,7 +96,7 @@ class Checkpoints:
             self._release()
             told, self._told_to_stop = self._told_to_stop, False
             number = self._watch.stop()
-        if number is None or told:
+        if number is None or told or isinstance(error, SaveError | DamagedCheckpoint):
             return
         if abandoned and signal.getsignal(number) == signal.SIG_DFL:
             signal.raise_signal(number)
@@ -150,15 +149,15 @@ class Checkpoints:
         try:
             self._wait()
             self._hold_folder()
-            ranks = self._ranks()
+            ranks, writers = self._meet()
             scores = ranks.each(lambda: self._scores(state, metrics or {}))
             if ranks.highest(step, -step) != [step, -step]:
                 raise ValueError(f"Rank {ranks.rank} is saving step {step}, and another rank is saving another.")
             path = ranks.first(lambda: self._ready_path(step, sharded=ranks.size > 1))
-            (self._save_shards if ranks.size > 1 else self._save_file)(path, step, state, scores)
+            prune = partial(self._pruner.prune, path, step, scores, writers)
+            save = StepSave(path, step, scores, prune, background=self._background and self._depth > 0)
+            self._pending = save.start(state, ranks, writers)
             self._last_saved = step, scores
-            if not self._depth:
-                self._wait()
         finally:
             if not self._depth:
                 self._release()
@@ -214,41 +213,6 @@ class Checkpoints:
         scores = {**kept_by, **metrics}
         return {str(name): float(value) for name, value in scores.items() if value is not None}
 
-    def _save_file(self, path: str, step: int, state: State, scores: Metrics) -> None:
-        data = placing.gathered(states.capture(state, step, scores, 1))
-        prune = partial(self._pruner.prune, path, step, scores, self._writers())
-        if self._background and self._depth:
-            self._pending = save_then(data, path, prune)
-        else:
-            saving.save(data, path)
-            prune()
-
-    def _save_shards(self, path: str, step: int, state: State, scores: Metrics) -> None:
-        from torchward.checkpoint.shard_saving import ShardedSave
-
-        ranks, writers = self._ranks(), self._writers()
-        save = ranks.each(lambda: ShardedSave(state, states.capture(state, step, scores, ranks.size), ranks.rank))
-
-        def write(snapshot: Snapshot | None) -> None:
-            save.write(path, writers, snapshot)
-            self._pruner.prune(path, step, scores, writers)
-
-        if not (self._background and self._depth):
-            write(None)
-            return
-        # A rank that has no room for its snapshot must not leave the others' threads waiting for it.
-        all_started: Future[bool] = Future()
-        caller = threading.current_thread()
-
-        def write_if_all_started(snapshot: Snapshot) -> None:
-            if threading.current_thread() is caller or all_started.result():
-                write(snapshot)
-
-        try:
-            self._pending = ranks.each(lambda: in_background(path, save.parts, write_if_all_started))
-        finally:
-            all_started.set_result(self._pending is not None)
-
     def _wait(self) -> None:
         if (pending := self._pending) is not None:
             pending.exception()
@@ -258,11 +222,8 @@ class Checkpoints:
     def _ranks(self) -> Ranks:
         return self._meet()[0]
 
-    def _writers(self) -> Ranks:
-        """The writer thread's own channel."""
-        return self._meet()[1]
-
     def _meet(self) -> tuple[Ranks, Ranks]:
+        """A channel for this thread, and one for the writer thread."""
         if self._channels is None:
             self._channels = Ranks(), Ranks()
         return self._channels
