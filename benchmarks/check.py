@@ -32,7 +32,7 @@ def main():
     for title, (tensors, size) in (CASES | HUGE if arguments.huge else CASES).items():
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             path = Path(folder, "model.pt")
-            torch.save({f"layers.{n}.weight": torch.rand(size // 4) for n in range(tensors)}, path)
+            torch.save({f"layers.{n}.weight": torch.full([size // 4], n + 0.1) for n in range(tensors)}, path)
             # Bytecode is cached, as it is once a package is installed.
             os.environ.update(PYTHONPYCACHEPREFIX=f"{folder}/bytecode", PYTHONDONTWRITEBYTECODE="")
             check = [sys.executable, "-m", "torchward", "check", path]
@@ -42,7 +42,7 @@ def main():
                 "raw read, one thread": command(sys.executable, "-c", RAW_READ, path),
             }
             race(contenders, rounds=1)
-            print_ratios(title, race(contenders, rounds=9), "python -m zipfile -t")
+            print_ratios(title, race(contenders, rounds=7), "python -m zipfile -t")
             peak = int(subprocess.check_output([sys.executable, "-c", PEAK_KIB, *check]))
             print(f"  peak memory of torchward check: {peak / 1024:.0f} MiB")
 

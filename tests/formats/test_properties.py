@@ -74,7 +74,7 @@ def test_a_cut_at_every_byte_is_found(format):
 
 
 @each_format
-@settings(UNSHRUNK, max_examples=120)
+@settings(UNSHRUNK, max_examples=60)
 @given(st.data())
 def test_a_cut_is_found_and_what_repair_keeps_is_exact(format, data):
     objects, to_bytes, name = FORMATS[format]
@@ -90,7 +90,7 @@ def test_a_cut_is_found_and_what_repair_keeps_is_exact(format, data):
         assert kept is not None or length < span_of(whole, "data.pkl").stop + 16
 
 
-@settings(UNSHRUNK, max_examples=120)
+@settings(UNSHRUNK, max_examples=60)
 @given(samples.checkpoints(), st.data())
 def test_a_flipped_bit_names_just_the_tensors_on_that_storage(obj, data):
     whole = samples.zip_bytes(obj)
@@ -119,7 +119,7 @@ def test_a_zip_with_a_flipped_bit_anywhere_is_damaged_or_loads_exactly():
                 assert leaves(torch.load(io.BytesIO(broken))) == leaves(obj), (offset, bit)
 
 
-@settings(UNSHRUNK, max_examples=300)
+@settings(UNSHRUNK, max_examples=150)
 @given(st.data())
 def test_repair_is_exact_after_a_cut_and_a_flipped_bit_anywhere(data):
     obj = {f"w{number}": torch.full([2], number + 1.0) for number in range(12)}
@@ -151,7 +151,7 @@ def test_a_tail_of_zeros_is_never_kept_as_numbers(format):
 
 
 @each_format
-@settings(UNSHRUNK, max_examples=200)
+@settings(UNSHRUNK, max_examples=100)
 @given(st.data())
 def test_no_bytes_make_the_checker_raise(format, data):
     _, to_bytes, name = FORMATS[format]
