@@ -1,5 +1,6 @@
 """Two ways to be a guarded job: a real new process, or a fork of the test, which saves importing torch again."""
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -47,9 +48,9 @@ def forked(test):
         os.close(writer)
         try:
             _, status = os.waitpid(pid, 0)
-        except BaseException:
-            os.killpg(pid, signal.SIGKILL)
-            raise
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)  # Its workers, and after a timeout the child itself.
         os.set_blocking(reader, False)  # A worker that outlives the child may still hold the other end.
         with open(reader, "rb") as pipe:
             outcome, text = json.loads(pipe.read() or json.dumps(["failed", f"The child's wait status was {status}."]))

@@ -235,6 +235,20 @@ def test_links_modes_and_open_files_behave_as_with_torch(tmp_path):
 
 
 @forked
+def test_a_tiny_new_file_has_torchs_mode_follows_a_dangling_link_and_is_never_left_cut(tmp_path):
+    disk = tmpfs(tmp_path / "disk", "size=16k")
+    torch.save(1, tmp_path / "stock.pt")
+    protect()
+    (disk / "link.pt").symlink_to("a.pt")
+    for name in ("link.pt", "b.pt"):
+        torch.save(1, disk / name)
+    with pytest.raises(RuntimeError):
+        torch.save(torch.zeros(4000), disk / "c.pt")
+    assert sorted(os.listdir(disk)) == ["a.pt", "b.pt", "link.pt"]
+    assert (disk / "b.pt").stat().st_mode == (tmp_path / "stock.pt").stat().st_mode
+
+
+@forked
 def test_a_checkpoint_loaded_with_mmap_can_be_saved_over_itself(tmp_path):
     protect()
     torch.save(weights(2), path := str(tmp_path / "a.pt"))
@@ -312,6 +326,7 @@ def test_only_saves_that_matter_are_synced(tmp_path):
 def test_a_bug_in_the_guard_does_not_stop_a_save_or_repeat_it(tmp_path, capfd, monkeypatch, victim):
     pickled = []
     protect()
+    (tmp_path / "a.pt").touch()
     monkeypatch.setattr(f"torchward.guard.{victim}", None)
     for _ in range(2):
         torch.save([Acts(lambda: pickled.append(1)), 7], tmp_path / "a.pt")

@@ -15,7 +15,7 @@ from torchward.guard.saves.folders import Folder
 from torchward.guard.saves.full_disk import Save, persist, warn_of_collective_timeout, warn_of_overwrite
 from torchward.guard.saves.progress import Report
 from torchward.host.mounts import is_within
-from torchward.storage import spill, syscalls
+from torchward.storage import small, spill, syscalls
 from torchward.storage.commit import Draft, commit_to
 from torchward.storage.sync import sync_file
 from torchward.storage.target import Target, find_target
@@ -37,6 +37,7 @@ class Content:
 
     `write` fills a draft. It raises `OSError` for the disk's faults, and wraps the job's own errors in `NotOurs`.
     `write_plainly` saves with no protection. `size` is exact, where it is known; else `measure` may estimate it.
+    A file that is `small` can give all of its bytes, for a quicker way to the disk.
     `as_raised` makes the exception that the library would have raised. A library that renames its file into place
     `replaces_links` where others follow them; if `write` leaves that to it, it `renames_onto_draft`.
     """
@@ -47,6 +48,7 @@ class Content:
     size: int | None = None
     measure: Callable[[], int | None] = lambda: None
     as_raised: Callable[[OSError], BaseException] = lambda error: error
+    small: bytes | None = None
     replaces_links: bool = False
     renames_onto_draft: bool = False
 
@@ -107,6 +109,13 @@ def save_plainly(path: str, write: Callable[[], object], report: Report, refusal
 
 def _save_guarded(path: str, content: Content, folder: Folder | None, report: Report) -> int | None:
     """The size of the file. None for a device or a pipe, where there is nothing to protect."""
+    if (
+        content.small is not None
+        and folder is None
+        and not _is_a_checkpoint(path)
+        and small.create(path, content.small)
+    ):
+        return content.size
     target = find_target(path)
     if target.is_special:
         return None
@@ -199,10 +208,13 @@ class _File:
         draft.durable = draft.durable or self.size > SYNC_ABOVE_BYTES
 
     def _is_worth_a_sync(self) -> bool:
-        if self._target.old is not None or (self._content.size or 0) > SYNC_ABOVE_BYTES:
-            return True
-        checkpoints = settings.current().checkpoint_dir
-        return bool(checkpoints and is_within(os.path.realpath(self.place.folder), checkpoints))
+        large = (self._content.size or 0) > SYNC_ABOVE_BYTES
+        return self._target.old is not None or large or _is_a_checkpoint(self.place.path)
+
+
+def _is_a_checkpoint(path: str) -> bool:
+    checkpoints = settings.current().checkpoint_dir
+    return checkpoints is not None and is_within(os.path.realpath(os.path.dirname(path)), checkpoints)
 
 
 def _unless_failed(action: Callable[[], None]) -> Callable[..., None]:

@@ -14,6 +14,7 @@ from torchward.guard.saves import faults
 from torchward.guard.saves.faults import Fault, NotOurs
 from torchward.guard.saves.full_disk import Save, persist, warn_of_collective_timeout
 from torchward.guard.saves.progress import Report
+from torchward.host.mounts import is_within
 from torchward.host.writers import writing
 from torchward.storage.aside import set_aside
 
@@ -91,7 +92,7 @@ def saving(
             with contained(_PROTECTS):
                 if report.finding is None and (code := _write_fault(error, folder.path)) is not None:
                     report.finding = faults.explain(error, Fault(code), path)
-                if is_new and is_unfinished():
+                if is_new and is_unfinished() and not is_within(os.getcwd(), os.path.realpath(path)):
                     _clear_away(folder.path, out_of)
             raise
         finally:

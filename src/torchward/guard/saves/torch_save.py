@@ -18,6 +18,7 @@ from torchward.storage.commit import Draft
 from torchward.storage.stream import stream
 
 _WRITER = "torch.save"
+_SMALL_BYTES = 128 << 10
 _as_raised = torch_writer.as_runtime_error(_WRITER)
 
 
@@ -37,12 +38,12 @@ def prepare(
     if not isinstance(f, str | os.PathLike):
         return _prepare_file_object(save_to, f, zipped)
     path = os.fspath(f)
-    if not isinstance(path, str) or "\0" in path or (zipped and not archive_name(path)):
+    if not isinstance(path, str) or "\0" in path or (not (name := archive_name(path)) and zipped):
         return None
     # torch opens the file in Python for the legacy format and for a name that is not ASCII, and so raises otherwise.
     by_name = zipped and path.isascii()
     if by_name and options is not None and options.packable:
-        return functools.partial(save_file, path, functools.partial(_packed, path, obj, options, save_to))
+        return functools.partial(save_file, path, functools.partial(_packed, path, name, obj, options, save_to))
     if by_name and torch_writer.takes_aliases():
 
         def write(draft: Draft) -> None:
@@ -57,9 +58,15 @@ def prepare(
     return functools.partial(save_file, path, content)
 
 
-def _packed(path: str, obj: object, options: Options, save_to: SaveTo) -> Content:
+def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo) -> Content:
     """`obj` is pickled once, before any file is touched, however many times it then has to be written."""
-    archive = pack(obj, archive_name(path), options.pickle_protocol)
+    archive = pack(obj, name, options.pickle_protocol)
+
+    small = None
+    if archive.size <= _SMALL_BYTES:
+        pieces: list[bytes | memoryview] = []
+        archive.write_to(pieces.append)
+        small = b"".join(pieces)
 
     def write(draft: Draft) -> None:
         with stream(draft) as append:
@@ -84,7 +91,7 @@ def _packed(path: str, obj: object, options: Options, save_to: SaveTo) -> Conten
                 raise
             raise _as_raised(error) from error
 
-    return Content(_WRITER, write, write_plainly, archive.size, as_raised=_as_raised)
+    return Content(_WRITER, write, write_plainly, archive.size, as_raised=_as_raised, small=small)
 
 
 def _prepare_file_object(save_to: SaveTo, file: Any, zipped: bool) -> Callable[[], None] | None:
