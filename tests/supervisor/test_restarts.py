@@ -36,6 +36,11 @@ def test_ordinary_bug_is_not_restarted(jobs):
     assert "KeyError" in jobs.report["exception"].values()
 
 
+def test_cancel_that_only_the_log_shows_is_not_restarted(jobs):
+    jobs.run("sys.exit('slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-05T10:00:00 ***')", "--restarts", 3)
+    assert (jobs.answer[0], len(jobs.report["attempts"])) == ("preempted", 1)
+
+
 def test_same_failure_without_a_new_checkpoint_ends_the_restarts(jobs):
     assert jobs.run(KILLED, "--restarts", 9).returncode == 137
     assert len(jobs.report["attempts"]) == 2

@@ -124,7 +124,7 @@ def check_commit(job: Job, machine: Memory, *, has_gpu: bool) -> Check:
 
 def check_gpus(job: Job, gpus: Sequence[Gpu], visible: Sequence[Gpu], *, has_gpu: bool) -> Check:
     if not gpus:
-        reason = "NVML gave no answer; pip install 'torchward[gpu]' adds it" if has_gpu else "no NVIDIA driver found"
+        reason = "NVML gave no answer; pip install nvidia-ml-py adds it" if has_gpu else "no NVIDIA driver found"
         return skipped("gpus", reason)
     if not visible:
         return skipped("gpus", "CUDA_VISIBLE_DEVICES names no whole GPU")

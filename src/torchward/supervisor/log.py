@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from torchward.host.platforms import current_platforms
+
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis, LogReader
 
@@ -32,6 +34,6 @@ class JobLog:
         if self._reader is None:
             from torchward.diagnosis.reader import LogReader
 
-            self._reader = LogReader("stderr")
+            self._reader = LogReader("stderr", current_platforms())
         self._reader.feed(batch)
         return self._reader

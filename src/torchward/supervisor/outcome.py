@@ -61,7 +61,8 @@ def judge(attempt: Attempt, session: Session) -> Outcome:
     with session.voice.optional("the diagnosis"):
         preemption = None if outcome.interrupted else number
         outcome.findings = (_failure if attempt.exit_code else _success)(attempt, session, outcome, preemption)
-    if attempt.exit_code and root_cause(outcome.findings):
+    if attempt.exit_code and (root := root_cause(outcome.findings)):
+        outcome.stopped |= root.cause == "preempted"  # Only the log knows of a cancel that went to `srun` or to a rank.
         with session.voice.optional("looking for the last good checkpoint"):
             _add_last_good(attempt, session, outcome)
     return outcome
