@@ -50,7 +50,9 @@ _WINERROR_WORDS = {
     32: "because it is being used by another process",
     112: "not enough space on the disk",
     1224: "file with a user-mapped section open",
-    1455: "paging file is too small|页面文件太小|Auslagerungsdatei ist zu klein|Файл подкачки слишком мал",
+    1455: "paging file is too small|页面文件太小|分頁檔太小|ページング ファイルが小さすぎ|페이징 파일이 너무 작"
+    "|Auslagerungsdatei ist zu klein|Файл подкачки слишком мал|fichier de pagination est insuffisant"
+    "|archivo de paginación es demasiado pequeño|arquivo de paginação é muito pequeno|file di paging è troppo piccolo",
     10048: "Only one usage of each socket address",
 }
 _WORDS = [

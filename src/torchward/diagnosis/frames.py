@@ -56,6 +56,8 @@ _INNER = {
         r"multiprocessing/(popen_\w+|forking)\.py:(?!poll|wait)|(?<!torch)/multiprocessing/spawn\.py:_main"
         r"|reduction\.py:dump\b|:_execute_child|threading\.py:start"
     ),
+    signs.READING_ARRAY: re.compile(r"numpy/\S*:read_array|numpy/\S*memmap\.py"),
+    signs.EXECUTING: re.compile(r":_execute_child"),
     signs.COPYING: re.compile(r"/copy\.py:"),
     signs.COMMUNICATING: re.compile(r"torch/distributed/(?!checkpoint|elastic/multiprocessing)|parallel/distributed"),
 }

@@ -89,6 +89,7 @@ CAUSE = Cause(
             or_else=("peer-lost",),
             standing=Standing.AFTERMATH,
         ),
+        likely("Proxy Call to rank # failed (Connect)", or_else=("shm-exhausted",), standing=Standing.LAST_RESORT),
         likely("DistNetworkError", "RendezvousConnectionError", or_else=("peer-lost",), standing=Standing.LAST_RESORT),
     ),
     fixes=_fixes,

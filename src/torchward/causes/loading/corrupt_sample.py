@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import SAMPLING, Standing, certain, likely, possible
+from torchward.causes.signs import READING_ARRAY, SAMPLING, Standing, certain, likely, possible
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -77,6 +77,12 @@ CAUSE = Cause(
             "Unsupported operand",
             "SyntaxError: not a",
             "Unspecified internal error",
+            during=(SAMPLING,),
+        ),
+        likely(
+            "cannot reshape array of size",
+            "mmap length is greater than file size",
+            given=(READING_ARRAY,),
             during=(SAMPLING,),
         ),
         likely("libpng error", standing=Standing.AFTERMATH),

@@ -116,6 +116,7 @@ CAUSE = Cause(
             "CUSPARSE_STATUS_ALLOC_FAILED",
             "DEVICE_ALLOCATION_FAILED",
             "Failed to CUDA calloc",
+            "NVML_SUCCESS == r INTERNAL ASSERT FAILED at * CUDACachingAllocator",  # On MIG, as it words the OOM error.
             "No available memory for the cache blocks",
             "RuntimeError: Invalid buffer size: #",
             "Free memory on device * is less than desired",

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import NO_FRAMES, RAISED, SAVING, Standing, certain, errno, likely, winerror
+from torchward.causes.signs import EXECUTING, NO_FRAMES, RAISED, SAVING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
 from torchward.findings import Fix
@@ -18,6 +18,7 @@ _NOT_A_FILE = (
     "Client Error",
     "HTTPError",
     winerror(32),
+    EXECUTING,
 )
 
 
