@@ -109,6 +109,7 @@ def save_plainly(path: str, write: Callable[[], object], report: Report, refusal
 
 def _save_guarded(path: str, content: Content, folder: Folder | None, report: Report) -> int | None:
     """The size of the file. None for a device or a pipe, where there is nothing to protect."""
+    warn_of_collective_timeout()
     if (
         content.small is not None
         and folder is None
@@ -121,7 +122,6 @@ def _save_guarded(path: str, content: Content, folder: Folder | None, report: Re
         return None
     if folder is not None:
         folder.mark()
-    warn_of_collective_timeout()
     file = _File(path, target, content, folder)
 
     def needed() -> int | None:
