@@ -1,4 +1,4 @@
-"""Every use of a private torch name by this package. Tested on torch 2.13.
+"""Every use of a private torch name by this package. Tested on torch 2.9 and 2.13.
 
 Nothing here is trusted blindly: `archive.can_pack` first compares a save with torch's own, and a load that finds a
 name missing verifies the file and then calls `torch.load`.
