@@ -33,7 +33,7 @@ def install(torch: Any) -> None:
     stock_reduce = reductions.reduce_storage
     sharing = _Sharing(torch)
 
-    def new_shared(cls: Any, size: int, **options: Any) -> Any:
+    def new_shared(cls: Any, /, size: int, **options: Any) -> Any:
         if str(options.get("device", "cpu")) == "cpu" and sharing.is_short(size):
             with contained(_PROTECTS):
                 if (segment := sharing.new_segment(size)) is not None:
