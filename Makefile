@@ -7,6 +7,7 @@ demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
 
 lint: dev

@@ -56,6 +56,12 @@ def test_report_and_last_word_survive_on_the_disk_that_the_job_filled(jobs, moun
     assert "torchward: disk-full" in (disk / "log").read_text()
 
 
+def test_crash_is_named_as_a_shell_would(jobs):
+    result = jobs.run("os.abort()")
+    assert (result.returncode, jobs.report["findings"]) == (134, [])
+    assert "died of SIGABRT" in result.stderr
+
+
 def test_exit_0_after_a_failed_save_gets_a_warning(jobs):
     result = jobs.run(FAILS_TO_SAVE)
     assert result.returncode == 0

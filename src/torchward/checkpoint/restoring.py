@@ -85,7 +85,7 @@ def _require_good(result: formats.CheckResult) -> None:
         raise DamagedCheckpoint(f"{printable(result.path)} cannot be loaded.", result.findings)
 
 
-def _read(saved: Saved, state: states.State, ranks: Ranks) -> dict[str, Any]:
+def _read(saved: Saved, state: states.State, ranks: Ranks) -> Any:
     if not saved.entry.is_folder:
         return ranks.each(lambda: _read_file(saved.path, state))
     verify(saved, ranks)

@@ -14,6 +14,7 @@ from torchward.doctor.room import check_inodes, check_quota, check_space
 from torchward.findings import Fix
 from torchward.findings.units import format_size
 from torchward.host.limits import Limit
+from torchward.storage.failure import CAUSES_OF_ERRNO
 
 if TYPE_CHECKING:
     from torchward.host.quota import Quota
@@ -21,22 +22,11 @@ if TYPE_CHECKING:
 # Where the size of a checkpoint is not known, a limit below this is worth a warning.
 LOW_FILE_SIZE = 20_000_000_000
 
-_REFUSALS = {
-    errno.EROFS: "read-only-filesystem",
-    errno.EACCES: "permission-denied",
-    errno.EPERM: "permission-denied",
-    errno.ENOSPC: "disk-full",
-    errno.EDQUOT: "disk-quota",
-    errno.EFBIG: "file-too-large",
-    errno.ENOENT: "missing-directory",
-    errno.EMFILE: "fd-exhausted",
-}
-
 
 def cause_of_refusal(folder: Folder, refusal: int) -> str:
     if refusal == errno.ENOSPC and folder.space.free_inodes == 0:
         return "inodes-exhausted"
-    return _REFUSALS.get(refusal, "storage-io-error")
+    return CAUSES_OF_ERRNO.get(refusal, "storage-io-error")
 
 
 def check_folder(

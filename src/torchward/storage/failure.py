@@ -13,7 +13,7 @@ from torchward.host.platforms import current_platforms
 
 NO_SPACE = frozenset({errno.ENOSPC, errno.EDQUOT})
 
-_CAUSES = {
+CAUSES_OF_ERRNO = {
     errno.ENOSPC: "disk-full",
     errno.EDQUOT: "disk-quota",
     errno.EFBIG: "file-too-large",
@@ -39,7 +39,7 @@ def describe_failure(code: int, path: str, *, needed: int | None = None, rank: i
 
     Call it once the draft is gone, so that the free space is what the next attempt would find.
     """
-    if (cause := _CAUSES.get(code)) is None:
+    if (cause := CAUSES_OF_ERRNO.get(code)) is None:
         return None
     summary = f"Saving {path} failed: {os.strerror(code)}."
     details, mount, available = [], None, None

@@ -79,6 +79,10 @@ class Attempt:
         code = job.exit_code(self._process.returncode)
         return 128 + signal.SIGTERM if code == 0 and self.stacks is not None else code
 
+    @property
+    def died_of(self) -> int | None:
+        return -self._process.returncode if self._process.returncode < 0 else None
+
     def wait(self) -> None:
         with self._voice.optional("watching the job"):
             self._watch()

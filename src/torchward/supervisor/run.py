@@ -16,6 +16,7 @@ from torchward.supervisor.outcome import Outcome, judge
 from torchward.supervisor.ranking import as_warning
 from torchward.supervisor.restarts import Failure, pause_before_restart, reason_not_to_restart
 from torchward.supervisor.session import Session
+from torchward.supervisor.signals import name_of
 
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis
@@ -147,6 +148,8 @@ class _Run:
 
             self._voice.print(stacks.as_text(attempt.stacks))
         root = root_cause(outcome.findings)
+        if attempt.died_of and not outcome.findings and not outcome.interrupted:  # The shell would have said so.
+            self._voice.say(f"the job died of {name_of(attempt.died_of)}, and nothing shows a failure of the machine")
         self._show([f for f in outcome.findings if root is None or f is root or f.severity == "warning"])
         diagnosis = outcome.diagnosis
         if diagnosis and diagnosis.exception and outcome.ordinary_bug and not outcome.stopped:
