@@ -5,6 +5,7 @@ import ctypes
 import functools
 import json
 import mmap
+import multiprocessing.forkserver
 import os
 import resource
 import signal
@@ -68,6 +69,7 @@ def _be_the_child(test, writer):
         messages._said = mmap.mmap(-1, len(messages._said))  # Or one test would keep the next from speaking.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # The parent's thread pool did not come along.
+        _forget_multiprocessing()
         test()
         result = ["passed", ""]
     except pytest.skip.Exception as skip:
@@ -78,6 +80,12 @@ def _be_the_child(test, writer):
         os.write(writer, json.dumps(result).encode())
     finally:
         os._exit(0)
+
+
+def _forget_multiprocessing():
+    """An earlier test may have left the parent a fork server and a temporary folder, which a new job would not have."""
+    multiprocessing.process.current_process()._config.pop("tempdir", None)
+    multiprocessing.forkserver._forkserver.__init__()
 
 
 def protect(**settings):

@@ -5,6 +5,9 @@ import subprocess
 import pytest
 import torch
 
+import torchward
+from torchward.storage import locations, remote
+
 LISTS = "print(*sorted(os.listdir('my ckpt')))"
 OPTION = ("--checkpoint-dir", "my ckpt")
 
@@ -53,6 +56,14 @@ def test_job_may_start_over_if_this_run_began_with_no_checkpoint(jobs):
     """
     result = jobs.run(job, *OPTION, "--restarts", 1)
     assert (result.returncode, result.stdout) == (0, "\n")
+
+
+def test_damaged_checkpoint_in_object_storage_is_set_aside(jobs, s3):
+    torchward.save({"step": 1}, f"{s3.url}/step_1.pt")
+    with remote.upload(f"{s3.url}/step_2.pt") as file:
+        file.write(save(jobs.folder / "cut.pt", cut=True))
+    assert jobs.run("pass", "--checkpoint-dir", s3.url).returncode == 0
+    assert sorted(entry.name for entry in locations.entries(s3.url)) == [".step_2.pt.set-aside", "step_1.pt"]
 
 
 def test_checkpoint_that_another_job_is_writing_stays(jobs, folder):

@@ -7,7 +7,8 @@ import click
 
 from torchward.cli.options import TIME
 from torchward.guard.settings import PROTECTIONS
-from torchward.render.terminal import style
+from torchward.render.terminal import progress, style
+from torchward.supervisor.display import Display
 from torchward.supervisor.options import OWN_FAILURE, Options
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def command(ctx: click.Context, /, job: tuple[str, ...], without: tuple[str, ...
     from torchward.supervisor.run import supervise
 
     try:
-        code = supervise(Options(job, without=frozenset(without), **options), style, _describe_bug)
+        code = supervise(Options(job, without=frozenset(without), **options), Display(style, progress, _describe_bug))
     except Exception as error:
         raise _Failure(f"run failed: {type(error).__name__}: {error}") from None
     ctx.exit(code)

@@ -1,7 +1,7 @@
 """The one shape that every diagnosis ends in."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 Confidence = Literal["certain", "likely", "possible"]
@@ -54,6 +54,10 @@ class Finding:
             fixes=tuple(Fix(f["text"], f["command"]) for f in data["fixes"]),
             details=tuple(data.get("details", ())),
         )
+
+
+def as_warning(finding: Finding) -> Finding:
+    return replace(finding, severity="warning")
 
 
 def root_cause(findings: Iterable[Finding]) -> Finding | None:

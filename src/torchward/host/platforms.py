@@ -1,10 +1,14 @@
 """Where this process runs, so that a fix can be worded for it."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from torchward.causes import Platform
+if TYPE_CHECKING:
+    from torchward.causes import Platform
 
 
 def current_platforms() -> frozenset[Platform]:

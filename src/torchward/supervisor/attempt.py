@@ -11,11 +11,11 @@ from torchward.findings import Finding
 from torchward.findings.units import format_time
 from torchward.supervisor import family, job, signals
 from torchward.supervisor.activity import Activity
+from torchward.supervisor.context import RunContext
 from torchward.supervisor.listener import Peer
 from torchward.supervisor.log import JobLog
 from torchward.supervisor.observations import Observations, Save
 from torchward.supervisor.relay import Relay
-from torchward.supervisor.session import Session
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -49,7 +49,7 @@ class _Held:
 class Attempt:
     """Starts the job, or raises `CannotStart`. After `wait`, the public attributes say how it ended."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, context: RunContext, number: int) -> None:
         self.started, self.seconds = time.time(), 0.0
         self.log = JobLog()
         self.seen = Observations()
@@ -57,17 +57,18 @@ class Attempt:
         self.stopped_by: Received | None = None
         self.stacks: list[Stack] | None = None
         self.killed = False
-        self._session, self._voice, self._grace = session, session.voice, session.options.grace
+        self._context, self._voice, self._grace = context, context.voice, context.options.grace
         self._held: list[_Held] = []
         self._kill_at = float("inf")
         self._ended = threading.Event()
-        self._relay = Relay(session.voice, self._read)
-        self._process = job.start(session.options.command, session.environment, self._relay.job_end)
-        self._relay.start()
+        self._relay = Relay(context.voice, self._read)
+        self._process = job.start(context.options.command, context.environment, self._relay.job_end)
         self._witness = signals.Witness(self.pid)
         if self._witness.pid is not None:
-            session.family.exclude(self._witness.pid)
+            context.family.exclude(self._witness.pid)
         threading.Thread(target=self._await_exit, name="waiter", daemon=True).start()
+        context.record.note("attempt-started", attempt=number, pid=self.pid)
+        self._relay.start()
 
     @property
     def pid(self) -> int:
@@ -87,7 +88,7 @@ class Attempt:
         with self._voice.optional("watching the job"):
             self._watch()
         while not self._ended.wait(_TICK_SECONDS):  # Only if the watch has failed.
-            if (number := self._session.pause(0)) and not self._witness.saw(number):
+            if (number := self._context.pause(0)) and not self._witness.saw(number):
                 self._process.send_signal(number)
         self.seconds = time.time() - self.started
         with self._voice.optional("watching the job"):
@@ -96,12 +97,14 @@ class Attempt:
             if self.exit_code or self.stopped_by:
                 self._end_leftovers()
             self._hear(0)
-        self._session.family.forget(self._witness.pid or 0)
+        self._context.family.forget(self._witness.pid or 0)
         self._witness.dismiss()
         self._relay.finish()
 
     def _watch(self) -> None:
-        timeout = self._session.options.hang_timeout
+        if not self._ended.is_set():
+            self._context.watch(self.pid)
+        timeout = self._context.options.hang_timeout
         activity = Activity(timeout) if timeout else None
         while not self._ended.is_set():
             self._pump()
@@ -114,26 +117,26 @@ class Attempt:
     def _await_exit(self) -> None:
         self._process.wait()
         self._ended.set()
-        self._session.listener.wake()
+        self._context.listener.wake()
 
     def _read(self, data: bytes) -> None:
-        self._session.record.log(data)
+        self._context.record.log(data)
         self.log.add(data)
 
     def _pump(self, timeout: float = _TICK_SECONDS) -> None:
         """Wait for something to happen, and deal with all that has."""
-        session = self._session
-        self._hear(0 if session.signals else timeout)
-        while session.signals:
-            self._on_signal(session.signals.popleft())
+        context = self._context
+        self._hear(0 if context.signals else timeout)
+        while context.signals:
+            self._on_signal(context.signals.popleft())
         for held in list(self._held):
             late = time.monotonic() >= held.signal.at + self._grace
             if late or not any(save in held.saves for save in self._saves()):
                 self._held.remove(held)
                 self._deliver(held.signal, _LAST_CHANCE_SECONDS if late else self._grace)
-        session.family.reap(self.pid)
-        if session.monitor is not None and not self._ended.is_set():
-            session.warn(session.monitor.sample())
+        context.family.reap(self.pid)
+        if context.monitor is not None and not self._ended.is_set():
+            context.warn(context.monitor.sample())
 
     def _pump_until(self, done: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -141,25 +144,25 @@ class Attempt:
             self._pump(_TICK_SECONDS / 4)
 
     def _hear(self, timeout: float) -> None:
-        for peer, event in self._session.listener.poll(timeout):
+        for peer, event in self._context.listener.poll(timeout):
             with self._voice.optional("an event from the guard"):
                 self.seen.take(peer, event)
                 self._on_event(peer, event)
 
     def _on_event(self, peer: Peer, event: dict[str, Any]) -> None:
-        session = self._session
+        context = self._context
         match event.get("event"):
             case "notice":
                 self._voice.say_once(event["text"])
             case "trouble":
-                session.warn([Finding.from_dict(event["finding"])])
+                context.warn([Finding.from_dict(event["finding"])])
             case "save-failed":
-                session.record.note("save-failed", path=event["path"], rank=peer.rank)
+                context.record.note("save-failed", path=event["path"], rank=peer.rank)
             case "save-finished":
                 path, size, seconds = event["path"], event["bytes"], event["seconds"]
-                session.record.note("checkpoint", path=path, bytes=size, seconds=seconds, rank=peer.rank)
-                if session.monitor is not None:
-                    session.monitor.saved(path, size, seconds)
+                context.record.note("checkpoint", path=path, bytes=size, seconds=seconds, rank=peer.rank)
+                if context.monitor is not None:
+                    context.monitor.saved(path, size, seconds)
 
     def _saves(self) -> list[Save]:
         return [save for save in self.seen.saves if not save.stalled]
@@ -171,7 +174,7 @@ class Attempt:
         received = Received(number, time.monotonic(), self._witness.saw(number))
         repeated = any(earlier.number == number for earlier in self.received)
         self.received.append(received)
-        self._session.record.note("signal", name=signals.name_of(number))
+        self._context.record.note("signal", name=signals.name_of(number))
         self._hear(0)
         can_wait = not (received.shared or repeated or number in signals.FROM_THE_KEYBOARD)
         if can_wait and (saves := self._saves()):
@@ -192,14 +195,14 @@ class Attempt:
             self.killed = True
             self._voice.say(f"killing the job: it has not ended within --grace ({format_time(self._grace)})")
             with self._voice.optional("ending the job's other processes"):
-                family.send(self._session.family.members(), None)
+                family.send(self._context.family.members(), None)
             self._process.kill()
 
     def _watch_for_hang(self, activity: Activity, timeout: float) -> None:
-        processes = self._session.family.members()
+        processes = self._context.family.members()
         activity.look(processes, heard=self._relay.heard_since(activity.looked_at))
         if self.seen.saves:
-            timeout += LONGEST_QUIET_SAVE_SECONDS + self._session.options.wait_for_space
+            timeout += LONGEST_QUIET_SAVE_SECONDS + self._context.options.wait_for_space
         if activity.still_seconds < timeout or self._ended.is_set():
             return
         from torchward.supervisor import stacks
@@ -208,7 +211,7 @@ class Attempt:
         self._pump_until(lambda: all(self.seen.stacks.values()), _STACKS_SECONDS)
         self._pump_until(lambda: False, _TICK_SECONDS)
         self.stacks = stacks.collect(processes, self.seen.stacks)
-        self._session.record.note("stacks", text=stacks.in_full(self.stacks))
+        self._context.record.note("stacks", text=stacks.in_full(self.stacks))
         self._process.terminate()
         self._kill_at = min(self._kill_at, time.monotonic() + self._grace)
 
@@ -222,7 +225,7 @@ class Attempt:
 
     def _leftovers(self) -> list["Process"]:
         """After a plain failure, a daemon that has left our session and is no torch process (tmux, ssh) is spared."""
-        members = self._session.family.members()
+        members = self._context.family.members()
         if self.stopped_by or self.stacks is not None:
             return members
         guarded = {peer.pid for peer in self.seen.peers}

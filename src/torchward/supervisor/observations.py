@@ -37,6 +37,7 @@ class Observations:
     peers: set[Peer] = field(default_factory=set)
     saves: list[Save] = field(default_factory=list)
     last_saved: str | None = None
+    last_saved_bytes: int = 0
     faults: list[Fault] = field(default_factory=list)
     forks: list[Finding] = field(default_factory=list)
     stack_signals: dict[Peer, int] = field(default_factory=dict)
@@ -66,7 +67,7 @@ class Observations:
                 self.saves.append(Save(peer, event["path"]))
             case "save-finished":
                 self._end_save(peer, event["path"])
-                self.last_saved = event["path"]
+                self.last_saved, self.last_saved_bytes = event["path"], event["bytes"]
                 self.faults = [f for f in self.faults if (f.peer, f.path) != (peer, event["path"])]
                 for fault in self.faults:
                     fault.outlived |= fault.peer is peer

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from torchward import causes
 from torchward.findings import Evidence, Finding, Fix, root_cause
-from torchward.findings.finding import Confidence, Severity
+from torchward.findings.finding import Confidence, Severity, as_warning
 from torchward.findings.units import count
 from torchward.host.platforms import current_platforms
 from torchward.supervisor import signals
 from torchward.supervisor.attempt import Attempt
-from torchward.supervisor.ranking import as_warning, ranked
-from torchward.supervisor.session import Session
+from torchward.supervisor.context import RunContext, Signalled
+from torchward.supervisor.ranking import ranked
 
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis
@@ -31,7 +31,6 @@ class Outcome:
     diagnosis: "Diagnosis | None" = None
     stopped: bool = False
     interrupted: bool = False
-    last_good: str | None = None
 
     @property
     def ordinary_bug(self) -> bool:
@@ -48,23 +47,23 @@ class Outcome:
         }
 
 
-def judge(attempt: Attempt, session: Session) -> Outcome:
+def judge(attempt: Attempt, context: RunContext) -> Outcome:
     outcome = Outcome(attempt.started, attempt.seconds, attempt.exit_code)
     number = attempt.stopped_by.number if attempt.stopped_by else _signal_to_job(attempt)
     outcome.interrupted = number in signals.FROM_THE_KEYBOARD
     outcome.stopped = number is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
     if attempt.exit_code or attempt.log.mentions_sigterm:
-        with session.voice.optional("reading the job's log"):
+        with context.voice.optional("reading the job's log"):
             outcome.diagnosis = attempt.log.diagnose()
             outcome.interrupted |= outcome.diagnosis.interrupted and number is None
             outcome.stopped |= outcome.diagnosis.interrupted
-    with session.voice.optional("the diagnosis"):
+    with context.voice.optional("the diagnosis"):
         preemption = None if outcome.interrupted else number
-        outcome.findings = (_failure if attempt.exit_code else _success)(attempt, session, outcome, preemption)
+        outcome.findings = (_failure if attempt.exit_code else _success)(attempt, context, outcome, preemption)
     if attempt.exit_code and (root := root_cause(outcome.findings)):
         outcome.stopped |= root.cause == "preempted"  # Only the log knows of a cancel that went to `srun` or to a rank.
-        with session.voice.optional("looking for the last good checkpoint"):
-            _add_last_good(attempt, session, outcome)
+        with context.voice.optional("looking for the last good checkpoint"):
+            _add_last_good(attempt, context, outcome)
     return outcome
 
 
@@ -74,14 +73,14 @@ def _signal_to_job(attempt: Attempt) -> int | None:
     return number if number in signals.PASSED_ON and attempt.stacks is None else None
 
 
-def _success(attempt: Attempt, session: Session, outcome: Outcome, number: int | None) -> list[Finding]:
+def _success(attempt: Attempt, context: RunContext, outcome: Outcome, number: int | None) -> list[Finding]:
     findings = []
     if failed := attempt.seen.failed_saves:
         note = f"The job exited 0, but {count(len({save.path for save in failed}), 'save')} had failed."
         if finding := next((save.finding for save in reversed(failed) if save.finding), None):
             findings.append(replace(as_warning(finding), details=(note, *finding.details)))
         else:
-            session.voice.say(f"warning: {note} {failed[-1].path} was not written.")
+            context.voice.say(f"warning: {note} {failed[-1].path} was not written.")
     logged = outcome.diagnosis.findings if outcome.diagnosis else []
     if number is None and any(finding.cause == "preempted" for finding in logged):
         number = signal.SIGTERM
@@ -91,23 +90,23 @@ def _success(attempt: Attempt, session: Session, outcome: Outcome, number: int |
     return findings
 
 
-def _failure(attempt: Attempt, session: Session, outcome: Outcome, number: int | None) -> list[Finding]:
+def _failure(attempt: Attempt, context: RunContext, outcome: Outcome, number: int | None) -> list[Finding]:
     seen, diagnosis = attempt.seen, outcome.diagnosis
     logged = list(diagnosis.findings) if diagnosis else []
     live = [as_warning(f.finding) if f.outlived else f.finding for f in seen.faults if f.finding]
     if attempt.stacks is not None:
         from torchward.supervisor.stacks import hang_finding
 
-        hang = hang_finding(attempt.stacks, session.options.hang_timeout or 0, causes.Situation(current_platforms()))
+        hang = hang_finding(attempt.stacks, context.options.hang_timeout or 0, causes.Situation(current_platforms()))
         echoes = ("preempted", "oom-killed", "peer-lost", "worker-crash")  # Of our own SIGTERM and SIGKILL.
         logged = [hang, *(finding for finding in logged if finding.cause not in echoes)]
     elif outcome.interrupted:
         return [as_warning(finding) for finding in ranked([], live, [], otherwise_explained=True)]
-    if session.monitor is not None and not attempt.killed:
-        logged = session.monitor.explain_kill(attempt.exit_code, logged)
+    if context.monitor is not None and not attempt.killed:
+        logged = context.monitor.explain_kill(attempt.exit_code, logged)
     if number is not None and attempt.stacks is None:
         logged = _with_preemption(logged, number)
-    acquittal = session.monitor.acquittal if session.monitor else None
+    acquittal = context.monitor.acquittal if context.monitor else None
     killed = bool(acquittal) or attempt.exit_code == _SIGKILLED
     findings = ranked(logged, live, seen.forks, otherwise_explained=killed or bool(diagnosis and diagnosis.exception))
     if killed and not root_cause(findings):
@@ -142,14 +141,16 @@ def _preempted(summary: str, number: int, confidence: Confidence, severity: Seve
     )
 
 
-def _add_last_good(attempt: Attempt, session: Session, outcome: Outcome) -> None:
+def _add_last_good(attempt: Attempt, context: RunContext, outcome: Outcome) -> None:
     """Not after a signal: verifying a large checkpoint would use up the time that a scheduler allows."""
     if outcome.stopped:
         return
     from torchward.supervisor.survivors import last_good
 
-    failed = attempt.seen.failed_saves[-1].path if attempt.seen.failed_saves else None
-    outcome.last_good = last_good(session.options.checkpoint_dir, attempt.seen.last_saved, failed)
-    if outcome.last_good is not None:
-        resume = Fix(f"Then resume from the last good checkpoint, which verifies: {outcome.last_good}")
-        outcome.findings[0] = replace(outcome.findings[0], fixes=(*outcome.findings[0].fixes, resume))
+    try:
+        sentence = last_good(context, attempt.seen)
+    except Signalled:
+        outcome.stopped = True
+    else:
+        if sentence is not None:
+            outcome.findings[0] = replace(outcome.findings[0], fixes=(*outcome.findings[0].fixes, Fix(sentence)))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torchward import causes
 from torchward.findings import Finding, root_cause
+from torchward.findings.finding import as_warning
 
 # What another process's failure looks like from outside it.
 _AFTERMATH = frozenset({"peer-lost", "collective-timeout", "worker-crash", "loader-timeout", "hang"})
@@ -38,10 +39,6 @@ def ranked(
     findings = {finding.cause: finding for finding in reversed([*fatal, *rest, *survived])}
     order = {finding.cause: None for finding in (*fatal, *rest, *survived)}
     return [findings[cause] for cause in order]
-
-
-def as_warning(finding: Finding) -> Finding:
-    return replace(finding, severity="warning")
 
 
 def _latest_per_cause(findings: Iterable[Finding]) -> list[Finding]:

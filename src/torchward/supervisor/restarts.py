@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchward import causes
 from torchward.findings import Finding, root_cause
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 60.0
@@ -28,6 +27,8 @@ class Failure:
 
 def reason_not_to_restart(failures: Sequence[Failure]) -> str | None:
     """Why the last of `failures` should be the end; None if a restart can help."""
+    from torchward import causes
+
     last = failures[-1]
     if last.stopped:
         return "the job was told to stop"

@@ -4,16 +4,16 @@ from contextlib import suppress
 
 from torchward import formats
 from torchward.findings.text import shell_path
-from torchward.record.writer import RecordWriter
+from torchward.storage import folders
 from torchward.storage.aside import set_aside
-from torchward.storage.locations import entry
+from torchward.storage.locations import entry, is_url
+from torchward.supervisor.context import RunContext
 from torchward.supervisor.options import CannotStart
-from torchward.supervisor.voice import Voice
 
 
 class CheckpointFolder:
-    def __init__(self, path: str, voice: Voice, record: RecordWriter) -> None:
-        self._path, self._voice, self._record = path, voice, record
+    def __init__(self, path: str, context: RunContext) -> None:
+        self._path, self._context, self._voice = path, context, context.voice
         self._began_empty: bool | None = None
 
     def prepare(self) -> object:
@@ -46,20 +46,22 @@ class CheckpointFolder:
 
     def _search(self) -> formats.Search | None:
         with self._voice.optional("--checkpoint-dir"):
-            return formats.search(self._path)
+            return self._context.search(self._path)
         return None
 
     def _set_aside(self, result: formats.CheckResult) -> None:
+        remote = is_url(self._path)
         try:
-            moved = set_aside(result.path, out_of=self._path)
+            moved = folders.set_aside(result.path) if remote else set_aside(result.path, out_of=self._path)
         except FileNotFoundError:  # The `run` on another node of the same job was first.
             return
         except OSError as error:
             self._voice.say(f"{result.path} is damaged, and could not be set aside: {error.strerror}")
             return
-        self._record.note("set-aside", path=result.path, to=moved)
+        self._context.record.note("set-aside", path=result.path, to=moved)
         self._voice.say(f"set aside {result.path}: it {result.summary}")
-        self._voice.say(f"to undo that: mv {shell_path(moved)} {shell_path(result.path)}")
+        undo = f"move {moved} back" if remote else f"mv {shell_path(moved)} {shell_path(result.path)}"
+        self._voice.say(f"to undo that: {undo}")
 
 
 def _identity(found: formats.Search | None) -> object:

@@ -1,40 +1,40 @@
 """`run` from start to end: the checks, the attempts, and the last word."""
 
+from __future__ import annotations
+
 import os
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torchward.findings import Finding, root_cause
-from torchward.findings.text import Style, shell_path
+from torchward.findings.finding import as_warning
+from torchward.findings.text import shell_path
 from torchward.findings.units import format_time
 from torchward.guard.launch import unprotected
 from torchward.record import SCHEMA
 from torchward.supervisor.attempt import Attempt
+from torchward.supervisor.context import RunContext, Signalled
+from torchward.supervisor.display import Display
 from torchward.supervisor.options import CannotStart, Options
-from torchward.supervisor.outcome import Outcome, judge
-from torchward.supervisor.ranking import as_warning
 from torchward.supervisor.restarts import Failure, pause_before_restart, reason_not_to_restart
-from torchward.supervisor.session import Session
 from torchward.supervisor.signals import name_of
 
 if TYPE_CHECKING:
-    from torchward.diagnosis.reader import Diagnosis
+    from torchward.supervisor.outcome import Outcome
     from torchward.supervisor.resume import CheckpointFolder
 
 
-def supervise(options: Options, style: Style, describe_bug: Callable[["Diagnosis"], str]) -> int:
+def supervise(options: Options, display: Display) -> int:
     """Run the job under protection, and return the exit code for `run`."""
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a file of ours could become standard error.
         pass
     os.close(spare)
-    return _Run(Session(options, style), describe_bug).to_end()
+    return _Run(RunContext(options, display)).to_end()
 
 
 class _Run:
-    def __init__(self, session: Session, describe_bug: Callable[["Diagnosis"], str]) -> None:
-        self._session, self._options, self._voice = session, session.options, session.voice
-        self._describe_bug = describe_bug
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._options, self._voice = context, context.options, context.voice
         self._folder: CheckpointFolder | None = None
         self._outcomes: list[Outcome] = []
         self._failures: list[Failure] = []
@@ -44,13 +44,14 @@ class _Run:
         try:
             while True:
                 resumes_from = self._prepare_folder()
-                if number := self._session.pause(0):
-                    return self._finish(128 + number, [])
+                if number := self._context.pause(0):
+                    raise Signalled(number)
                 attempt, outcome = self._attempt()
                 if outcome.exit_code == 0 or not self._should_restart(attempt, outcome, resumes_from):
                     return self._conclude(attempt, outcome)
-                if number := self._back_off(attempt, outcome):
-                    return self._finish(128 + number, outcome.findings)
+                self._back_off(attempt, outcome)
+        except Signalled as stop:
+            return self._finish(128 + stop.number, self._outcomes[-1].findings if self._outcomes else [])
         except CannotStart as refusal:
             self._finish(refusal.exit_code, refusal.findings, notify=True)
             self._voice.say(str(refusal))
@@ -65,7 +66,7 @@ class _Run:
             if sentence := unprotected(options.command):
                 self._voice.say(sentence)
             warnings = quick_checks(options.checkpoint_dir, options.spill_dir, options.command, options.without)
-            self._session.warn(warnings, notify=False)
+            self._context.warn(warnings, notify=False)
 
     def _prepare_folder(self) -> object:
         """Returns what tells the newest checkpoint from any later one."""
@@ -73,17 +74,17 @@ class _Run:
             return None
         from torchward.supervisor.resume import CheckpointFolder
 
-        self._folder = self._folder or CheckpointFolder(self._options.checkpoint_dir, self._voice, self._session.record)
+        self._folder = self._folder or CheckpointFolder(self._options.checkpoint_dir, self._context)
         return self._folder.prepare()
 
     def _attempt(self) -> tuple[Attempt, Outcome]:
-        session, number = self._session, len(self._outcomes) + 1
-        attempt = Attempt(session)
-        session.record.note("attempt-started", attempt=number, pid=attempt.pid)
-        session.watch(attempt.pid)
+        context, number = self._context, len(self._outcomes) + 1
+        attempt = Attempt(context, number)
+        from torchward.supervisor.outcome import judge  # Not before the job has started.
+
         attempt.wait()
-        session.record.note("attempt-ended", attempt=number, exit_code=attempt.exit_code)
-        self._outcomes.append(judge(attempt, session))
+        context.record.note("attempt-ended", attempt=number, exit_code=attempt.exit_code)
+        self._outcomes.append(judge(attempt, context))
         return attempt, self._outcomes[-1]
 
     def _should_restart(self, attempt: Attempt, outcome: Outcome, resumes_from: object) -> bool:
@@ -100,24 +101,22 @@ class _Run:
             self._voice.say(f"not restarting: {reason}")
         return reason is None
 
-    def _back_off(self, attempt: Attempt, outcome: Outcome) -> int | None:
-        """Returns a signal that came meanwhile."""
+    def _back_off(self, attempt: Attempt, outcome: Outcome) -> None:
         with self._voice.optional("the report"):
             self._explain(attempt, outcome)
-        self._session.notify(outcome.findings, exit_code=outcome.exit_code, restarting=True)
+        self._context.notify(outcome.findings, exit_code=outcome.exit_code, restarting=True)
         pause = pause_before_restart(self._failures)
         self._voice.say(f"restart {len(self._failures)} of {self._options.restarts} in {format_time(pause)}")
         deadline = time.monotonic() + pause
         while (left := deadline - time.monotonic()) > 0:
-            if number := self._session.pause(left):
-                return number
-        return None
+            if number := self._context.pause(left):
+                raise Signalled(number)
 
     def _conclude(self, attempt: Attempt, outcome: Outcome) -> int:
         trouble = bool(outcome.exit_code or outcome.findings) and not outcome.interrupted
         with self._voice.optional("the report"):
             self._finish(outcome.exit_code, outcome.findings, notify=trouble)
-            if outcome.findings and (folder := self._session.record.folder):
+            if outcome.findings and (folder := self._context.record.folder):
                 self._voice.say(f"for the whole run: torchward report {shell_path(folder)}")
             self._explain(attempt, outcome)
         return outcome.exit_code
@@ -125,9 +124,9 @@ class _Run:
     def _finish(self, exit_code: int, findings: list[Finding], *, notify: bool = False) -> int:
         """Write the report before the last word is printed: that frees its reserve, and the log may be on that disk."""
         attempts = [{"attempt": number, **outcome.to_dict()} for number, outcome in enumerate(self._outcomes, start=1)]
-        earlier = [w for w in self._session.warnings.values() if all(w.cause != f.cause for f in findings)]
+        earlier = [w for w in self._context.warnings.values() if all(w.cause != f.cause for f in findings)]
         exception = attempts[-1]["exception"] if attempts else None
-        self._session.record.finish(
+        self._context.record.finish(
             {
                 "schema": SCHEMA,
                 "findings": [finding.to_dict() for finding in (*findings, *map(as_warning, earlier))],
@@ -137,8 +136,8 @@ class _Run:
             }
         )
         if notify:
-            self._session.notify(findings, exception=exception, exit_code=exit_code, restarting=False)
-        while self._session.notifier.busy() and not self._session.pause(0.05):
+            self._context.notify(findings, exception=exception, exit_code=exit_code, restarting=False)
+        while self._context.notifier.busy() and not self._context.pause(0.05):
             pass
         return exit_code
 
@@ -155,7 +154,7 @@ class _Run:
         if diagnosis and diagnosis.exception and outcome.ordinary_bug and not outcome.stopped:
             last_lines = attempt.log.tail.decode(errors="replace").splitlines()[-3:]
             if not any(line.startswith(diagnosis.exception.type) for line in last_lines):  # Else Python has said it.
-                self._voice.print(f"torchward: {self._describe_bug(diagnosis)}")
+                self._voice.print(f"torchward: {self._context.display.describe_bug(diagnosis)}")
 
     def _show(self, findings: list[Finding]) -> None:
         """The best last, where the eye falls."""

@@ -3,15 +3,15 @@
 import os
 import signal
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torchward.findings import Finding
-from torchward.findings.text import Style
 from torchward.guard.launch import job_environment
 from torchward.guard.settings import Settings
 from torchward.record import SCHEMA, channel
-from torchward.record.writer import RecordWriter
 from torchward.supervisor import signals
+from torchward.supervisor.display import Display
 from torchward.supervisor.family import Family
 from torchward.supervisor.listener import Listener
 from torchward.supervisor.notify import Notifier
@@ -19,17 +19,26 @@ from torchward.supervisor.options import Options
 from torchward.supervisor.voice import Voice
 
 if TYPE_CHECKING:
+    from torchward.formats import Search
+    from torchward.record.writer import RecordWriter
     from torchward.supervisor.monitor import Monitor
 
 
-class Session:
-    def __init__(self, options: Options, style: Style) -> None:
+class Signalled(BaseException):
+    """A signal came during long work between attempts. Like Ctrl-C, it passes every `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class RunContext:
+    def __init__(self, options: Options, display: Display) -> None:
         self.options = options
-        self.voice = Voice(style)
+        self.display = display
+        self.voice = Voice(display.style)
         self.listener = Listener()
         self.family = Family()
         self.notifier = Notifier(self.voice, self.family)
-        self.record = self._open_record()
         self.monitor: Monitor | None = None
         self.warnings: dict[str, Finding] = {}
         self.environment = self._environment()
@@ -37,8 +46,17 @@ class Session:
         with self.voice.optional("adopting the job's orphans"):
             self.family.adopt_orphans()
 
+    @cached_property
+    def record(self) -> "RecordWriter":
+        """Opened at first use, which is usually once the job has started, so that the job need not wait for it."""
+        from torchward.record.writer import RecordWriter
+
+        with self.voice.optional("the record"):
+            return RecordWriter(self.options.record, self.options.command)
+        return RecordWriter.nowhere(self.options.command)
+
     def watch(self, pid: int) -> None:
-        """Start to sample an attempt. It is imported only now, while the job is busy importing torch."""
+        """Start to sample an attempt. That is imported only now, while the job is busy importing torch."""
         with self.voice.optional("sampling"):
             from torchward.supervisor.monitor import Monitor
 
@@ -70,10 +88,18 @@ class Session:
                 return signal.Signals(number)
         return None
 
-    def _open_record(self) -> RecordWriter:
-        with self.voice.optional("the record"):
-            return RecordWriter(self.options.record, self.options.command)
-        return RecordWriter.nowhere(self.options.command)
+    def search(self, folder: str) -> "Search":
+        """Verify down to the newest good checkpoint. That can take minutes, so it shows progress and heeds signals."""
+        from torchward.formats import search
+
+        with self.display.progress(f"verifying {folder}") as show:
+
+            def update(done: int, total: int | None) -> None:
+                if self.signals and (number := self.pause(0)):
+                    raise Signalled(number)
+                show(done, total)
+
+            return search(folder, progress=update)
 
     def _environment(self) -> dict[str, str]:
         options = self.options

@@ -1,0 +1,18 @@
+"""What `run` borrows from `render`, which lies above it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torchward.findings.text import Style
+
+if TYPE_CHECKING:
+    from torchward.diagnosis.reader import Diagnosis
+
+
+@dataclass(frozen=True)
+class Display:
+    style: Style
+    progress: Callable[[str], AbstractContextManager[Callable[[int, int | None], None]]]
+    describe_bug: Callable[["Diagnosis"], str]
