@@ -14,7 +14,7 @@ from timing import command, race
 LOOP = "import sys\nfor line in open(sys.argv[1], errors='replace'):\n    if 'Error' in line: pass"
 TRACEBACK = """\
 [rank{rank}]: Traceback (most recent call last):
-[rank{rank}]:   File "/work/train.py", line 88, in <module>
+[rank{rank}]:   File "/app/train.py", line 88, in <module>
 [rank{rank}]:     torch.save(state, path)
 [rank{rank}]: OSError: [Errno 28] No space left on device
 """

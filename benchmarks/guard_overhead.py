@@ -1,6 +1,6 @@
 """What `torchward run` costs a job that works: start-up, training steps, loading, tiny saves, and memory files.
 
-python benchmarks/guard_overhead.py [--rounds N] [--only startup,steps,loader,saves,memfd]
+python benchmarks/guard_overhead.py [--rounds N] [--only empty,startup,steps,loader,saves,memfd]
 """
 
 import argparse
@@ -16,6 +16,10 @@ import time
 from timing import print_ratios, race
 
 TINY_FILES = 5000
+
+
+def empty():
+    pass
 
 
 def startup():
@@ -64,7 +68,7 @@ def saves():
         torch.save({"features": torch.zeros(64), "label": number}, f"{number}.pt")
 
 
-JOBS = {job.__name__: job for job in (startup, steps, loader, saves)}
+JOBS = {job.__name__: job for job in (empty, startup, steps, loader, saves)}
 
 
 def contender(job, *, guarded, before=()):

@@ -34,10 +34,10 @@ def failed_run(text="train.py", finding=DISK_FULL):
         return entry(seconds, "sample", gauges=gauges)
 
     return [
-        entry(0, "run", schema=1, command=["python", text], directory="/work", host=text, platform="linux"),
+        entry(0, "run", schema=1, command=["python", text], directory="/app", host=text, platform="linux"),
         entry(0, "attempt-started", attempt=1, pid=10),
         *map(sample, range(1, 120)),
-        *(entry(30 * n, "checkpoint", path=f"/work/{text}", bytes=3e8, seconds=2, rank=0, count=1) for n in (1, 2, 3)),
+        *(entry(30 * n, "checkpoint", path=f"/app/{text}", bytes=3e8, seconds=2, rank=0, count=1) for n in (1, 2, 3)),
         entry(40, "stacks", text=f"Thread 1\n  {text}"),
         entry(41, "attempt-ended", attempt=1, exit_code=137),
         entry(42, "set-aside", path=text, to=text),
