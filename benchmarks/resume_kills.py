@@ -1,6 +1,8 @@
 """Kill a job with SIGKILL at random moments, resume it, and compare its final weights with an unstopped run's.
 
 python benchmarks/resume_kills.py [MOMENTS]
+
+The results go to standard output. Standard error has the traceback of each rank whose peer was killed.
 """
 
 import os
