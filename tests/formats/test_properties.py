@@ -22,6 +22,8 @@ FORMATS = {
     "safetensors": (samples.flat_checkpoints(), samples.safetensors_bytes, "model.safetensors"),
 }
 UNSHRUNK = settings(phases=[Phase.generate])  # Shrinking a checkpoint takes minutes.
+# Not bounded by the file's length: the legacy format holds memory addresses, so that varies for the same draws.
+PLACES = st.integers(0, 1 << 20)
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 
@@ -80,7 +82,7 @@ def test_a_cut_is_found_and_what_repair_keeps_is_exact(format, data):
     objects, to_bytes, name = FORMATS[format]
     obj = data.draw(objects)
     whole = to_bytes(obj)
-    length = len(whole) - 1 - data.draw(st.integers(0, len(whole) - 1))
+    length = len(whole) - 1 - data.draw(PLACES) % len(whole)
     outcome, kept = repaired(whole[:length], name)
     assert causes_of(outcome.result) == ["checkpoint-truncated"]
     if kept is not None:
@@ -157,6 +159,6 @@ def test_no_bytes_make_the_checker_raise(format, data):
     _, to_bytes, name = FORMATS[format]
     whole = bytearray(to_bytes(samples.small_model().state_dict()))
     for _ in range(data.draw(st.integers(1, 4))):
-        start = data.draw(st.integers(0, len(whole)))
+        start = data.draw(PLACES) % (len(whole) + 1)
         whole[start : start + data.draw(st.integers(0, 12))] = data.draw(st.binary(max_size=12))
     assert verdict_on(bytes(whole), name).verdict in ("ok", "damaged", "unknown")
