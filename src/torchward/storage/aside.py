@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from torchward.storage import syscalls
@@ -13,6 +14,12 @@ _SUFFIX = ".set-aside"
 def is_set_aside(name: str) -> bool:
     """Whether a search for checkpoints should pass over this file or folder."""
     return name.endswith(_SUFFIX)
+
+
+def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    """`NAME.set-aside`, or the first of `NAME.2.set-aside` and so on that is not taken."""
+    names = (f"{name}{f'.{number}' if number > 1 else ''}{_SUFFIX}" for number in itertools.count(1))
+    return next(itertools.filterfalse(is_taken, names))
 
 
 def set_aside(path: str, *, out_of: str | None = None) -> str:
@@ -36,8 +43,7 @@ def set_aside(path: str, *, out_of: str | None = None) -> str:
 
 
 def _move(path: str, folder: str, name: str) -> str:
-    names = (f"{name}{f'.{number}' if number > 1 else ''}{_SUFFIX}" for number in itertools.count(1))
-    destination = next(free for name in names if not os.path.lexists(free := os.path.join(folder, name)))
+    destination = os.path.join(folder, free_name(name, lambda free: os.path.lexists(os.path.join(folder, free))))
     syscalls.rename(path, destination)
     with suppress(OSError):  # It has moved, and the caller must learn where.
         sync_folder(folder)

@@ -5,7 +5,6 @@ holds the file `UNFINISHED` for as long as it is not whole.
 """
 
 import errno
-import itertools
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -125,9 +124,7 @@ def set_aside(path: str) -> str:
     if not locations.is_url(path):
         return aside.set_aside(path)
     parent, _, name = path.rpartition("/")
-    taken = _names(parent)
-    names = (f".{name}{f'.{number}' if number > 1 else ''}.set-aside" for number in itertools.count(1))
-    destination = locations.join(parent, next(name for name in names if name not in taken))
+    destination = locations.join(parent, aside.free_name(f".{name}", _names(parent).__contains__))
     _copy_remote(locations.entry(path), destination)
     remove(path)
     return destination
