@@ -2,7 +2,9 @@
 
 import errno
 import io
+import itertools
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,6 +79,38 @@ def test_a_connection_lost_while_reading_is_never_taken_for_damage(s3, read, mon
     assert s3.names() == ["run/step-00000001.pt", "run/step-00000002.pt"]
 
 
+def overwrite(s3, key, value):
+    torch.save(value, file := io.BytesIO())
+    s3.put(key, file.getvalue())
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda url: torchward.load(f"{url}/last.pt") == "the newer one",
+        lambda url: torchward.load(f"{url}/last.pt", mmap=True) == "the newer one",
+        lambda url: [result.verdict for result in torchward.check(f"{url}/last.pt")] == ["ok"],
+        lambda url: [result.verdict for result in torchward.check(url)] == ["ok"],
+        lambda url: torchward.latest(url) == f"{url}/last.pt",
+    ],
+    ids=["load", "mmap", "check", "check a folder", "latest"],
+)
+def test_an_object_that_is_replaced_under_its_reader_is_read_again(s3, read):
+    overwrite(s3, "run/last.pt", "old")
+    s3.before_download("run/last.pt", lambda: overwrite(s3, "run/last.pt", "the newer one"))
+    assert read(f"{s3.url}/run")
+
+
+def test_an_object_that_never_lies_still_is_not_taken_for_damaged(s3):
+    overwrite(s3, "last.pt", 0)
+    versions = itertools.count(1)
+    s3.before_download("last.pt", lambda: overwrite(s3, "last.pt", next(versions)), times=100)
+    with pytest.raises(OSError, match="replaced while it was being read"):
+        torchward.load(f"{s3.url}/last.pt")
+    with pytest.raises(OSError, match="replaced while it was being read"):
+        torchward.latest(s3.url)
+
+
 def test_a_run_resumes_exactly_prunes_and_sets_damage_aside(s3, tmp_path):
     training.train(f"{s3.url}/run/", 9, keep=2)
     flip_a_bit(s3, "run/step-00000009.pt")
@@ -134,6 +168,16 @@ def test_a_second_job_is_refused_while_the_first_renews_its_lease(s3, monkeypatc
         count_to(s3.url, 1)
     assert caught.value.errno == errno.EBUSY
     assert count_to(s3.url, 1) == 1
+
+
+def test_a_lease_that_is_renewed_under_each_look_at_it_fails_no_save(s3):
+    def renew():
+        s3.put(lock.NAME, json.dumps(json.loads(s3.get(lock.NAME)) | {"renewed": time.time()}).encode())
+
+    with torchward.Checkpoints(s3.url, background=False) as checkpoints:
+        s3.before_download(lock.NAME, renew, times=100)
+        checkpoints.save(1, {"count": 1})
+    assert s3.names() == ["step-00000001.pt"]
 
 
 def test_the_lease_of_a_job_that_died_elsewhere_runs_out(s3, monkeypatch):

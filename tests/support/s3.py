@@ -82,6 +82,18 @@ class Bucket(socketserver.ThreadingTCPServer):
 
         self.drops = drops
 
+    def before_download(self, key, action, *, times=1):
+        """Call `action` between a reader's look at `key` and its request for the bytes."""
+
+        def drops(data):
+            nonlocal times
+            if times and data.startswith(f"GET /{self.name}/{key} ".encode()):
+                times -= 1
+                action()
+            return False
+
+        self.drops = drops
+
     def put(self, key, data):
         self.client.put_object(Bucket=self.name, Key=key, Body=data)
 

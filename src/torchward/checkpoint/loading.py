@@ -19,7 +19,7 @@ from torchward.formats.faults import CannotJudge, Fault
 from torchward.formats.source import Source
 from torchward.formats.zip_directory import STORED, read_directory
 from torchward.storage.crew import Crew, cores
-from torchward.storage.locations import is_url, open_read
+from torchward.storage.locations import again_if_replaced, is_url, open_read
 
 
 def load(
@@ -42,15 +42,17 @@ def load(
         return _load(cast(BinaryIO, f), name_of(f), options)
     path = os.fsdecode(f)
     pending.wait_for(absolute(path))
-    if not is_url(path):
-        return _load(path, path, options)
-    with open_read(path) as file:
-        if not (mmap or path.endswith(".safetensors")):
-            return _load(file, path, options | {"mmap": False})
+    return again_if_replaced(lambda: _load_url(path, options) if is_url(path) else _load(path, path, options))
+
+
+def _load_url(url: str, options: dict[str, Any]) -> Any:
+    with open_read(url) as file:
+        if not (options["mmap"] or url.endswith(".safetensors")):
+            return _load(file, url, options | {"mmap": False})
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # torch takes these only by path.
-            with open(local := os.path.join(folder, f"download{os.path.splitext(path)[1]}"), "wb") as copy:
+            with open(local := os.path.join(folder, f"download{os.path.splitext(url)[1]}"), "wb") as copy:
                 shutil.copyfileobj(file, copy)
-            return _load(local, path, options)
+            return _load(local, url, options)
 
 
 def _load(source: str | BinaryIO, name: str, options: dict[str, Any]) -> Any:

@@ -22,13 +22,13 @@ _State = dict[str, tuple[int, int, int]]
 def once_settled(path: str, verify: Callable[[], CheckResult]) -> CheckResult:
     """What `verify` says of `path`, unless that is bad only because it is not finished."""
     if locations.is_url(path):
-        return verify()
+        return locations.again_if_replaced(verify)
     is_folder = os.path.isdir(path)
     for _ in range(_ATTEMPTS):
         if is_folder and writers.is_marked(path):
             return in_progress(path, "folder")
         before = _state(path)
-        result = verify()
+        result = locations.again_if_replaced(verify)
         if result.verdict == "ok":
             return result
         if writers.any_open_for_writing([each for each in before if os.path.isfile(each)]):

@@ -202,7 +202,11 @@ def _content(entry: Entry) -> Content:
     if not entry.size:  # Also a pipe, which would block.
         return "stub"
     try:
-        with locations.open_read(entry.path) as file:
-            return identify(file.read(HEAD_BYTES))
+        return identify(locations.again_if_replaced(lambda: _head(entry.path)))
     except (PermissionError, FileNotFoundError):
         return "other"
+
+
+def _head(path: str) -> bytes:
+    with locations.open_read(path) as file:
+        return file.read(HEAD_BYTES)

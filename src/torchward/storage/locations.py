@@ -4,13 +4,16 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
+
+T = TypeVar("T")
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::[A-Za-z0-9+.:-]+://)")
 _TIME_KEYS = ("LastModified", "mtime", "last_modified", "created")  # Of s3fs; gcsfs and most others; adlfs; memory.
+_READINGS = 3
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,17 @@ def open_read(path: str) -> BinaryIO:
 
         return remote.download(path)
     return open(path, "rb")
+
+
+def again_if_replaced(read: Callable[[], T]) -> T:
+    """Call `read`, which opens its file afresh. Object stores and NFS keep no old version for its readers."""
+    for _ in range(_READINGS - 1):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return read()
 
 
 def _remote_entries(folder: str) -> list[Entry]:

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from torchward.findings import printable
@@ -20,7 +21,6 @@ LEASE_SECONDS = 30.0
 """Object storage has no locks, so a job renews an object there. One that stays unchanged for this long is free."""
 
 _LOOKS_PER_LEASE = 30
-_LARGEST_NOTE = 4096
 
 
 class Lock(Protocol):
@@ -50,8 +50,7 @@ def _pid_namespace() -> str | None:
 
 def _read_note(path: str) -> dict[str, Any] | None:
     try:
-        with locations.open_read(path) as file:
-            note = json.loads(file.read(_LARGEST_NOTE))
+        note = json.loads(remote.download_whole(path) if locations.is_url(path) else Path(path).read_bytes())
     except FileNotFoundError:
         return None
     except ValueError:

@@ -39,6 +39,8 @@ def as_os_error(url: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
+        if type(error).__name__ == "FileExpired":  # s3fs gives it EBUSY, as it does an overloaded store.
+            raise OSError(errno.ESTALE, "It was replaced while it was being read", url) from error
         if isinstance(error, OSError) and error.errno:
             raise OSError(error.errno, error.strerror, url) from error
         code = next((code for kind, code in _ERRNOS.items() if isinstance(error, kind)), errno.EIO)
@@ -145,6 +147,12 @@ class _Reader(io.BufferedReader):
 def download(url: str) -> BinaryIO:
     """A seekable file that fetches the ranges that are read."""
     return _Reader(_Download(url), READ_AHEAD)
+
+
+def download_whole(url: str) -> bytes:
+    """A small object in one request, so that it is all of one version however often it is replaced."""
+    with connect(url) as (system, path):
+        return cast(bytes, system.cat_file(path))
 
 
 class _Upload(io.RawIOBase):
