@@ -68,6 +68,11 @@ def _has_clue(letters: str) -> bool:
     return any(map(letters.__contains__, _clues()))
 
 
+@lru_cache(maxsize=64)
+def _is_echo(words: str) -> bool:
+    return any(position(echo, words) is not None for echo in _ECHOES)
+
+
 def may_matter(words: str) -> bool:
     """A quick test of squeezed text. Lines that differ only in their numbers cost one test in all."""
     return _has_clue(words.translate(_WITHOUT_DIGITS))
@@ -93,15 +98,14 @@ def judge(event: Event, following: Sequence[str] = (), before: str = "") -> bool
     facts.update(activities(event.frames) if event.frames else [NO_FRAMES])
     _locate(event, facts)
     context = squeeze(f"|{before[-_LONGEST_CONTEXT:]}|" + (f"<file {event.path}>" if event.path else ""))
-    if verdict := matching.match(words + context, limit, facts):
+    if verdict := matching.match(words + context, limit, frozenset(facts)):
         event.verdict = verdict._replace(offset=offset_in(whole, verdict.offset))
     own = words[:limit]
     event.interrupt = signal("INT") in facts or any(anchor(word) in own for word in _INTERRUPTS)
     crashed = (
         event.interrupt or not _CRASHES.isdisjoint(deaths) or (anchor(_GPU_FAULT) in own and not event.is_exception)
     )
-    reports_another = any(position(echo, own) is not None for echo in _ECHOES) or awaits_another_process(event.frames)
-    event.echo = reports_another and not crashed
+    event.echo = not crashed and (_is_echo(own) or awaits_another_process(event.frames))
     if not event.is_exception and (deaths or event.cause in ("preempted", "oom-killed")):
         event.fate = "mild" if roles.is_prose(event.text) else "fatal"
     if event.fate == "caught" and not event.verdict and event.text.startswith(_FAILED_IMPORTS):

@@ -1,8 +1,8 @@
 """Test one event's words and facts against every sign in the catalogue."""
 
 import re
-from collections.abc import Iterable, Set
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from typing import NamedTuple, cast
 
 from torchward import causes
@@ -37,7 +37,8 @@ def anchors() -> Iterable[str]:
     return _index()[0]
 
 
-def match(words: str, limit: int, facts: Set[Fact]) -> Verdict | None:
+@lru_cache(maxsize=64)  # Each rank of a job may print the same error.
+def match(words: str, limit: int, facts: frozenset[Fact]) -> Verdict | None:
     """The cause that squeezed text shows, by one of `facts` or by a wording that starts before `limit`."""
     by_anchor, by_fact = _index()
     seen = [(entry, 0) for fact in sorted(facts) for entry in by_fact.get(fact, ())]

@@ -161,7 +161,7 @@ def _places(shapes: Set[bytes], block: Block) -> list[int]:
 def _alarming(joined: bytes) -> Iterator[bytes]:
     """The shapes with a word that errors use: all that is judged where lines are too varied to judge them all."""
     for word in _ALARMING_WORDS:
-        at = joined.find(word)
+        at = joined.find(word, joined.find(word[0]))  # One letter is found ten times as fast as a word.
         while at >= 0:
             end = joined.find(b"\n", at) % (len(joined) + 1)
             yield joined[joined.rfind(b"\n", 0, at) + 1 : end]
