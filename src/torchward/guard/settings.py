@@ -39,6 +39,8 @@ class Settings:
         except ValueError as error:
             raise ValueError(f"TORCHWARD_WAIT_FOR_SPACE: {error}") from None
         checkpoint_dir, spill_dir = environ.get("TORCHWARD_CHECKPOINT_DIR"), environ.get("TORCHWARD_SPILL_DIR")
+        if spill_dir and "://" in spill_dir:
+            raise ValueError(f"TORCHWARD_SPILL_DIR: {spill_dir} is a URL, and this has to be a folder on a disk")
         return cls(_absolute(checkpoint_dir), _absolute(spill_dir), wait, without)
 
 
@@ -51,4 +53,4 @@ def current() -> Settings:
 def _absolute(path: str | None) -> str | None:
     if not path:
         return None
-    return os.fspath(path) if "://" in os.fspath(path) else os.path.realpath(path)
+    return os.fspath(path) if "://" in os.fspath(path) else os.path.realpath(os.path.expanduser(path))

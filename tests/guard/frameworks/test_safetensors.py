@@ -1,9 +1,10 @@
 import os
+import signal
 
 import pytest
 import torch
 
-from tests.guard.jobs import MB, forked, printed, protect, tmpfs
+from tests.guard.jobs import MB, dies_in_child, forked, limit_file_size, printed, protect, tmpfs
 from torchward.storage import syscalls
 
 safetensors = pytest.importorskip("safetensors")
@@ -62,3 +63,19 @@ def test_a_file_spills(tmp_path, spill):
     protect(spill_dir=spill)
     save_file(tensors(2), path)
     assert path.is_symlink() and len(load_file(path)["weight"]) == MB // 2
+
+
+@forked
+def test_what_a_killed_save_leaves_is_swept_by_the_next(tmp_path):
+    def die_saving():
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        limit_file_size(MB)
+        save_file(tensors(2), path)
+
+    path = tmp_path / "model.safetensors"
+    (tmp_path / ".tmpAb12Cd").touch()
+    os.chdir("/proc")  # No core file.
+    protect()
+    assert dies_in_child(die_saving) == signal.SIGXFSZ
+    save_file(tensors(1), path)
+    assert sorted(os.listdir(tmp_path)) == [".tmpAb12Cd", path.name]

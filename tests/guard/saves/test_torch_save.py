@@ -393,3 +393,19 @@ def test_without_saves_torch_is_left_alone():
     stock = torch.save
     protect(without=["saves"])
     assert torch.save is stock
+
+
+@forked
+def test_a_change_of_folder_during_a_save_does_not_move_the_file(tmp_path, either_writer):
+    class Wanders:
+        def __reduce__(self):
+            os.chdir(tmp_path / "elsewhere")
+            return dict, ()
+
+    (tmp_path / "elsewhere").mkdir()
+    os.chdir(tmp_path)
+    run = Listener()
+    protect()
+    torch.save(Wanders(), "model.pt")
+    assert list(files_in(tmp_path)) == ["model.pt"]
+    assert [event["path"] for event in run.events("save-")] == [str(tmp_path / "model.pt")] * 2

@@ -2,13 +2,17 @@
 
 import functools
 import os
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchward.guard.safety import Unsupported, contained
 from torchward.host.packages import release
+
+if TYPE_CHECKING:
+    from torchward.storage.commit import Draft
 
 _WRITER = "safetensors' files"
 _FIRST_TO_RENAME = (0, 8)
@@ -37,25 +41,24 @@ def install(module: Any) -> None:
 def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object) -> Callable[[], None] | None:
     from torchward.guard.saves.faults import Fault, NotOurs, errno_under
     from torchward.guard.saves.files import Content, save_file
-    from torchward.storage import strays
-    from torchward.storage.commit import Draft
 
     if not isinstance(filename, str | os.PathLike) or not isinstance(path := os.fspath(filename), str):
         return None
     package = sys.modules["safetensors"]
     renames = release(package.__version__) >= _FIRST_TO_RENAME
 
-    def write(draft: Draft) -> None:
+    def write_at(destination: str) -> None:
         try:
-            save_to(draft.path)
+            save_to(destination)
         except Exception as error:
             code = errno_under(error)
             raise (NotOurs(error) if code is None else Fault(code, error)) from None
-        if renames:  # The draft's name is now another file's, and that is the one to sync.
-            with open(draft.path, "r+b", buffering=0) as file:
-                os.dup2(file.fileno(), draft.fd, inheritable=False)
-            with suppress(OSError):
-                strays.claim(draft.fd)
+
+    def write(draft: "Draft") -> None:
+        if renames:
+            _replace_draft(draft, write_at)
+        else:
+            write_at(draft.path)
 
     content = Content(
         _WRITER,
@@ -67,6 +70,35 @@ def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object
         renames_onto_draft=renames,
     )
     return functools.partial(save_file, path, content)
+
+
+def _replace_draft(draft: "Draft", write_at: Callable[[str], None]) -> None:
+    """A kill leaves the library's `.tmp*` file, which nothing shows to be ours, so it gets a folder of our own."""
+    from torchward.storage import strays
+
+    _sweep(draft.target.folder)
+    os.mkdir(private := f"{draft.path}~")
+    try:
+        write_at(path := os.path.join(private, "draft"))
+        with open(path, "r+b", buffering=0) as file:
+            with suppress(OSError):
+                strays.claim(file.fileno())
+            os.replace(path, draft.path)
+            os.dup2(file.fileno(), draft.fd, inheritable=False)  # This is now the file to sync.
+    finally:
+        shutil.rmtree(private, ignore_errors=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sweep(folder: str) -> None:
+    """Once in a process: delete the private folders whose drafts have been swept."""
+    from torchward.storage import strays
+
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            draft = os.path.join(folder, name[:-1])
+            if name.endswith("~") and strays.is_temporary(name[:-1]) and not os.path.lexists(draft):
+                shutil.rmtree(f"{draft}~", ignore_errors=True)
 
 
 def _size_of(tensors: Mapping[str, Any]) -> int:

@@ -66,7 +66,11 @@ def save_file(path: str, content: Content | Callable[[], Content]) -> None:
     """Give a function where making the content is itself a part of the save, as pickling is."""
     folder = folders.holding(path)
     with Report(path) if folder is None else nullcontext(folder.report) as report:
-        content = content() if callable(content) else content
+        if callable(content):
+            began_in = _working_folder()
+            content = content()
+            if _working_folder() != began_in:  # torch opens the file first, so a later `chdir` does not move it.
+                path = os.path.join(began_in, path)
         report.expect(content.size)
         failure, refusal = None, None
         try:
@@ -210,6 +214,13 @@ class _File:
     def _is_worth_a_sync(self) -> bool:
         large = (self._content.size or 0) > SYNC_ABOVE_BYTES
         return self._target.old is not None or large or _is_a_checkpoint(self.place.path)
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
 
 
 def _is_a_checkpoint(path: str) -> bool:

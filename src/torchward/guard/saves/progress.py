@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torchward.findings import Finding
@@ -30,6 +31,8 @@ class Report:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        with suppress(OSError):
+            self.path = os.path.abspath(path)
         self.size = 0
         self.finding: Finding | None = None
         self._started = time.monotonic()
@@ -65,7 +68,7 @@ class Report:
 
     def _send(self, event: str, **keys: object) -> None:
         with contained("events"):
-            channel.send(event, path=os.path.abspath(self.path), **keys)
+            channel.send(event, path=self.path, **keys)
 
 
 def outlast_workers(signal_handling: Any) -> None:
