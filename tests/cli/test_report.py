@@ -89,3 +89,9 @@ def test_the_cause_of_a_restart_is_told_apart_from_the_outcome(tmp_path):
     shown = torchward("report", write_journal(tmp_path, entries)).stdout
     assert shown.startswith("Finished after")
     assert shown.index("Timeline") < shown.index("Attempt 1\n  disk-full (certain)")
+
+
+def test_the_last_run_is_looked_for_where_the_environment_had_it_recorded(tmp_path):
+    env = {"TORCHWARD_RECORD": tmp_path / "runs"}
+    torchward("run", "--", "echo", "recorded there", env=env)
+    assert "recorded there" in torchward("report", env=env).stdout

@@ -49,6 +49,7 @@ class Jobs:
         self._started.append(process)
         process.ready = process.stdout.readline()
         assert process.ready, process.stderr.read()
+        wait_until(lambda: has_noted(self.folder, "attempt-started"))  # A quick job is ready before `run` is.
         return process
 
     @property
@@ -70,6 +71,10 @@ class Jobs:
             process.wait()
             process.stdout.close()
             process.stderr.close()
+
+
+def has_noted(folder, kind):
+    return any(f'"{kind}"' in path.read_text() for path in (folder / "record").glob("*.jsonl"))
 
 
 def default_signals():

@@ -60,7 +60,7 @@ def test_daemon_of_a_working_job_is_not_waited_for_and_lives_on(jobs):
 
 
 def test_job_does_not_outlive_a_killed_run(jobs):
-    process = jobs.start("time.sleep(2); print(os.getpid(), flush=True); time.sleep(600)")
+    process = jobs.start("print(os.getpid(), flush=True); time.sleep(600)")
     process.kill()
     wait_until(lambda: not alive(process.ready))
     assert process.wait() == -signal.SIGKILL
@@ -106,6 +106,8 @@ def test_script_without_a_first_line_is_run_by_the_shell(jobs):
         (["--grace", "soon", "--", "true"], 125, "such as 90s"),
         (["--without", "all", "--", "true"], 125, "'saves'"),
         (["--checkpoint-dir", "plain.py", "--", "true"], 125, "plain.py is not a folder"),
+        (["--spill-dir", "memory://spill", "--", "true"], 125, "is a URL"),
+        (["--record", "memory://record", "--", "true"], 125, "is a URL"),
     ],
 )
 def test_job_that_cannot_start_gets_one_line(tmp_path, arguments, code, words):

@@ -1,11 +1,13 @@
 import os
 import shlex
 import subprocess
+import sys
 
 import pytest
 import torch
 
 import torchward
+from tests.support.processes import run
 from torchward.storage import locations, remote
 
 LISTS = "print(*sorted(os.listdir('my ckpt')))"
@@ -71,3 +73,15 @@ def test_checkpoint_that_another_job_is_writing_stays(jobs, folder):
     save(folder / "step_2.pt", cut=True)
     with open(folder / "step_2.pt", "ab"):
         assert jobs.run(LISTS, *OPTION).stdout == "step_1.pt step_2.pt\n"
+
+
+def test_good_checkpoint_is_verified_once_between_two_attempts(jobs, folder):
+    save(folder / "step_1.pt")
+    job = jobs.script("print('attempt', flush=True); sys.exit('OSError: [Errno 98] Address already in use')")
+    counting = (
+        "import torchward.cli, torchward.formats as formats; search = formats.search;"
+        "formats.search = lambda *args, **options: print('search', flush=True) or search(*args, **options);"
+        "torchward.cli.main()"
+    )
+    result = run(sys.executable, "-c", counting, "run", *OPTION, "--restarts", 1, "--", *job, cwd=jobs.folder)
+    assert result.stdout.split() == ["search", "attempt", "search", "attempt", "search"]

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.supervisor.jobs import alive, finish, wait_until
+from tests.supervisor.jobs import alive, finish, has_noted, wait_until
 
 COUNTS_SIGNALS = """
     count = []
@@ -28,10 +28,6 @@ SLOW_SAVE = """
     torch.save({"slow": Slow()}, "model.pt")
     time.sleep(600)
 """
-
-
-def was_noted(jobs):
-    return any('"signal"' in path.read_text() for path in (jobs.folder / "record").glob("*.jsonl"))
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to run", "to the group"])
@@ -61,6 +57,20 @@ def test_sigterm_is_a_preemption_and_no_reason_to_restart(jobs):
     assert len(jobs.report["attempts"]) == 1
 
 
+@pytest.mark.parametrize(
+    ("ending", "confidence"),
+    [("os.kill(os.getpid(), 15)", "likely"), ("sys.exit(143)", "likely"), ("sys.exit(129)", "possible")],
+)
+def test_preemption_is_not_certain_unless_run_got_the_signal(jobs, ending, confidence):
+    jobs.run(ending)
+    assert jobs.answer == ("preempted", confidence, "error")
+
+
+def test_job_whose_reader_has_gone_ends_without_a_word(jobs):
+    result = jobs.run(["sh", "-c", "kill -PIPE $$"])
+    assert (result.returncode, result.stderr) == (141, "")
+
+
 def test_exit_0_after_a_preemption_gets_a_warning(jobs):
     process = jobs.start("signal.signal(15, lambda *_: sys.exit()); print('ready', flush=True); time.sleep(600)")
     process.terminate()
@@ -73,7 +83,7 @@ def test_exit_0_after_a_preemption_gets_a_warning(jobs):
 def test_save_in_progress_finishes_before_sigterm_is_delivered(jobs):
     process = jobs.start(SLOW_SAVE, "--grace", "5m")
     process.terminate()
-    wait_until(lambda: was_noted(jobs))
+    wait_until(lambda: has_noted(jobs.folder, "signal"))
     (jobs.folder / "go").touch()
     assert finish(process).returncode == 143
     assert (jobs.folder / "model.pt").exists()

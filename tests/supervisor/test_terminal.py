@@ -7,7 +7,7 @@ import subprocess
 import termios
 from contextlib import suppress
 
-from tests.supervisor.jobs import default_signals
+from tests.supervisor.jobs import default_signals, has_noted, wait_until
 
 
 def converse(command, folder, *dialogue):
@@ -27,6 +27,7 @@ def converse(command, folder, *dialogue):
         while prompt not in screen[position:]:
             screen += os.read(terminal, 4096)
         position = len(screen)
+        wait_until(lambda: has_noted(folder, "attempt-started"))  # A quick job is ready before `run` is.
         os.write(terminal, answer)
     with suppress(OSError):
         while data := os.read(terminal, 4096):
@@ -60,3 +61,40 @@ def test_ctrl_c_arrives_once_and_the_job_may_go_on(jobs):
     """
     code, screen = converse(jobs.command(job), jobs.folder, (b"training\r\n", b"\x03"))
     assert (code, screen) == (0, b"training\r\n^Ccleaned up\r\n")
+
+
+def test_ctrl_c_ends_a_shells_loop_of_jobs(jobs):
+    job = "print('training', flush=True); time.sleep(600)"
+    _, screen = converse(
+        ["bash", "-c", '"$@"; echo the next job', "bash", *jobs.command(job)], jobs.folder, (b"training\r\n", b"\x03")
+    )
+    assert b"the next job" not in screen
+    assert jobs.report["exit_code"] == 130
+
+
+def test_pager_gets_its_keys_and_the_job_the_next_line(jobs):
+    job = """
+        import tty, termios
+        pager = os.open(os.ttyname(2), os.O_RDONLY)
+        mode = termios.tcgetattr(pager)
+        tty.setcbreak(pager)
+        print("more?", flush=True)
+        key = os.read(pager, 9)
+        termios.tcsetattr(pager, termios.TCSANOW, mode)
+        print(key, input("name? "))
+    """
+    code, screen = converse(jobs.command(job), jobs.folder, (b"more?", b"q\n"), (b"name? ", b"Ada\n"))
+    assert (code, screen.splitlines()[-1]) == (0, b"b'q' Ada")
+
+
+def test_size_follows_a_terminal_that_was_resized_without_a_signal_to_run(jobs):
+    job = """
+        import fcntl, struct, termios
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        os.setpgid(0, 0)
+        os.tcsetpgrp(1, os.getpid())
+        fcntl.ioctl(1, termios.TIOCSWINSZ, struct.pack("4H", 30, 61, 0, 0))
+        while os.get_terminal_size(2).columns != 61:
+            time.sleep(0.05)
+    """
+    assert converse(jobs.command(job), jobs.folder) == (0, b"")

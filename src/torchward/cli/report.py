@@ -9,16 +9,16 @@ from torchward.render.run import print_run, print_run_json
 
 
 @click.command("report")
-@click.argument("record", required=False)
+@click.argument("record", required=False, envvar="TORCHWARD_RECORD")
 @click.option("-o", "--output", metavar="FILE.html", help="Write one HTML page, which needs no network.")
 @json_option
 def command(record: str | None, output: str | None, as_json: bool) -> None:
     """Show a recorded run, the last by default.
 
-    RECORD is the folder that `run` named, or one run's file in it.
+    RECORD is the folder that `run` named, or one run's file in it. It is also read from TORCHWARD_RECORD.
     """
     try:
-        run = read_run(find_journal(record))
+        run = read_run(find_journal(record and os.path.expanduser(record)))
     except UnreadableRecord as error:
         raise click.UsageError(str(error)) from None
     if output is not None:

@@ -42,6 +42,12 @@ def _folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str
     return path
 
 
+def _local_folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
+    if path and "://" in path:
+        raise click.BadParameter(f"{path} is a URL, and this has to be a folder on a disk")
+    return _folder(ctx, param, path)
+
+
 def _not_negative(ctx: click.Context, param: click.Parameter, number: int) -> int:
     if number < 0:
         raise click.BadParameter(f"{number} is less than 0")
@@ -66,12 +72,16 @@ def _describe_bug(diagnosis: "Diagnosis") -> str:
     default=0,
     help="Start the job again where that can help.",
 )
-@click.option("--spill-dir", metavar="DIR", callback=_folder, help="On a full disk, save there and leave a symlink.")
+@click.option(
+    "--spill-dir", metavar="DIR", callback=_local_folder, help="On a full disk, save there and leave a symlink."
+)
 @click.option("--wait-for-space", type=TIME, default="0", help="On a full disk, hold the job for so long, and retry.")
 @click.option("--hang-timeout", type=TIME, help="After so long without progress, take stacks and end the attempt.")
 @click.option("--grace", type=TIME, default="30s", show_default=True, help="A signalled job's time to finish its save.")
 @click.option("--notify", metavar="COMMAND", help="Run this on trouble, with the findings as JSON on standard input.")
-@click.option("--record", metavar="DIR", callback=_folder, help="Where the record goes.  [default: the state folder]")
+@click.option(
+    "--record", metavar="DIR", callback=_local_folder, help="Where the record goes.  [default: the state folder]"
+)
 @click.option("--without", type=_Protection(PROTECTIONS), multiple=True, help="Turn off a protection. Repeatable.")
 @click.argument("job", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context

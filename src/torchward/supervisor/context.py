@@ -41,6 +41,7 @@ class RunContext:
         self.notifier = Notifier(self.voice, self.family)
         self.monitor: Monitor | None = None
         self.warnings: dict[str, Finding] = {}
+        self.searches: dict[str, tuple[object, Search]] = {}
         self.environment = self._environment()
         self.signals = signals.catch(self.listener.waker.fileno())
         with self.voice.optional("adopting the job's orphans"):
@@ -89,9 +90,15 @@ class RunContext:
         return None
 
     def search(self, folder: str) -> "Search":
-        """Verify down to the newest good checkpoint. That can take minutes, so it shows progress and heeds signals."""
-        from torchward.formats import search
+        """Verify down to the newest good checkpoint. That can take minutes, so it shows progress and heeds signals.
 
+        The answer is kept in `searches`, and given again while the folder lists the same checkpoints.
+        """
+        from torchward.formats import newest_first, search
+
+        listing = newest_first(folder)
+        if folder in self.searches and self.searches[folder][0] == listing:
+            return self.searches[folder][1]
         with self.display.progress(f"verifying {folder}") as show:
 
             def update(done: int, total: int | None) -> None:
@@ -99,7 +106,9 @@ class RunContext:
                     raise Signalled(number)
                 show(done, total)
 
-            return search(folder, progress=update)
+            found = search(folder, progress=update)
+        self.searches[folder] = listing, found
+        return found
 
     def _environment(self) -> dict[str, str]:
         options = self.options

@@ -105,7 +105,7 @@ def _failure(attempt: Attempt, context: RunContext, outcome: Outcome, number: in
     if context.monitor is not None and not attempt.killed:
         logged = context.monitor.explain_kill(attempt.exit_code, logged)
     if number is not None and attempt.stacks is None:
-        logged = _with_preemption(logged, number)
+        logged = _with_preemption(logged, _stop(attempt, number))
     acquittal = context.monitor.acquittal if context.monitor else None
     killed = bool(acquittal) or attempt.exit_code == _SIGKILLED
     findings = ranked(logged, live, seen.forks, otherwise_explained=killed or bool(diagnosis and diagnosis.exception))
@@ -118,12 +118,25 @@ def _failure(attempt: Attempt, context: RunContext, outcome: Outcome, number: in
     return findings
 
 
-def _with_preemption(logged: list[Finding], number: int) -> list[Finding]:
+def _stop(attempt: Attempt, number: int) -> Finding:
+    """Only a signal that `run` got is known to have come from outside, and any program may exit with 128+N."""
+    name = signals.name_of(number)
+    if attempt.stopped_by:
+        return _preempted(f"The job was stopped from outside, by {name}.", number, "certain", "error")
+    if attempt.died_of:
+        return _preempted(f"The job died of {name}, which was sent to it and not to `run`.", number, "likely", "error")
+    summary = f"The job exited with {attempt.exit_code}, as one does that was stopped by {name}."
+    guess = _preempted(summary, number, "likely" if number == signal.SIGTERM else "possible", "error")
+    return replace(guess, evidence=())
+
+
+def _with_preemption(logged: list[Finding], stop: Finding) -> list[Finding]:
     """The signal explains dead workers and lost peers. It does not explain a disk that was full at the last save."""
     root = root_cause(logged)
     if root is not None and root.cause == "preempted":
         return logged
-    stop = _preempted(f"The job was stopped from outside, by {signals.name_of(number)}.", number, "certain", "error")
+    if root is not None and stop.confidence == "possible":
+        return logged
     if root is None or root.cause in ("peer-lost", "worker-crash") or root.confidence != "certain":
         return [stop, *logged]
     return [*logged, stop]

@@ -7,8 +7,9 @@ from torchward import causes
 from torchward.findings import Finding, root_cause
 from torchward.findings.finding import as_warning
 
-# What another process's failure looks like from outside it.
-_AFTERMATH = frozenset({"peer-lost", "collective-timeout", "worker-crash", "loader-timeout", "hang"})
+AFTERMATH = frozenset({"peer-lost", "collective-timeout", "worker-crash", "loader-timeout", "hang"})
+"""What another process's failure looks like from outside it."""
+
 _FORK_SYMPTOMS = frozenset({"worker-crash", "fork-unsafe", "cuda-after-fork"})
 _FORK_SUSPECTS = frozenset({"hang", "loader-timeout"})
 
@@ -25,7 +26,7 @@ def ranked(
     root = root_cause(logged)
     fatal, survived = [], []
     for finding in _latest_per_cause(live):
-        deadly = root.cause in _AFTERMATH or _same_kind(root.cause, finding.cause) if root else not otherwise_explained
+        deadly = root.cause in AFTERMATH or _same_kind(root.cause, finding.cause) if root else not otherwise_explained
         if deadly and finding.severity == "error":
             fatal.append(finding)
         else:

@@ -16,6 +16,7 @@ if sys.platform != "win32":
     import termios
 
 _CHUNK = 1 << 16
+_TERMINAL_TICK_SECONDS = 0.2
 _LONGEST_DRAIN = 1 << 20  # What a pipe can hold: anything past it was written after the job's end.
 
 
@@ -29,6 +30,7 @@ class Relay:
         self._thread = threading.Thread(target=self._pass_on, name="relay", daemon=True)
         self._heard_at = float("-inf")
         self._writing = self._ended = False
+        self._size = b""
         self.resize()
 
     def start(self) -> None:
@@ -42,7 +44,8 @@ class Relay:
     def resize(self) -> None:
         if sys.platform != "win32":
             with suppress(OSError):
-                fcntl.ioctl(self._source, termios.TIOCSWINSZ, fcntl.ioctl(STDERR, termios.TIOCGWINSZ, bytes(8)))
+                if (size := fcntl.ioctl(STDERR, termios.TIOCGWINSZ, bytes(8))) != self._size:
+                    self._size = fcntl.ioctl(self._source, termios.TIOCSWINSZ, size)
 
     def finish(self) -> None:
         """Pass on what the job wrote, without waiting for processes that it left to close their end."""
@@ -57,11 +60,16 @@ class Relay:
         os.close(self._stop_source)
 
     def _pass_on(self) -> None:
-        drained = 0
+        drained, tick = 0, _TERMINAL_TICK_SECONDS if os.isatty(self._source) else None
         while drained <= _LONGEST_DRAIN:
             stopping = False
             if sys.platform != "win32":
-                ready = select.select([self._source, self._stop_source], [], [])[0]
+                ready = select.select([self._source, self._stop_source], [], [], tick)[0]
+                if tick:
+                    self.resize()  # A job that is suspended or in the background gets no SIGWINCH.
+                    _pass_keys(self._source)
+                if not ready:
+                    continue
                 if self._source not in ready:
                     return
                 stopping = self._stop_source in ready
@@ -78,6 +86,24 @@ class Relay:
                 self._read(data)
             self._heard_at, self._writing = time.monotonic(), False
             drained += len(data) * stopping
+
+
+def _pass_keys(pty: int) -> None:
+    """`less` and `more` read keys from standard error's terminal, which they first take out of line mode.
+
+    The real terminal stays in line mode: whatever reads it next would take a changed mode for the one to restore.
+    """
+    if sys.platform == "win32":
+        return
+    with suppress(OSError, termios.error):
+        if not termios.tcgetattr(pty)[3] & termios.ICANON and os.tcgetpgrp(STDERR) == os.getpgrp():
+            keyboard = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                keys = os.read(keyboard, _CHUNK)
+            finally:
+                os.close(keyboard)
+            if select.select([], [pty], [], 0)[1]:
+                os.write(pty, keys.removesuffix(b"\n") or keys)
 
 
 def _open_terminal() -> tuple[int, int] | None:

@@ -21,6 +21,8 @@ class CheckpointFolder:
 
         Raises `CannotStart` if there are some and none is good.
         """
+        if any(found.passed_over for _, found in self._context.searches.values()):
+            self._context.searches.clear()  # Nothing is moved, or left, on an old verdict.
         if (found := self._search()) is None:
             return None
         if self._began_empty is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import time
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.display import Display
 from torchward.supervisor.options import CannotStart, Options
 from torchward.supervisor.restarts import Failure, pause_before_restart, reason_not_to_restart
-from torchward.supervisor.signals import name_of
+from torchward.supervisor.signals import interrupt_the_shell, name_of
 
 if TYPE_CHECKING:
     from torchward.supervisor.outcome import Outcome
@@ -29,11 +30,16 @@ def supervise(options: Options, display: Display) -> int:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a file of ours could become standard error.
         pass
     os.close(spare)
-    return _Run(RunContext(options, display)).to_end()
+    run = _Run(RunContext(options, display))
+    exit_code = run.to_end()
+    if run.ended_by == signal.SIGINT:
+        interrupt_the_shell()
+    return exit_code
 
 
 class _Run:
     def __init__(self, context: RunContext) -> None:
+        self.ended_by: int | None = None
         self._context, self._options, self._voice = context, context.options, context.voice
         self._folder: CheckpointFolder | None = None
         self._outcomes: list[Outcome] = []
@@ -48,9 +54,11 @@ class _Run:
                     raise Signalled(number)
                 attempt, outcome = self._attempt()
                 if outcome.exit_code == 0 or not self._should_restart(attempt, outcome, resumes_from):
+                    self.ended_by = attempt.died_of
                     return self._conclude(attempt, outcome)
                 self._back_off(attempt, outcome)
         except Signalled as stop:
+            self.ended_by = stop.number
             return self._finish(128 + stop.number, self._outcomes[-1].findings if self._outcomes else [])
         except CannotStart as refusal:
             self._finish(refusal.exit_code, refusal.findings, notify=True)
@@ -79,6 +87,7 @@ class _Run:
 
     def _attempt(self) -> tuple[Attempt, Outcome]:
         context, number = self._context, len(self._outcomes) + 1
+        context.searches.clear()
         attempt = Attempt(context, number)
         from torchward.supervisor.outcome import judge  # Not before the job has started.
 
@@ -147,8 +156,9 @@ class _Run:
 
             self._voice.print(stacks.as_text(attempt.stacks))
         root = root_cause(outcome.findings)
-        if attempt.died_of and not outcome.findings and not outcome.interrupted:  # The shell would have said so.
-            self._voice.say(f"the job died of {name_of(attempt.died_of)}, and nothing shows a failure of the machine")
+        name = attempt.died_of and name_of(attempt.died_of)
+        if name and name != "SIGPIPE" and not outcome.findings and not outcome.interrupted:  # As a shell would say.
+            self._voice.say(f"the job died of {name}, and nothing shows a failure of the machine")
         self._show([f for f in outcome.findings if root is None or f is root or f.severity == "warning"])
         diagnosis = outcome.diagnosis
         if diagnosis and diagnosis.exception and outcome.ordinary_bug and not outcome.stopped:

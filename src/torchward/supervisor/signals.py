@@ -47,6 +47,15 @@ def catch(wake_fd: int) -> deque[int]:
     return caught
 
 
+def interrupt_the_shell() -> None:
+    """Die of Ctrl-C, as the job did. A shell takes a plain exit of 130 for "handled", and goes on with its loop."""
+    if sys.platform != "win32" and os.getsid(0) != os.getpid():  # The leader of a session has no shell above it.
+        with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+            if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGINT)
+
+
 class Witness:
     """An idle process beside the job, in the process group that `run` and the job share.
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -12,20 +13,39 @@ from tests.support.processes import TORCHWARD, torchward
 from torchward.record.reader import find_journal, read_run
 from torchward.record.writer import RecordWriter
 from torchward.supervisor.monitor import Monitor, disks, pace
+from torchward.supervisor.monitor.forecasts import Forecaster
 from torchward.supervisor.monitor.pace import Pace
 from torchward.supervisor.monitor.processes import ProcessTree
+from torchward.supervisor.monitor.sampler import Sampler
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 SAVER = """
-import os, sys, time, torch
+import glob, json, os, sys, time, torch
 folder, keep = sys.argv[1], int(sys.argv[2])
+
+def sampled(least):
+    lines = [line for path in glob.glob("record/*.jsonl") for line in open(path) if line.endswith("\\n")]
+    return any(json.loads(line).get("gauges", {}).get(f"disk:{folder}", [0])[0] >= least for line in lines)
+
 for number in range(1, 12):
-    time.sleep(1)
     print("saving", number, file=sys.stderr, flush=True)
     torch.save(torch.zeros(250_000), f"{folder}/model_{number}.pt")
     if number > keep:
         os.remove(f"{folder}/model_{number - keep}.pt")
+    while number <= min(keep, 4) and not sampled(number * 1_000_000):  # Real steps are long beside a look at the disk.
+        time.sleep(0.1)
+    while number == 5 < keep and not os.path.exists("notified"):
+        time.sleep(0.1)
+"""
+
+LEAKER = """
+import os, resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
+files = []
+for _ in sys.stdin:
+    files += [open(os.devnull) for _ in range(10)]
+    print(flush=True)
 """
 
 FORKER = """
@@ -43,14 +63,15 @@ sys.stdin.read()
 def run_saver(mounts, tmp_path, keep):
     mounts.tmpfs(tmp_path / "data", "size=7500k")
     options = ["--record", tmp_path / "record", "--notify", f"cat >> {tmp_path}/notified"]
-    return mounts.run(*TORCHWARD, "run", *options, "--", sys.executable, "-c", SAVER, tmp_path / "data", keep)
+    job = [sys.executable, "-c", SAVER, tmp_path / "data", keep]
+    return mounts.run(*TORCHWARD, "run", *options, "--", *job, cwd=tmp_path)
 
 
 def test_a_job_that_fills_a_tmpfs_is_warned_once_at_least_two_saves_ahead(mounts, tmp_path):
     done = run_saver(mounts, tmp_path, keep=100)
     before, after = done.stderr.split(f"At this rate {tmp_path}/data is full after")
     assert done.returncode == 1
-    assert "saving 7" in after and "saving 8" in after and "saving 9" not in after
+    assert "saving 6" in after and "saving 8" in after and "saving 9" not in after
     assert "saving 4" in before
     first_notice = json.JSONDecoder().raw_decode((tmp_path / "notified").read_text())[0]
     assert [(f["cause"], f["severity"]) for f in first_notice["findings"]] == [("disk-full", "warning")]
@@ -64,19 +85,16 @@ def test_a_job_that_rotates_its_checkpoints_on_the_same_tmpfs_is_not_warned(moun
     assert max(sample["gauges"].get(f"disk:{tmp_path}/data", [0])[0] for sample in samples) > 3_000_000
 
 
-def test_a_job_that_leaks_descriptors_is_warned_before_it_runs_out(tmp_path):
-    script = """
-import os, resource, sys, time
-resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
-started, files = time.monotonic(), []
-while not os.path.exists(sys.argv[1]):
-    time.sleep(0.02)
-    while len(files) < (time.monotonic() - started) * 16:
-        files.append(open(os.devnull))
-"""
-    done = torchward("run", "--notify", f"touch {tmp_path}/told", "--", sys.executable, "-c", script, tmp_path / "told")
-    assert done.returncode == 0
-    assert "can open no more files in about" in done.stderr
+def test_a_job_that_leaks_descriptors_is_warned_once_before_it_runs_out():
+    forecaster, warnings = Forecaster(), []
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", LEAKER], **pipes) as job:
+        for second in range(38):
+            job.stdin.write(b"\n")
+            assert job.stdout.readline()
+            warnings += forecaster.from_sample(replace(Sampler(job.pid, "/").sample({}), time=second))
+    [warning] = [warning for warning in warnings if warning.cause == "fd-exhausted"]
+    assert f"(pid {job.pid}) can open no more files in about" in warning.summary
 
 
 def test_a_kill_9_with_memory_ample_is_not_called_oom_killed(tmp_path):

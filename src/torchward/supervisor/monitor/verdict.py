@@ -10,6 +10,7 @@ from torchward.findings import Confidence, Evidence, Finding, root_cause
 from torchward.findings.units import format_size
 from torchward.record.gauges import Reading
 from torchward.supervisor.monitor.processes import Process
+from torchward.supervisor.ranking import AFTERMATH
 
 TIGHT = 0.9
 """From this part of a limit on, memory is not ample."""
@@ -17,7 +18,6 @@ TIGHT = 0.9
 _CAUSE = "oom-killed"
 _KILLED = (137, -9)
 _CLEAN_UP_SECONDS = 60  # A script or a launcher may go on for so long after its child was killed.
-_CONSEQUENCES = frozenset({"worker-crash", "peer-lost", "collective-timeout", "loader-timeout", "hang"})
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ def corrected(exit_code: int, findings: Sequence[Finding], facts: MemoryFacts) -
         recent = kill.seconds_before_end <= _CLEAN_UP_SECONDS
         if guess or (recent and exit_code in _KILLED):
             return [_counted(kill, facts, guess, "certain" if kill.in_cgroup or proven else "likely"), *rest]
-        if kill.in_cgroup and (root.cause in _CONSEQUENCES if root else recent):
+        if kill.in_cgroup and (root.cause in AFTERMATH if root else recent):
             return [_counted(kill, facts, None, "likely"), *rest]
         if kill.in_cgroup:
             return [*rest, replace(_counted(kill, facts, None, "possible"), severity="warning")]
     if proven or (guess is None and exit_code not in _KILLED):
         return list(findings)
-    if root is not None and root.cause not in _CONSEQUENCES:
+    if root is not None and root.cause not in AFTERMATH:
         return rest
     if facts.tight:
         # Where the kernel denies it, a scheduler or a daemon may still have killed for memory.
