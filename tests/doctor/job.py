@@ -40,9 +40,10 @@ def load(workers, size):
     multiprocessing.queues.Queue._on_queue_feeder_error = staticmethod(die_with_the_feeder)
     threading.excepthook = lambda raised: die_with_the_feeder(raised.exc_value, None)
     loader = torch.utils.data.DataLoader(Batches(int(size)), num_workers=int(workers), multiprocessing_context="fork")
-    for step, _ in enumerate(loader):
-        if step == 0:
-            time.sleep(2)  # Training is slower than loading, so the workers' queues fill.
+    batches = iter(loader)
+    for step, _ in enumerate(batches):
+        while step == 0 and batches._data_queue.qsize() < batches._tasks_outstanding:
+            time.sleep(0.05)  # Training is slower than loading, so the workers' queues fill.
 
 
 if __name__ == "__main__":
