@@ -24,6 +24,7 @@ def gpu_error(asked, free, used, idle):
         (gpu_error(2, 1, 28, 10), "is fragmented", "nvidia-smi"),
         (gpu_error(2, 1, 38, 0.2), "really full", "ALLOC_CONF"),
         (gpu_error(2, 1, 4, 0.2), "something else is using the GPU", "ALLOC_CONF"),
+        (gpu_error(2, 30, 8, 0.2), "2.00 GiB was refused with 30.00 GiB free", "really full"),
         (gpu_error(90, 30, 8, 1), "larger than the whole GPU", "ALLOC_CONF"),
         (
             "RuntimeError: CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 11.00 GiB total capacity; 6.00 GiB "
@@ -79,3 +80,29 @@ def test_a_hangup_is_told_from_a_time_limit():
     assert "--time=" in said(
         "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-03-04T10:11:12 DUE TO TIME LIMIT ***"
     )
+
+
+@pytest.mark.parametrize(
+    ("log", "expected", "unwanted"),
+    [
+        (gpu_error(2, 1, 30, 8).replace("CUDA", "HIP"), "PYTORCH_HIP_ALLOC_CONF=", "PYTORCH_CUDA_ALLOC_CONF=max"),
+        ("ValueError: No available memory for the cache blocks.", "max_model_len", "gradients"),
+        ("RuntimeError: DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes", "paging", "free -h"),
+        ("ValueError: loaded state dict has a different number of parameter groups", "new optimizer", "keys differ"),
+        ("RuntimeError: The checkpoint being loaded used a DP world size of 8", "as many GPUs", "keys differ"),
+        ("ModuleNotFoundError: No module named 'numpy._core'", "upgrade numpy", "zipfile"),
+        ("DistStoreError: Timed out after 9 seconds waiting for clients. 1/2 clients joined.", "every node", "batches"),
+        ("OSError: [Errno 37] No locks available", "local disk", "lsof"),
+        ("OSError: [Errno 98] error while attempting to bind on address ('::1', 7860)", "-i :7860", "torchrun"),
+        ("The worker died. Some common causes include: (1) it was killed by the OOM killer", "(likely)", "(certain)"),
+    ],
+)
+def test_the_advice_fits_the_error(log, expected, unwanted):
+    assert expected in said(log)
+    assert unwanted not in said(log)
+
+
+@pytest.mark.parametrize("part", ["checkpoint-6/trainer_state.json", "final/__0_0.distcp", "final/.metadata"])
+def test_an_older_checkpoint_is_sought_beside_the_damaged_folder_not_inside_it(part):
+    log = f"FileNotFoundError: [Errno 2] No such file or directory: 'out/{part}'"
+    assert "torchward latest out" in [fix.command for fix in diagnosis_of(log).findings[0].fixes]

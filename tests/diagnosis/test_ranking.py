@@ -2,6 +2,7 @@ import pytest
 
 from tests.diagnosis.reading import answer, diagnosis_of
 from torchward.findings import as_text
+from torchward.render.diagnosis import describe_bug
 
 FULL = "OSError: [Errno 28] No space left on device"
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:9921"
@@ -126,3 +127,29 @@ def test_the_sample_that_the_guard_names_is_kept():
 )
 def test_fixes_fit_the_platform_that_the_log_shows(clue, expected):
     assert expected in as_text(diagnosis_of(f"{clue}\nKilled\n").findings[0])
+
+
+@pytest.mark.parametrize(
+    ("message", "blamed"),
+    [
+        ("KeyError: 'lr'", True),
+        ("requests.exceptions.ConnectionError: Connection aborted.", False),
+        ("ImportError: libcudnn.so.8: cannot open shared object file", False),
+    ],
+)
+def test_the_program_is_not_blamed_for_the_network_or_the_installation(message, blamed):
+    assert ("ordinary error in the program" in describe_bug(diagnosis_of(traceback(message)))) is blamed
+
+
+@pytest.mark.parametrize(("call", "expected"), [("sys.exit(main())", "gpu-oom"), ("import kernels", "none")])
+def test_an_installed_script_dies_of_its_error_where_a_library_that_is_imported_goes_on(call, expected):
+    log = traceback(GPU).replace("fit.py", "/env/site-packages/kit/sft.py").replace("step(batch)", call)
+    assert answer(log + training(30)) == expected
+
+
+def test_a_killed_process_is_named_by_its_rank_in_the_job_not_on_its_node():
+    log = (
+        "failed (exitcode: -9) local_rank: 1 (pid: 41) of binary: python\n"
+        "Root Cause (first observed failure):\n  rank      : 9 (local_rank: 1)\n  exitcode  : -9 (pid: 41)\n"
+    )
+    assert "Rank 9 failed first." in diagnosis_of(log).findings[0].details

@@ -1,11 +1,16 @@
 """What is known of one failure, from a log or from the machine: all that a cause needs to word its fixes."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torchward.findings.text import shell_path
 
 Platform = Literal["docker", "compose", "kubernetes", "slurm", "lsf", "colab", "kaggle", "notebook", "windows", "macos"]
+
+_IN_A_CHECKPOINT = re.compile(
+    r"(?:.*[/\\])?(?:checkpoint|global_step|step|iter)[-_]?\d+(?=[/\\])|.+(?=[/\\](?:\w+\.distcp|\.metadata)$)"
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,9 @@ class Situation:
 
     @property
     def checkpoints(self) -> str:
-        """The same folder, or a placeholder if no path is known."""
+        """The folder that holds the path's checkpoint and its siblings, or a placeholder if no path is known."""
+        if inside := _IN_A_CHECKPOINT.match(self.path or ""):
+            return replace(self, path=inside[0]).folder
         return self.folder if self.path else "FOLDER"
 
     @property

@@ -25,6 +25,7 @@ _LONGEST_CHAIN = 16
 _OWN = "torchward: "
 _TABLE_RANK = re.compile(r"\brank +: (\d{1,6}) ")
 _TABLE_ROW = re.compile(r"\b(?:exitcode|traceback) +: ")
+_PID = re.compile(r"\(pid: (\d+)\)")
 _SAMPLE = re.compile(r"torchward: (the (?:sample|batch) that failed .{1,300})|in <loading (samples? [^>]{1,300})>")
 _DIGITS = re.compile(r"\d")
 
@@ -100,6 +101,7 @@ class Assembler:
     def finish(self, lines: int, complete: bool) -> Log:
         self._close_all()
         events = sorted([*self._first, *self._last], key=lambda event: event.moment)
+        _number_ranks_globally(events)
         complete = complete and len(self._last) < _EVENTS_KEPT_AT_EACH_END
         return Log(tuple(events), lines, self._progress, self._last_success, frozenset(self._platforms), complete)
 
@@ -171,8 +173,10 @@ class Assembler:
         if lead:
             self._message(process, line._replace(text=lead, lead=True))
             process.prefix = lead
-        if not traceback.frames and (line.warning or lead):
-            fate = "mild" if line.warning or roles.is_mild(lead) else "caught"
+        if not traceback.frames and (line.warning or roles.is_mild(lead) or roles.says_it_goes_on(line.text)):
+            fate = "mild"
+        elif not traceback.frames and lead:
+            fate = "caught"
         event = self._event(line, line.text[start:].strip(), fate)
         event.is_exception, event.frames = True, tuple(traceback.frames)
         if not traceback.linked:
@@ -209,6 +213,7 @@ class Assembler:
             return
         if roles.is_entry(text):
             before = ""
+        if roles.is_entry(text) or roles.is_warning(text):
             self._end_messages(process)
         for earlier in process.messages:
             earlier.following.append(text)
@@ -277,6 +282,15 @@ class Assembler:
 
     def _keep(self, event: Event) -> None:
         (self._first if len(self._first) < _EVENTS_KEPT_AT_EACH_END else self._last).append(event)
+
+
+def _number_ranks_globally(events: list[Event]) -> None:
+    """torchrun reports a failed process by its rank on the node. Only its table gives the rank in the job."""
+    reports = [(found[1], event) for event in events if (found := _PID.search(event.text, 0, 400))]
+    ranks = {pid: event.rank for pid, event in reports if _TABLE_ROW.search(event.text) and event.rank is not None}
+    for pid, event in reports:
+        if "local_rank" in event.text:
+            event.rank = ranks.get(pid, event.rank)
 
 
 def _is_wrapped(line: Line) -> bool:

@@ -27,6 +27,7 @@ class OrdinaryError:
     evidence: Evidence
     frame: Frame | None
     sample: str | None = None
+    consequence: str | None = None
 
     @property
     def type(self) -> str:
@@ -56,15 +57,18 @@ def diagnose(logs: Sequence[Log], platforms: frozenset[Platform] = frozenset()) 
     outcome = rank_events(logs)
     platforms = platforms.union(*(log.platforms for log in logs))
     grave = [event for event in outcome.ending if event.fate != "mild"]
-    guesses, echoes = (e for e in grave if e.verdict), (e for e in grave if _is_users_exception(e))
+    guesses = (e for e in grave if e.verdict and e.cause != "preempted")
+    echoes = (e for e in grave if _is_users_exception(e))
     shown = outcome.root or next(guesses, None) or next(echoes, None)
     findings: list[Finding] = []
     situation = exception = crash = None
     if shown and shown.verdict:
-        situation = _situation(shown, platforms, [event for event in grave if event.cause == shown.cause])
+        alike = [event for event in grave if event.cause == shown.cause or event is outcome.made]
+        situation = _situation(shown, platforms, alike)
         findings += _errors(shown, shown.verdict, situation, outcome, all(log.complete for log in logs))
     elif shown and shown.is_exception and not shown.interrupt:
-        exception = OrdinaryError(_evidence(shown), _frame(shown), _sample([shown]))
+        consequence = _consequence(outcome.made, shown) if outcome.made else None
+        exception = OrdinaryError(_evidence(shown), _frame(shown), _sample([shown]), consequence)
     elif shown and not shown.interrupt:
         crash = _evidence(shown)
     findings += _warnings(outcome, {finding.cause for finding in findings}, platforms)
@@ -140,22 +144,32 @@ def _story(root: Event, alike: Sequence[Event], outcome: Outcome, complete: bool
         yield f"Rank {root.rank} reported it first, then {'' if complete else 'at least '}{also}."
     elif root.rank is not None and root.cause not in ("peer-lost", "collective-timeout"):
         yield f"Rank {root.rank} failed first."
-    if first := next((event for event in outcome.ending if event.cause != root.cause and _follows(event, root)), None):
-        where = f"line {first.line}" if first.source == root.source else f"{first.source}:{first.line}"
-        rank = "" if first.rank is None else f", on rank {first.rank}"
-        yield f"The error at {where} ({first.cause}{rank}) is a consequence."
+    followers = (event for event in outcome.ending if event.cause != root.cause and _follows(event, root))
+    if first := outcome.made or next(followers, None):
+        yield _consequence(first, root)
+
+
+def _consequence(event: Event, root: Event) -> str:
+    where = f"line {event.line}" if event.source == root.source else f"{event.source}:{event.line}"
+    # A stop or a failed write was only taken for a cause that it is now known not to have.
+    known = [] if event.cause in (None, "preempted", "disk-full") else [f"{event.cause}"]
+    known += [] if event.rank is None else [f"on rank {event.rank}"]
+    what = f" ({', '.join(known)})" if known else ""
+    return f"The error at {where}{what} is a consequence."
 
 
 def _follows(event: Event, root: Event) -> bool:
-    if event.cause is None or root.cause is None:
+    if event.verdict is None or event.cause is None or root.cause is None:
         return False
-    return event.standing is not Standing.ROOT or root.cause in causes.get(event.cause).follows
+    makers = (*causes.get(event.cause).follows, *event.verdict.sign.or_else)
+    return event.standing is not Standing.ROOT or root.cause in makers
 
 
 def _warnings(outcome: Outcome, reported: set[str], platforms: frozenset[Platform]) -> Iterator[Finding]:
     """Failures of the machine that did not end the job."""
     root = outcome.root
     beside = [e for e in outcome.ending if root and not _follows(e, root) and not (e.chain and e.chain is root.chain)]
+    beside = [event for event in beside if event is not outcome.made]
     shown: dict[str, tuple[Event, Verdict]] = {}
     for event in (*outcome.survived, *beside):
         if event.verdict and event.standing is Standing.ROOT and event.verdict.cause not in reported:

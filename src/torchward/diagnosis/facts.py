@@ -48,7 +48,7 @@ _ERRNO_WORDS = {
 _WINERROR_WORDS = {
     5: "Access is denied",
     32: "because it is being used by another process",
-    112: "not enough space on the disk",
+    112: "not enough space on the disk|磁盘空间不足|Недостаточно места на диске|ディスクに十分な空き領域がありません",
     1224: "file with a user-mapped section open",
     1455: "paging file is too small|页面文件太小|分頁檔太小|ページング ファイルが小さすぎ|페이징 파일이 너무 작"
     "|Auslagerungsdatei ist zu klein|Файл подкачки слишком мал|fichier de pagination est insuffisant"
@@ -100,7 +100,7 @@ _DEATH = re.compile(
     rf"|(?:diedwith<|received|caught|killedby|terminatedby|bypassing|exitingon|workersare\{{)(?:signals\.|a)?({_SHORT_NAMES})"
     rf"|received(\d\d?)deathsignal|signal(\d\d?)\(sig\w+\)received|fatalpythonerror:({_NAMES})|signal:(killed)"
     r"|(?:exit(?:ed)?|return(?:ed)?|terminated|failed)(?:with)?(?:code|status)[:=(]?(-\d\d?|1[2-5]\d|247)(?!\d)"
-    r"|exited\((1[2-5]\d)\)"
+    r"|exited\((1[2-5]\d)\)|make:\*{3}\[.{0,200}?\]error(1[2-5]\d)|fatalerror:(killed)signal"
 )
 _TEXTS = "|".join(re.escape(text) for _, *texts in _SIGNALS.values() for text in texts if text != "Interrupt")
 _LONGEST_REPORT = 2000
@@ -127,6 +127,7 @@ _STEMS = (
     "returnedcode",
     "withcode",
     "withstatus",
+    "make:***",
 )
 DEATHS = frozenset(_SIGNAL_NAMED.values())
 CLUES = (*(words for words, _ in _WORDS), *_SHORT_NAMES.split("|"), *_STEMS)

@@ -18,24 +18,30 @@ _STYLES = (
     re.compile(rf" *(?:File )?{_FILE}:(?P<line>\d{{1,9}})(?P<function>):?$"),
 )
 _SIGNATURE = re.compile(r"^\((?:[^()]|\([^()]*\))*\)?")
-_LIBRARY = re.compile(r"-packages/|/lib/python|/Lib/|^<(?!ipython|stdin)|/bin/|\.pyx$|/torch/|/torchward/")
+_LIBRARY = re.compile(
+    r"-packages/|/lib/python|/Lib/|^<(?!ipython|stdin)|/bin/|\.pyx$|/torch/|/torchward/"
+    r"|(?:conda\d?|[Pp]ython\d*|/envs/[^/]+)/lib/"
+)
 _ENTRY_POINT = re.compile(
     r"<module>|<cell|_run_module_as_main|_run_code|_bootstrap$|_wrap$|spawn_main|decorated_main|^test_|^$"
 )
+_SCRIPT = re.compile(r"\w*(?:main|launch|train|run|cli|Fire)\(.*")
+"""The call with which an installed script, such as a launcher's, starts its work."""
 _TIDYING_UP = frozenset({"__del__", "_run_finalizers", "_remove_temp_dir", "_exitfunc", "_exit_function"})
 
 _TORCH_LOADS = re.compile(
     r"torch/(jit/_)?serialization\.py:\S*(load|_reader|_is_zipfile|find_class|restore_location|_deserialize)"
     r"|_weights_only_unpickler|safetensors/\w+\.py:load|state_dict_loader\.py|:read_metadata|:load_from_json"
-    r"|torch/export/\S*:load|torchward/checkpoint/loading"
+    r"|:load_torch_file|torch/export/\S*:load|torchward/checkpoint/loading"
 )
 _UNPICKLER = re.compile(r"_weights_only_unpickler\.py|torch/serialization\.py:(_legacy_load|_load)$")
 _PIPES = re.compile(r"multiprocessing/(connection|resource_sharer|spawn)\.py")
-_LOAD_CALL = re.compile(r"\b(?:torch|jit|th|T|dcp)\.load\(|\bload_file\(|\bsafe_open\(")
+_LOAD_CALL = re.compile(r"\b(?:torch|jit|th|T|dcp)\.load\(|\bload_file\(|\bsafe_open\(|\bf\.get_tensor\(")
 _UNPICKLE_CALL = re.compile(r"(?:pickle|pkl|joblib|dill|np|numpy|onnx)\.loads?\(|[uU]npickler\S*\.load\(")
 _WEIGHTS = re.compile(r"model|checkpoint|ckpt|weight|state|resume|network|\.pth?\b", re.IGNORECASE)
 _RESTORES = re.compile(r"(?:load|read|restore)\w*(?:checkpoint|ckpt|weights|state_dict|model|network)|resume", re.I)
 _WRITES = re.compile(r"(?:^|[_.])(?:save|dump|write|export|mkdir|makedirs|to_csv|mk[sd]temp|_open_zipfile_writer)")
+_READS_OR_WRITES = re.compile(rf"^_?(?:load|read|imread)|{_WRITES.pattern}")
 _WRITE_CALL = re.compile(r"""open\(.*["'][wax][bt+]{0,2}["']|(?:\bsave|\.to_csv|mkdir|makedirs|write|\.dump)\w*\(""")
 _READ_CALL = re.compile(r"(?:open|load|read|remove|unlink|rmtree|listdir|stat|getsize|rename)\w*\(")
 _ANYWHERE = {
@@ -58,6 +64,7 @@ _INNER = {
     ),
     signs.READING_ARRAY: re.compile(r"numpy/\S*:read_array|numpy/\S*memmap\.py"),
     signs.EXECUTING: re.compile(r":_execute_child"),
+    signs.ASSIGNING: re.compile(r"torch/(nn/modules/module|optim/optimizer)\.py:(_load_from|load)_state_dict$"),
     signs.COPYING: re.compile(r"/copy\.py:"),
     signs.COMMUNICATING: re.compile(r"torch/distributed/(?!checkpoint|elastic/multiprocessing)|parallel/distributed"),
 }
@@ -98,6 +105,13 @@ def users_frame(frames: Sequence[Frame]) -> Frame | None:
 def reached_the_top(frames: Sequence[Frame]) -> bool:
     """A handler's traceback starts at the handler; one that ended a process starts where the process did."""
     return bool(frames and _ENTRY_POINT.search(frames[0].function))
+
+
+def starts_in_an_import(frames: Sequence[Frame]) -> bool:
+    """A library that fails to load an optional part prints a traceback from its own top level, and goes on."""
+    first = frames[0]
+    is_script = _SCRIPT.search(first.source) or any(_SCRIPT.fullmatch(f"{frame.function}()") for frame in frames[1:2])
+    return first.function == "<module>" and "-packages/" in first.place and not is_script
 
 
 def tidying_up(frames: Sequence[Frame]) -> bool:
@@ -142,4 +156,5 @@ def _writes(inner: Sequence[Frame]) -> bool:
         return True
     if _READ_CALL.search(source) and "mode" not in source:
         return False
-    return any(_WRITES.search(frame.function) for frame in inner)
+    telling = (frame.function for frame in reversed(inner) if _READS_OR_WRITES.search(frame.function))
+    return bool(_WRITES.search(next(telling, "")))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, RESTORING, SAMPLING, SAVING, Fact, signal
+from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, RESTORING, SAMPLING, SAVING, Fact, Standing, signal
 from torchward.diagnosis import facts as spellings
 from torchward.diagnosis import matching, roles
 from torchward.diagnosis.events import Event
@@ -17,9 +17,11 @@ _LONGEST_CONTEXT = 200
 _WITHOUT_DIGITS = dict.fromkeys(map(ord, "0123456789;"))
 _CRASHES = frozenset(map(signal, ("SEGV", "ILL", "FPE")))
 _FAILED_IMPORTS = ("ModuleNotFoundError", "ImportError")
+_HARMLESS = "AttributeError: 'MessageFactory' object"  # Importing TensorFlow prints it, and goes on.
 _GPU_FAULT = "CUDA error:"
 _INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
 _RANK = re.compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
+_NAMED_CLASS = re.compile(r"(?:(?<=no attribute )|(?<=name ))'\w+Error'")
 _ECHOES = (
     "ChildFailedError",
     "ProcessRaisedException",
@@ -85,7 +87,7 @@ def judge(event: Event, following: Sequence[str] = (), before: str = "") -> bool
     wording and, like the line `before`, give it context.
     """
     whole = " ".join([event.text, *following])[:_LONGEST_TEXT]
-    words = squeeze(whole)
+    words = squeeze(_NAMED_CLASS.sub(_blank, whole))
     report = spellings.shell_report(event.text)
     if not (event.is_exception or event.frames or report or may_matter(words)):
         return False
@@ -106,13 +108,26 @@ def judge(event: Event, following: Sequence[str] = (), before: str = "") -> bool
         event.interrupt or not _CRASHES.isdisjoint(deaths) or (anchor(_GPU_FAULT) in own and not event.is_exception)
     )
     event.echo = not crashed and (_is_echo(own) or awaits_another_process(event.frames))
-    if not event.is_exception and (deaths or event.cause in ("preempted", "oom-killed")):
-        event.fate = "mild" if roles.is_prose(event.text) else "fatal"
+    if not event.is_exception and (deaths or _is_an_ending(event)):
+        if deaths and not report and roles.foresees_a_signal(event.text):
+            return False
+        event.fate = "mild" if roles.is_prose(event.text) else "unknown" if roles.is_notice(event.text) else "fatal"
     if event.fate == "caught" and not event.verdict and event.text.startswith(_FAILED_IMPORTS):
         event.fate = "mild"  # Programs report each optional package that they could not import, and go on.
+    if not event.frames and event.text.startswith(_HARMLESS):
+        event.fate = "mild"
     if event.rank is None and (rank := _RANK.search(event.text, 0, 400)):
         event.rank = int(rank[rank.lastindex or 0])
     return bool(event.verdict or crashed or (event.text and (event.is_exception or event.echo)))
+
+
+def _is_an_ending(event: Event) -> bool:
+    return event.cause == "preempted" or (event.cause == "oom-killed" and event.standing is not Standing.LAST_RESORT)
+
+
+def _blank(named: re.Match[str]) -> str:
+    """An exception's class that is only spoken of, as a name that is not defined, is no evidence."""
+    return "_" * len(squeeze(named[0]))
 
 
 def _locate(event: Event, facts: set[Fact]) -> None:

@@ -1,5 +1,6 @@
 """Separate cause from consequence: of all that went wrong in a job's logs, what ended it?"""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,18 +8,24 @@ from torchward import causes
 from torchward.causes.cause import ANY_FAILURE
 from torchward.causes.signs import Standing
 from torchward.diagnosis.events import Event, Log, Verdict
+from torchward.diagnosis.kinship import broke_off_a_step, points_back_to, spoiled_the_file
 from torchward.diagnosis.survival import with_survival
 
 _SYMPTOMS = ("collective-timeout", "worker-crash")
+_OWN_EXIT = re.compile(r"srun: error: .{0,200}: Exited with exit code \d\d?$")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`root` is why the job ended. `ending` holds the events of that end, in order; it lived through `survived`."""
+    """`root` is why the job ended. `ending` holds the events of that end, in order; it lived through `survived`.
+
+    Where the program caught `root`, `made` is the error that it then died of.
+    """
 
     root: Event | None
     ending: tuple[Event, ...]
     survived: tuple[Event, ...]
+    made: Event | None = None
 
 
 def rank_events(logs: Sequence[Log]) -> Outcome:
@@ -34,10 +41,26 @@ def rank_events(logs: Sequence[Log]) -> Outcome:
         # The job did fail, so the progress after its last error was only output that came late.
         grave = [event for event in survived if event.fate != "mild"]
         root = _root_among([event for event in grave if event.moment.progress == grave[-1].moment.progress])
-    if root and root.cause:
-        makers = [event for event in survived if event.cause in causes.get(root.cause).follows]
-        root = _root_among([event for event in makers if event.standing is Standing.ROOT]) or root
+    if root and (maker := _maker(root, ending, survived)):
+        return Outcome(maker, tuple(ending), tuple(survived), made=root)
     return Outcome(root, tuple(ending), tuple(survived))
+
+
+def _maker(root: Event, ending: Sequence[Event], survived: Sequence[Event]) -> Event | None:
+    """The error that a program caught, and that made the one which ended the job."""
+    follows = causes.get(root.cause).follows if root.cause else ()
+    # A sign that any failure leaves tells of its own cause only where it was raised alone.
+    telling = (e for e in survived if e.standing is Standing.ROOT or (e.cause == "disk-full" and len(e.chain) < 2))
+    if maker := _root_among([event for event in telling if event.cause in follows]):
+        return maker
+    earlier = [e for e in (*survived, *ending) if e.source == root.source and e.moment < root.moment]
+    if root.cause == "collective-timeout":
+        # The other ranks may still report the step that this one broke off.
+        last = [event for event in earlier if root.moment.progress - event.moment.progress <= 1]
+        last += [event for event in ending if event.source != root.source]
+        return next(filter(broke_off_a_step, last), None)
+    makers = (event for event in earlier if spoiled_the_file(event, root) or points_back_to(root, event))
+    return next((_surest(event, earlier) for event in makers), None)
 
 
 def _in_order_of_time(events: list[Event]) -> list[Event]:
@@ -91,11 +114,27 @@ def _without_consequences(events: Sequence[Event]) -> list[Event]:
             if cause != verdict.cause and (cause in follows or ANY_FAILURE in follows)
         )
 
-    return [event for at, event in enumerate(events) if not (event.verdict and follows_another(at, event.verdict))]
+    first_exit = next((at for at, event in enumerate(events) if _is_own_exit(event)), len(events))
+    return [
+        event
+        for at, event in enumerate(events)
+        if not (event.verdict and follows_another(at, event.verdict)) and not (at > first_exit and _is_a_stop(event))
+    ]
+
+
+def _is_own_exit(event: Event) -> bool:
+    return event.verdict is None and bool(_OWN_EXIT.search(event.text))
+
+
+def _is_a_stop(event: Event) -> bool:
+    """Whether it is a signal of no stated reason, such as srun sends to all tasks once one has failed."""
+    return event.cause == "preempted" and not (event.verdict and event.verdict.sign.confidence == "certain")
 
 
 def _explains_though_later(leader: Event, follower: str) -> bool:
     """Processes print in any order, so only a sign that the follower could itself have left must come first."""
+    if follower == "collective-timeout" and leader.rank is None:
+        return False  # A timeout takes minutes, so whatever made it was printed long before.
     return leader.verdict is None or not (
         leader.standing is Standing.LAST_RESORT or follower in leader.verdict.sign.or_else
     )

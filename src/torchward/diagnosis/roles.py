@@ -17,6 +17,7 @@ _BEFORE_NO_EXCEPTION = re.compile(r"(?:\b(?:except|raise|class|import|as)\b[\w ,
 
 _CODE = re.compile(
     r"\s*(?:#(?![\d#]|SBATCH)|(?:raise|assert|return|def|elif|except|import) \S|(?:if|with|for|while) .*:$"
+    r"|\++ (?:trap|echo|export|grep) "
     r"|[\w.]*(?:print|warn|warning|info|debug|error|exception|write)\(f?[\"']"
     r"|(?!errno)\w[\w.\[\], ]{0,80} [+|]?= \S*[(\[\"'])"
 )
@@ -30,15 +31,31 @@ _REPORT = re.compile(
 )
 _RECORD = re.compile(
     r"\s*(?:\[[IWEF]\d{0,4} |\[?ERROR\b|slurmstepd|srun:|wandb:|frame #|={5}|-{5}|terminate called|libc\+\+abi|```"
-    r"|Exception (?:in|ignored|raised)|Process \S+:$|FAILED |.{0,80}NCCL (?:WARN|INFO)|Sender: LSF|TERM_"
+    r"|Exception (?:in|ignored|raised)|Process \S+:$|!!! |FAILED |.{0,80}NCCL (?:WARN|INFO)|Sender: LSF|TERM_"
     r"|(?:rm|cp|mv|ln|ls|du|df|sh|cat|tar|tee|bash|find|mkdir|chmod|touch|rsync): |\S+: line \d+: )"
 )
-_WARNING = re.compile(r"(?<!NCCL )(?<!=)\b(?:WARN(?:ING)?|INFO|DEBUG)\b|Warning\b|^warning\b|\[[WI]\d{0,4} |NCCL INFO")
+_WARNING = re.compile(
+    r"(?<!NCCL )(?<!=)\b(?:WARN(?:ING)?|INFO|DEBUG)\b|Warning\b|^warning\b|\[[WI]\d{0,4} |NCCL INFO"
+    r"|: [IW] (?:tensorflow|external)/"
+)
 _DEALT_WITH = re.compile(
-    r"retry|trying again|skip|(?<!nohup: )ignor|fall(?:ing|s|) ?back|continuing|\brecover|will try|halving|caught and",
+    r"retry|trying again|skip|(?<!nohup: )(?<!it or )ignor|fall(?:ing|s|) ?back|continuing|\brecover|will try"
+    r"|halving|caught and"
+    r"|(?<!try )(?<!consider )\b(?:reducing|lowering|decreasing|trying) (?:the )?batch.size(?: to|:)? \d"
+    r"|trying port|\bus(?:e|ing) (?:the next|another|a random)",
     re.IGNORECASE,
 )
-_PROSE = re.compile(r"\b(?:I|I'm|I've|[Mm]y|[Aa]nyone|[Tt]hanks)[ ,][a-z]|^\W*(?:[Tt]ip|[Hh]int|[Nn]ote|NOTE|If you)\b")
+_GOES_ON = re.compile(r"[,.;-] (?:skipping|retrying|ignoring|continuing)\b[^.]{0,60}\.*$", re.IGNORECASE)
+_FORESEEN = re.compile(
+    r"\b(?:if|when(?:ever)?|until|in case|(?:up)?on receiving)\b[^.,;:]{0,60}?\b(?:(?-i:SIG[A-Z])|signal|code \d)"
+    r"|code \d+ (?:means|indicates)|\b(?:install|regist)\w* .{0,40}handler|handler .{0,40}\b(?:install|regist)",
+    re.IGNORECASE,
+)
+_NOTICE = re.compile(r"\(tasks / actors\) killed|(?i:received|caught) (?:signal )?SIG(?:USR|HUP)")
+_PROSE = re.compile(
+    r"\b(?:I|I'm|I've|[Mm]y|[Aa]nyone|[Tt]hanks)[ ,][a-z]|^\W*(?:[Tt]ip|[Hh]int|[Nn]ote|NOTE|If you)\b"
+    r"|^\W*(?:If the|To (?:avoid|prevent)|In case)\b"
+)
 _PROGRESS = re.compile(
     r"(?:\b|_)(?:epochs?|steps?|iter|iteration|batch|tick|loss|acc|accuracy|episode)[ :=#'\"\[\](|]{1,5}\d"
     r"|\d ?(?:it/s|s/it)\b",
@@ -47,7 +64,8 @@ _PROGRESS = re.compile(
 _SUCCESS = re.compile(
     r"training (?:is |has )?(?:finished|completed?|done|succeeded)|(?:finished|done) training"
     r"|successfully (?:completed|finished)|(?:completed|finished|exits) successfully|train_runtime"
-    r"|`Trainer.fit` stopped: `max|finish\.\.\. \(success\)|exit code:? 0\b|^\W*all done|^=* ?\d+ passed",
+    r"|`Trainer.fit` stopped: `max|finish\.\.\. \(success\)|exit code:? 0\b|^\W*all done|^=* ?\d+ passed"
+    r"|\d epochs completed in",
     re.IGNORECASE,
 )
 
@@ -96,13 +114,28 @@ def is_prose(text: str) -> bool:
     return bool(_PROSE.search(text, 0, _START))
 
 
+def foresees_a_signal(text: str) -> bool:
+    """Whether a program says what it would do on a signal, rather than that one came."""
+    return bool(_FORESEEN.search(text, 0, _START))
+
+
+def is_notice(text: str) -> bool:
+    """Whether it tells of a kill or a signal that need not end the job: Ray runs a killed task again."""
+    return bool(_NOTICE.search(text, 0, _START))
+
+
 def is_mild(text: str) -> bool:
     return is_warning(text) or is_prose(text) or bool(_DEALT_WITH.search(text, 0, _START))
 
 
+def says_it_goes_on(text: str) -> bool:
+    """Whether a handler printed this error, and added what it does next."""
+    return bool(_GOES_ON.search(text, max(0, len(text) - _START)))
+
+
 def announced_fate(line: str) -> Literal["fatal", "mild"] | None:
     """What the line before a traceback says of it."""
-    if "Error executing job" in line:  # Hydra cuts off the outer frames.
+    if "Error executing job" in line or "!!! Exception during processing" in line:  # Hydra's and ComfyUI's handlers.
         return "fatal"
     if "Exception ignored" in line or "Logging error" in line:
         return "mild"

@@ -15,7 +15,16 @@ _PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
     "colab": ('"/content/', "'/content/", " /content/", "google.colab", "google/colab"),
     "kaggle": ("/kaggle/",),
     "notebook": ("<ipython-input", "Cell In[", "ipykernel_"),
-    "windows": ("\\site-packages\\", "WinError", 'File "C:', 'File "D:', "C:\\Users", "popen_spawn_win32"),
+    "windows": (
+        "\\site-packages\\",
+        "WinError",
+        'File "C:',
+        'File "D:',
+        "C:\\Users",
+        "popen_spawn_win32",
+        "\\c10\\",
+        "Allocator: not enough memory",
+    ),
     "macos": ('"/Users/', "libc++abi", "objc[", "/opt/homebrew/", "/Library/Frameworks/", "MPS backend"),
 }
 _WORDS = {word: platform for platform, words in _PLATFORM_WORDS.items() for word in words}
@@ -31,7 +40,9 @@ _SUFFIX = re.compile(r"\.(?:pt|ckpt|bin|safetensors|pkl)")
 _IN_MESSAGE = re.compile(
     r"\] [^:]{0,120}: (?:'[^']+' -> )?'(?P<quoted>[^']+)'|Parent directory (?P<folder>.+?) does not exist"
     r"|File (?P<file>.+?) cannot be opened|image file '(?P<image>[^']+)'"
-    r"|(?:file|at path) [\"'](?P<named>[^\"']+\.\w+)[\"']"
+    r"|File path: (?P<shown>\S+\.(?:safetensors|sft|ckpt|pth?))"
+    r"|(?:No such file or directory:|valid checkpoint at) (?P<bare>[\w./~][^\s\"']*/[^\s\"']+)"
+    r"|(?:file|at path|or directory:) [\"'](?P<named>[^\"']+\.\w+)[\"']|create directory '(?P<made>[^']+)'"
 )
 _IN_SOURCE = re.compile(r"""(?:load|load_file|save|save_file|open)\((?:[^"']*, )?(?:\w+=)?f?["']([^"']+)["']""")
 

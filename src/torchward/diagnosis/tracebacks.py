@@ -5,7 +5,7 @@ import re
 from torchward.diagnosis import roles
 from torchward.diagnosis.events import Event, Fate
 from torchward.diagnosis.facts import shell_report
-from torchward.diagnosis.frames import Frame, parse_frame, reached_the_top, tidying_up
+from torchward.diagnosis.frames import Frame, parse_frame, reached_the_top, starts_in_an_import, tidying_up
 
 _MOST_FRAMES = 200
 _LONGEST_SOURCE = 400
@@ -111,7 +111,7 @@ class Traceback:
     def fate(self) -> Fate:
         if tidying_up(self.frames):
             return "mild"
-        if reached_the_top(self.frames):
+        if reached_the_top(self.frames) and not (self.has_header and starts_in_an_import(self.frames)):
             return "fatal"
         return self.announced or ("caught" if self.has_header and self.frames else "unknown")
 

@@ -1,5 +1,6 @@
 """A diagnosis at a terminal."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,6 +10,12 @@ from torchward.diagnosis.conclusions import Diagnosis
 from torchward.findings import as_text, printable, root_cause
 from torchward.findings.text import place_of
 from torchward.render.terminal import style
+
+_NOT_THE_PROGRAM = re.compile(
+    r"^[\w.]*(?:Connect|Timeout|HTTP|URL|SSL|Comm|ChunkedEncoding)\w*(?:Error|Timeout)|couldn't connect"
+    r"|shared object|DLL load|undefined symbol|NVIDIA driver|CUDA driver|No CUDA GPUs|no kernel image|unknown error"
+    r"|unspecified launch failure|NCCL error|nccl[A-Z]\w+Error"
+)
 
 
 def print_diagnosis(diagnosis: Diagnosis, err: bool = False) -> None:
@@ -53,11 +60,12 @@ def describe_bug(diagnosis: Diagnosis) -> str:
     if (error := diagnosis.exception) is None:
         return ""
     lines = [
-        "This looks like an ordinary error in the program, not a failure of the machine.",
+        "This error has no cause that torchward knows. It may lie in the network, a driver or the installation."
+        if _NOT_THE_PROGRAM.search(error.evidence.text)
+        else "This looks like an ordinary error in the program, not a failure of the machine.",
         f"  {place_of(error.evidence)}  {error.evidence.text}",
     ]
     if error.frame:
         lines.append(f"  Raised from {error.frame}" + (f": {error.frame.source}" if error.frame.source else "."))
-    if error.sample:
-        lines.append(f"  {error.sample}")
+    lines += [f"  {sentence}" for sentence in (error.sample, error.consequence) if sentence]
     return "\n".join(map(printable, lines))

@@ -8,6 +8,13 @@ from torchward.findings import Fix
 FAILED_WRITES = ("disk-full", "disk-quota", "inodes-exhausted", "file-too-large", "storage-io-error")
 """The causes that leave a broken file for a later load to find."""
 
+SAID_TO_BE_DAMAGED = (
+    *(f"{verb} corrupt" for verb in ("is", "are", "be", "seems", "looks", "or", "possibly", "probably", "likely")),
+    *(f"{how} {what}" for how in ("corrupt", "corrupted", "truncated") for what in ("file", "image", "checkpoint")),
+    *(f"file {verb} {how}" for verb in ("is", "may be", "") for how in ("truncated", "malformed", "corrupted")),
+)
+"""How a reader says that its file is damaged. Alone, such a word may be in an argument's name, or said of a prompt."""
+
 
 def first_byte(*values: int) -> tuple[str, ...]:
     """How pickle, and torch's restricted unpickler, report a file that starts with one of these bytes."""

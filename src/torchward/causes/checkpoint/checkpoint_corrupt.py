@@ -1,6 +1,16 @@
 from torchward.causes.cause import Cause
-from torchward.causes.checkpoint import FAILED_WRITES, check_file, first_byte, replace_or_salvage
-from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, UNPICKLING, Standing, certain, file_named, likely
+from torchward.causes.checkpoint import FAILED_WRITES, SAID_TO_BE_DAMAGED, check_file, first_byte, replace_or_salvage
+from torchward.causes.signs import (
+    LOADING,
+    NO_FRAMES,
+    RAISED,
+    RESTORING,
+    UNPICKLING,
+    Standing,
+    certain,
+    file_named,
+    likely,
+)
 
 _OTHER_FILES = ("checkpoint-truncated", "not-a-checkpoint", "wrong-loader")
 # torch takes a file of zeros for its tar format, which no job has written since 2017.
@@ -76,6 +86,7 @@ CAUSE = Cause(
             "Unable to load weights from * checkpoint file",
             "The file may be malicious, so the program is not going to read it",
             "file is most likely corrupted",
+            "is not a loadable checkpoint",
             "PytorchStreamReader failed",
             "Error while deserializing header",
             "torchward.DamagedCheckpoint",
@@ -91,6 +102,14 @@ CAUSE = Cause(
             "OverflowError",
             during=(UNPICKLING,),
             unless=("Weights only",),
+            or_else=_OTHER_FILES,
+            standing=Standing.LAST_RESORT,
+        ),
+        likely(
+            *SAID_TO_BE_DAMAGED,
+            given=(RAISED,),
+            during=(RESTORING,),
+            unless=("not found", "No such file"),
             or_else=_OTHER_FILES,
             standing=Standing.LAST_RESORT,
         ),

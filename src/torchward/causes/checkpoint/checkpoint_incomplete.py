@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.checkpoint import FAILED_WRITES, check_file, resume_from_older
-from torchward.causes.signs import NO_FRAMES, RESTORING, SAVING, certain, errno, likely
+from torchward.causes.signs import NO_FRAMES, RAISED, RESTORING, SAVING, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -50,16 +50,17 @@ CAUSE = Cause(
         ),
         likely(errno(2), given=_PARTS, unless=(SAVING,)),
         certain("does not appear to have a file named *-of-#", "does not appear to have files named"),
-        likely(
-            "Unable to find 'latest' file at",
-            "can't find *_optim_states.pt",
-            "Expected # of '*_optim_states.pt'",
-            "is not a distributed checkpoint",
-            "metadata is None",
-            during=(RESTORING, NO_FRAMES),
-        ),
+        likely("is not a distributed checkpoint", "metadata is None", during=(RESTORING, NO_FRAMES)),
+        likely("Unable to find 'latest' file at", given=(RAISED,)),  # As a warning, it only means a first run.
         likely(
             "Can't find a valid checkpoint at",
+            "can't find *_optim_states.pt",
+            "Expected # of '*_optim_states.pt'",
+            "assert len(self.ckpt_list) > 0",
+            "Missing ZeRO* checkpoint* for *rank",
+            "checkpoint model/optimizer rank sets do not match",
+            "[deepspeed] failed to resume from checkpoint",
+            "IncompleteSnapshotError",
             "The following shards are missing",
             "Missing files in checkpoint",
             "Weights were not found for shard",

@@ -12,10 +12,13 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix("Load it with a Python as new as the one that saved it.")
     else:
         yield Fix(f"Load it with a {package} as new as the one that saved it.", f"pip install --upgrade {package}")
-    yield Fix(
-        "Or, where it does load, save the weights again in the old format.",
-        "torch.save(state_dict, path, _use_new_zipfile_serialization=False)",
-    )
+    if package == "numpy" or "pickle protocol" in situation.message:
+        yield Fix("Or, where it does load, save only its tensors again.", "torch.save(state_dict, path)")
+    elif package == "torch" and "float8" not in situation.message:
+        yield Fix(
+            "Or, where it does load, save the weights again in the old format.",
+            "torch.save(state_dict, path, _use_new_zipfile_serialization=False)",
+        )
 
 
 CAUSE = Cause(
@@ -36,6 +39,7 @@ CAUSE = Cause(
             "unsupported pickle protocol",
             "No module named 'numpy._core",
             "module 'torch' has no attribute 'float8",
+            "module 'torch' has no attribute *Storage",
             "Can't get attribute * on <module 'torch'",
             "Can't get attribute * on <module 'torch.storage'",
             during=(LOADING, NO_FRAMES),

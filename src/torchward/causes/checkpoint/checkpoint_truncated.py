@@ -71,6 +71,7 @@ CAUSE = Cause(
             "negative seek value",
             "read(): fd # failed with No such file",
             "cannot mmap an empty file",
+            "is invalid for input of size",
             "file is smaller than the required mapping size",
             "JSONDecodeError: Expecting value: line 1 column 1",
             "JSONDecodeError: Unterminated string",

@@ -37,7 +37,7 @@ CAUSE = Cause(
             "No CUDA GPUs are available",
             "CUDA driver version is insufficient",
             "no CUDA-capable device is detected",
-            "with arguments from the 'CUDA' backend",
+            "with arguments from the * backend",
             "PyTorch is not linked with support for",
             "has no attribute '_cuda_",
             during=(LOADING,),

@@ -2,7 +2,7 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import NO_FRAMES, RAISED, RESTORING, Standing, certain, likely
+from torchward.causes.signs import ASSIGNING, NO_FRAMES, RAISED, RESTORING, Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -56,6 +56,11 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         )
     elif inner := {"state_dict", "model", "model_state_dict"}.intersection(_keys("Unexpected", situation.message)):
         yield Fix("The weights are one level down in the file.", f'model.load_state_dict(state["{min(inner)}"])')
+    elif "DP world size" in situation.message:
+        yield Fix("Resume on as many GPUs as saved it, or convert it with DeepSpeed's ds_to_universal.py.")
+    elif "parameter group" in situation.message:
+        yield Fix("Give the optimizer the same parameters, frozen and grouped alike, as the run that saved it.")
+        yield Fix("If you changed them on purpose, load only the model's weights, and start a new optimizer.")
     else:
         yield Fix("Build the model and optimizer with the same code and settings as the run that saved them.")
         yield Fix("See which keys differ.", "print(sorted(set(state) ^ set(model.state_dict())))")
@@ -77,10 +82,13 @@ CAUSE = Cause(
             "The state dictionary of the model you are trying to load is corrupted",
             "You set ignore_mismatched_sizes to False",
             "The checkpoint being loaded used a DP world size of",
+            "Cannot load model parameters from checkpoint * architectures match",
+            "Missing optimizer state for parameter * in checkpoint",
         ),
         likely("Cannot load * because * expected shape", during=(RESTORING, NO_FRAMES), standing=Standing.AFTERMATH),
-        certain(*_LISTS, given=(RAISED,)),
+        certain(*_LISTS, "weights were not initialized from checkpoint", given=(RAISED,)),
         likely(*_LISTS, standing=Standing.LAST_RESORT),
+        likely(ASSIGNING, given=("size", "shape", "KeyError"), standing=Standing.LAST_RESORT),
     ),
     fixes=_fixes,
     details=_details,

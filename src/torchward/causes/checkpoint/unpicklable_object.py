@@ -11,6 +11,9 @@ _REFUSALS = (
     "pickle.PicklingError",
     "Can't get local object",
     "objects cannot be pickled",
+    "PickleError: * cannot be pickled",
+    "containing pointers cannot be pickled",
+    "cannot be passed between processes or pickled",
     "cannot serialize a * larger than 4GiB",
     "Cowardly refusing to serialize non-leaf tensor",
     "TypeError: cannot serialize",
@@ -22,11 +25,12 @@ _REFUSALS = (
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("Save state, not live objects.", 'torch.save({"model": model.state_dict()}, path)')
+    yield Fix("If it was saving, save state, not live objects.", 'torch.save({"model": model.state_dict()}, path)')
     yield Fix(
         "In what must be pickled, a worker's dataset included, replace lambdas and inner functions with top-level "
         "ones, and open files and locks on first use."
     )
+    yield Fix("If it was starting workers, you can also do without them.", "DataLoader(dataset, num_workers=0)")
 
 
 CAUSE = Cause(

@@ -17,6 +17,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix("If it is a TorchScript archive, read it as one.", "model = torch.jit.load(path)")
     elif "magic number" in situation.message:
         yield Fix("`pickle.dump` wrote this file. Only if you trust it, read it with `pickle.load`.")
+    elif "IsADirectory" in situation.message:
+        yield Fix("It is a folder: a sharded checkpoint, which its own library loads, or an archive that was unzipped.")
     elif "ascii" in situation.message:
         yield Fix("Python 2 wrote this file.", 'state = torch.load(path, encoding="latin1")')
     yield Fix("Learn the file's format, and the function that reads it.", f"torchward check {situation.file}")
@@ -54,6 +56,7 @@ CAUSE = Cause(
             or_else=("checkpoint-corrupt", "not-a-checkpoint"),
         ),
         likely("UnicodeDecodeError: 'ascii' codec", during=(LOADING,)),
+        likely("IsADirectoryError", given=file_named("*.ckpt", "*.pt", "*.pth"), during=(LOADING,)),
         likely(
             "HeaderTooLarge",
             "header too large",

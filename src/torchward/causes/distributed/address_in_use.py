@@ -2,29 +2,38 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import certain, errno, likely, winerror
+from torchward.causes.signs import RAISED, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
+_TAKEN = (errno(98), winerror(10048), "EADDRINUSE")
+_CANNOT_LISTEN = "The server socket has failed to listen on any local network address"
+
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    found = re.search(r"(?:port: |\]:|0\.0\.0\.0:)(\d{2,5})\b", situation.message)
+    found = re.search(r"(?:port: |\]:|0\.0\.0\.0:|\d', )(\d{2,5})\b", situation.message)
     port = found[1] if found else "29500"
-    if situation.on("slurm"):
-        yield Fix("Give each job its own port.", "export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))")
-    yield Fix("On one machine, let torchrun pick a free port.", "torchrun --standalone ...")
+    if "attempting to bind on address" in situation.message:  # asyncio's words, so a web server's port.
+        yield Fix("Give the server another port.")
+    else:
+        if situation.on("slurm"):
+            yield Fix("Give each job its own port.", "export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))")
+        yield Fix("On one machine, let torchrun pick a free port.", "torchrun --standalone ...")
     holder = f"Get-NetTCPConnection -LocalPort {port}" if situation.on("windows") else f"lsof -i :{port}"
     yield Fix("Or see what holds the port: often a rank left over from an earlier run.", holder)
 
 
 CAUSE = Cause(
     id="address-in-use",
-    summary="The port on which the ranks meet is already taken.",
+    summary="A port that the job needs, usually the one on which its ranks meet, is already taken.",
     explanation="""Rank 0 listens on `MASTER_PORT`, 29500 unless told otherwise. Another job on the machine has it, a
     rank of an earlier run is still alive, or two processes both believe that they are rank 0.""",
     signs=(
-        certain(errno(98), winerror(10048), "EADDRINUSE"),
-        likely("The server socket has failed to listen on any local network address", unless=(errno(13), errno(99))),
+        certain(*_TAKEN, given=(RAISED,)),
+        certain(*_TAKEN, unless=("[c10d]",)),
+        likely(_CANNOT_LISTEN, given=(RAISED,), unless=(errno(13), errno(99))),
+        # Each of torchrun's agents on one host tries to be the server, and all but one log this and go on.
+        likely(*_TAKEN, _CANNOT_LISTEN, unless=(errno(13), errno(99)), standing=Standing.LAST_RESORT),
         likely("Stop_waiting response is expected"),
     ),
     fixes=_fixes,

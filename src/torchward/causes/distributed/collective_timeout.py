@@ -8,6 +8,8 @@ from torchward.causes.situation import Situation
 from torchward.findings import Fix
 from torchward.findings.units import format_time
 
+_AT_THE_START = ("clients joined", "initializing process group", "members to join", "RendezvousTimeoutError")
+
 
 def _details(situation: Situation) -> Iterator[str]:
     if waited := re.search(r"(?:Timeout\(ms\)=|waiting )(\d{1,12})", situation.message):
@@ -15,6 +17,10 @@ def _details(situation: Situation) -> Iterator[str]:
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    if any(word in situation.message for word in _AT_THE_START):
+        yield Fix("Not all ranks arrived. Start every node, each with the same address, port and number of nodes.")
+        yield READ_ALL_RANKS
+        return
     yield Fix("Have every rank make the same calls: equal numbers of batches, and no collective under `if rank == 0`.")
     yield Fix(
         "If one rank has long work of its own, such as saving or evaluating, wait longer for it.",
@@ -45,9 +51,13 @@ CAUSE = Cause(
         likely(
             "Timed out initializing process group in store based barrier",
             "Timed out after # seconds waiting for clients",
+            "Timed out waiting on barrier on rank",
+            "timed out waiting for all # members to join",
+            "Wait timeout for key(s)",
             "watchdog got stuck for",
             "Heartbeat monitor timed out",
             "Received a dump signal due to a collective timeout",
+            "Observed flight recorder dump signal from another rank",
             "wait timeout after #ms",
             "RendezvousTimeoutError",
             "RuntimeError: Socket Timeout",

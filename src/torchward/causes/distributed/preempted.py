@@ -5,6 +5,8 @@ from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Standing, certai
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
+_AFTER_A_FAILURE = "DUE TO TASK FAILURE"
+_WATCHERS = ("nvidia-smi", "tensorboard", "nohup nvidia-smi", "nohup tensorboard", "watch")
 _RANK_REPORTS = ("failed (exitcode", "process # terminated with")
 
 
@@ -13,7 +15,10 @@ def _hung_up(situation: Situation) -> bool:
 
 
 def _timed_out(situation: Situation) -> bool:
-    return any(word in situation.message for word in ("TIME LIMIT", "RUNLIMIT", "walltime", "DeadlineExceeded"))
+    return any(
+        word in situation.message
+        for word in ("TIME LIMIT", "RUNLIMIT", "walltime", "DeadlineExceeded", "TIMEOUT", "time limit", "timed-out")
+    )
 
 
 def _details(situation: Situation) -> Iterator[str]:
@@ -21,6 +26,8 @@ def _details(situation: Situation) -> Iterator[str]:
         yield "The signal was SIGHUP: the job's terminal or SSH session closed."
     elif _timed_out(situation):
         yield "It reached its time limit."
+    elif any(word in situation.message for word in ("NODE FAILURE", "NODE_FAIL", "Node failure")):
+        yield "One of its nodes failed."
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -28,7 +35,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix("Start it inside tmux. nohup is not enough, since torchrun handles that signal itself.", "tmux new")
     elif situation.on("slurm"):
         if _timed_out(situation):
-            yield Fix("Ask for more time.", "#SBATCH --time=2-00:00:00")
+            yield Fix("Ask for more time. For example:", "#SBATCH --time=2-00:00:00")
         yield Fix("Have Slurm warn the job in time to save.", "#SBATCH --signal=USR1@120 --requeue")
     elif situation.on("lsf"):
         yield Fix("Ask for more time, and for a warning before the end.", "#BSUB -W 48:00 -wa USR1 -wt 2")
@@ -51,6 +58,13 @@ CAUSE = Cause(
             "DUE TO NODE FAILURE",
             "State: TIMEOUT",
             "State: PREEMPTED",
+            "TIMEOUT 0:0",
+            "PREEMPTED 0:0",
+            "NODE_FAIL #:#",
+            "srun: error: Node failure on",
+            "has exceeded its time limit and its allocation",
+            "Job not requeued because: timed-out",
+            "actor's node was preempted",
             "TERM_RUNLIMIT",
             "TERM_CPULIMIT",
             "TERM_PREEMPT",
@@ -84,14 +98,17 @@ CAUSE = Cause(
             "Handling auto-requeue signal",
             "Job is timed out and will be requeued",
             "SIGTERMException",
-            "Job allocation # has been revoked",
+            "qmaster enforced h_rt",
+            unless=(_AFTER_A_FAILURE,),
             standing=Standing.AFTERMATH,
         ),
+        likely("Job allocation # has been revoked", unless=("Relinquishing",), standing=Standing.AFTERMATH),
         likely(
             signal("TERM"),
             "STEP # ON * CANCELLED AT",
             "STEP # CANCELLED AT",
             given=("got signal", "death signal", "Received", "CANCELLED"),
+            unless=(_AFTER_A_FAILURE,),
             or_else=("peer-lost",),
             standing=Standing.AFTERMATH,
         ),
@@ -103,7 +120,10 @@ CAUSE = Cause(
             standing=Standing.AFTERMATH,
         ),
         likely(
-            signal("TERM"), "Job step aborted: Waiting up to", unless=(STOPPING_WORKERS,), standing=Standing.LAST_RESORT
+            signal("TERM"),
+            "Job step aborted: Waiting up to",
+            unless=(STOPPING_WORKERS, *(f"Terminated {watcher}" for watcher in _WATCHERS)),
+            standing=Standing.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

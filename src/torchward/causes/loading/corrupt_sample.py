@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import READING_ARRAY, SAMPLING, Standing, certain, likely, possible
+from torchward.causes.checkpoint import SAID_TO_BE_DAMAGED
+from torchward.causes.signs import RAISED, READING_ARRAY, SAMPLING, Standing, certain, likely, possible, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -38,17 +39,21 @@ CAUSE = Cause(
             "File contains data in an unknown format",
             "flac decoder lost sync",
             "Error in WAV file",
+            "RIFF header not found",
+            "the input image is corrupted",
             "file does not start with RIFF id",
             "Invalid data found when processing input",
             "moov atom not found",
             "DECORDError",
             "Parquet magic bytes not found",
             "Couldn't deserialize thrift",
+            "could the file be damaged?",
+            "Soundfile is either not in the correct format or is malformed",
             "DataLossError",
             "corrupted record at",
             "Tried reading schema message, was null or length 0",
             "Expected to be able to read # bytes for message body",
-            unless=("No such file",),
+            unless=("No such file", "Out of bound indices", "CUDA not enabled"),
         ),
         likely(
             "EOFError",
@@ -77,7 +82,15 @@ CAUSE = Cause(
             "Unsupported operand",
             "SyntaxError: not a",
             "Unspecified internal error",
+            "MatReadError",
+            "Failed to load audio",
+            "InvalidDicomError",
+            "wrong B-tree signature",
+            "bad object header version number",
+            "filter returned failure during read",
+            "Unable to * open file (truncated file",
             during=(SAMPLING,),
+            unless=("No such file", "Unsupported operand type", "ffmpeg not found", "ffmpeg is not", winerror(2)),
         ),
         likely(
             "cannot reshape array of size",
@@ -89,6 +102,13 @@ CAUSE = Cause(
         likely("Premature end of JPEG file", "Corrupt JPEG data", "corrupt image/label", standing=Standing.LAST_RESORT),
         possible("!_src.empty() in function", "!ssize.empty() in function", during=(SAMPLING,)),
         likely("tarfile.ReadError", given=("webdataset", ".tar>")),
+        likely(
+            *SAID_TO_BE_DAMAGED,
+            given=(RAISED,),
+            during=(SAMPLING,),
+            unless=("not found", "No such file"),
+            standing=Standing.LAST_RESORT,
+        ),
     ),
     fixes=_fixes,
     restart_helps=False,

@@ -41,7 +41,7 @@ CAUSE = Cause(
             "runtime_error: Couldn't close file", "what(): Couldn't close file", "RuntimeError: Couldn't close file"
         ),
         likely("DECRYPTION_FAILED_OR_BAD_RECORD_MAC", "MDB_BAD_RSLOT", during=(FORKED,)),
-        likely("OMP: Error #13: Assertion failure at", standing=Standing.AFTERMATH),
+        likely("OMP: Error *13: Assertion failure at", standing=Standing.AFTERMATH),
     ),
     fixes=_fixes,
     details=_details,

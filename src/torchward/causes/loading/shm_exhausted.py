@@ -68,6 +68,7 @@ CAUSE = Cause(
             "Insufficient space in /dev/shm",
             "Not enough space in /dev/shm",
             "exceeds /dev/shm size",
+            "100% /dev/shm",
             unless=_OTHER_REASONS,
             standing=Standing.AFTERMATH,
         ),

@@ -12,12 +12,13 @@ def more_memory(situation: Situation) -> Iterator[Fix]:
     """How to give a job more RAM where it runs, and how to need less."""
     known = max(situation.needed or 0, situation.available or 0)
     gib = -(-2 * known // 2**30) or _USUAL_GIB
+    example = "" if known else " For example:"
     if situation.on("slurm"):
-        yield Fix("Ask Slurm for more memory.", f"#SBATCH --mem={gib}G")
+        yield Fix(f"Ask Slurm for more memory.{example}", f"#SBATCH --mem={gib}G")
     elif situation.on("lsf"):
-        yield Fix("Ask LSF for more memory.", f'#BSUB -M {gib}GB -R "rusage[mem={gib}GB]"')
+        yield Fix(f"Ask LSF for more memory.{example}", f'#BSUB -M {gib}GB -R "rusage[mem={gib}GB]"')
     elif situation.on("kubernetes"):
-        yield Fix("Raise the container's memory limit.", f"resources: {{limits: {{memory: {gib}Gi}}}}")
+        yield Fix(f"Raise the container's memory limit.{example}", f"resources: {{limits: {{memory: {gib}Gi}}}}")
     elif situation.on("compose"):
         yield Fix("Raise the service's memory limit, and Docker Desktop's if you use it.", f"mem_limit: {gib}g")
     elif situation.on("docker"):

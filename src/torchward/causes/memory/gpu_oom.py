@@ -2,7 +2,7 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import Standing, certain, likely
+from torchward.causes.signs import RAISED, Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 from torchward.findings.units import parse_size
@@ -35,21 +35,24 @@ def _state(sizes: dict[str, int]) -> str | None:
         return "oversized"
     if sizes["total"] - sizes["free"] - sizes["used"] - sizes["idle"] > _SHARED_SHARE * sizes["total"]:
         return "shared"
+    if sizes["free"] - sizes["asked"] > _FRAGMENTED_SHARE * sizes["total"]:
+        return "refused"
     fits = sizes["idle"] + sizes["free"] >= sizes["asked"]
     return "fragmented" if fits and sizes["idle"] >= _FRAGMENTED_SHARE * sizes["total"] else "full"
 
 
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
+def _as_torch_prints(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
 
 
 def _details(situation: Situation) -> Iterator[str]:
     sizes = _amounts(situation.message)
     if state := _state(sizes):
-        asked, total, used, idle = (_gib(sizes[name]) for name in ("asked", "total", "used", "idle"))
+        asked, total, used, idle = (_as_torch_prints(sizes[name]) for name in ("asked", "total", "used", "idle"))
         yield {
             "oversized": f"One tensor of {asked} is larger than the whole GPU, {total}.",
             "shared": f"This job's tensors hold only {used} of {total}: something else is using the GPU.",
+            "refused": f"It is not full: {asked} was refused with {_as_torch_prints(sizes['free'])} free.",
             "fragmented": f"Its memory is fragmented: {idle} is reserved but unused, in pieces smaller than {asked}.",
             "full": f"It is really full, not fragmented: tensors hold {used} of {total}, and {asked} more was asked.",
         }[state]
@@ -57,18 +60,29 @@ def _details(situation: Situation) -> Iterator[str]:
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     state = _state(_amounts(situation.message))
+    on_amd = "HIP" in situation.message
     if state == "fragmented":
-        setting = (
-            "max_split_size_mb:128" if "expandable_segments" not in situation.message else "expandable_segments:True"
-        )
+        expands = "expandable_segments" in situation.message and not situation.on("windows")
+        setting = "expandable_segments:True" if expands else "max_split_size_mb:128"
+        name = "PYTORCH_HIP_ALLOC_CONF" if on_amd else "PYTORCH_CUDA_ALLOC_CONF"
         assign = '$env:{}="{}"' if situation.on("windows") else "export {}={}"
-        yield Fix("Let the allocator reuse what it holds.", assign.format("PYTORCH_CUDA_ALLOC_CONF", setting))
+        yield Fix("Let the allocator reuse what it holds.", assign.format(name, setting))
     elif state == "oversized":
         yield Fix("Check the shapes on that line: look for an unintended broadcast, or a very long sequence.")
+    elif state == "refused":
+        yield Fix("Look for a cap on this process: `set_per_process_memory_fraction`, or a GPU that is shared out.")
+        if situation.on("windows"):
+            yield Fix("Windows backs GPU memory with RAM and the paging file: free the one, or enlarge the other.")
     elif state != "full" and "MPS" not in situation.message and not situation.on("macos"):
-        yield Fix("See what else is on the GPU, and that each rank has its own.", "nvidia-smi")
+        yield Fix(
+            "See what else is on the GPU, and that each rank has its own.", "rocm-smi" if on_amd else "nvidia-smi"
+        )
+    if any(word in situation.message for word in ("KV cache", "cache blocks", "GPU memory utilization")):
+        yield Fix("Fit vLLM's gpu_memory_utilization to what is free, lower max_model_len, or use more GPUs.")
+        return
     yield Fix("Lower the batch size, and accumulate gradients to make up for it.")
     yield Fix("Evaluate under `torch.no_grad()`; train with mixed precision and activation checkpointing.")
+    yield Fix("If the weights alone do not fit, use a smaller or quantized model, or shard it over several GPUs.")
 
 
 CAUSE = Cause(
@@ -86,6 +100,7 @@ CAUSE = Cause(
             "CUDA error: out of memory",
             "HIP error: out of memory",
             "error (2) : out of memory",
+            "error=2 : out of memory",
             "torch.OutOfMemoryError",
             "cuda.OutOfMemoryError",
             "cuda.memory.OutOfMemoryError",
@@ -99,7 +114,7 @@ CAUSE = Cause(
             "cudaErrorMemoryAllocation",
             "hipErrorOutOfMemory",
             "Cuda failure * out of memory",
-            "cuda * failed * out of memory",
+            "cudaMalloc* failed * out of memory",
             "[CUDA]: out of memory",
             "CUDA driver error: out of memory",
             "kIOGPUCommandBufferCallbackErrorOutOfMemory",
@@ -113,15 +128,33 @@ CAUSE = Cause(
             "CUBLAS_STATUS_ALLOC_FAILED",
             "CUDNN_STATUS_ALLOC_FAILED",
             "CUFFT_ALLOC_FAILED",
+            "miopenStatusAllocFailed",
+            "HIPBLAS_STATUS_ALLOC_FAILED",
+            "CUSOLVER_STATUS_ALLOC_FAILED",
+            "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+            "Error out of memory at line # in file",
             "CUSPARSE_STATUS_ALLOC_FAILED",
             "DEVICE_ALLOCATION_FAILED",
             "Failed to CUDA calloc",
             "NVML_SUCCESS == r INTERNAL ASSERT FAILED at * CUDACachingAllocator",  # On MIG, as it words the OOM error.
             "No available memory for the cache blocks",
+            "larger than the maximum number of tokens that can be stored in KV cache",
+            "larger than the available KV cache memory",
+            "Make sure you have enough GPU RAM to fit the quantized model",
+            "No executable batch size found",
+            "Failed to CUDA malloc",
+            "bfc_arena* Failed to allocate memory",
             "RuntimeError: Invalid buffer size: #",
             "Free memory on device * is less than desired",
         ),
         likely("Unable to find a valid cuDNN algorithm to run convolution", standing=Standing.AFTERMATH),
+        likely(
+            ": out of memory",
+            "ran out of memory",
+            given=("cuda", "GPU", "VRAM"),
+            during=(RAISED,),
+            standing=Standing.LAST_RESORT,
+        ),
     ),
     fixes=_fixes,
     details=_details,

@@ -9,7 +9,18 @@ from torchward.findings import Fix
 from torchward.findings.units import format_size, parse_size
 
 _BEYOND_ANY_MACHINE = 10**12
-_OTHER_MEMORY = ("OutOfMemoryError", "cuda", "ibv_", "allocate 0 bytes for an array", "allocate 0. bytes for an array")
+_OTHER_MEMORY = (
+    "OutOfMemoryError",
+    "-memory error",
+    "memory errors",
+    "shared memory error",
+    "MemoryError: * cuda",
+    "bad_alloc: * cuda",
+    "cuda * MemoryError",
+    "ibv_",
+    "allocate 0 bytes for an array",
+    "allocate 0. bytes for an array",
+)
 
 
 def _asked(situation: Situation) -> int | None:
@@ -18,7 +29,7 @@ def _asked(situation: Situation) -> int | None:
 
 
 def _details(situation: Situation) -> Iterator[str]:
-    if asked := _asked(situation):
+    if (asked := _asked(situation)) and "iB" not in situation.message:  # numpy's own figure is readable already.
         yield f"It asked for {format_size(asked)} at once."
 
 
@@ -61,9 +72,13 @@ CAUSE = Cause(
             "memory allocation of # bytes failed",
             "Insufficient memory) Failed to allocate",
             "malloc of size # failed",
+            "NCCL WARN Failed to malloc",
+            "ObjectStoreFullError",
             "realloc of size # failed",
             "OpenBLAS* Memory allocation still failed",
             "LLVM ERROR: out of memory",
+            "malloc: can't allocate region",
+            "mach_vm_map(size=#) failed",
             "C error: out of memory",
             "cannot allocate memory for thread-local data",
             "enforce fail at CPUAllocator.cpp",

@@ -35,7 +35,6 @@ CAUSE = Cause(
             "pthread_create has failed",
             "return code from pthread_create() is 11",
             "Thread creation failed",
-            "OMP: Error #: System unable to allocate necessary resources for OMP thread",
             "System unable to allocate necessary resources for OMP thread",
             "fork: retry:",
             "Cannot fork",

@@ -64,7 +64,7 @@ CAUSE = Cause(
             "basic_ios::clear: iostream error",
             "ios_base::badbit set",
             "OSError: # requested and # written",
-            "OSError: Not enough free space to write",
+            "Not enough free space to write # bytes",
             "Not enough free disk space to download",
             "write(): fd # failed with Success",
             "IO failure on output stream",

@@ -10,6 +10,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if "unable to lock" in situation.message.lower():
         yield Fix("Let one process write the HDF5 file, and have the others open it with mode 'r' afterwards.")
         yield Fix("On a network mount without locks, turn HDF5's off.", "export HDF5_USE_FILE_LOCKING=FALSE")
+    elif "No locks" in situation.message or "support flock" in situation.message:
+        yield Fix("This mount gives no locks. Keep the file, or the cache that it is in, on a local disk.")
     elif situation.on("windows"):
         yield Fix("Save under a new name. Windows cannot replace a file that is open or mapped, even by this job.")
         yield Fix("Close viewers, and keep the folder out of OneDrive and antivirus scans.")
@@ -28,7 +30,8 @@ CAUSE = Cause(
         certain("unable to lock file", "unable to lock the file", "OperationalError: database is locked"),
         certain("The file lock * could not be acquired", "unable to truncate a file which is already open"),
         certain("file is already open for", "open file failed with error code: 32"),
-        likely(errno(16), errno(37), unless=("CUDA", "NCCL", "/dev/")),
+        likely(errno(16), unless=("CUDA", "NCCL", "/dev/", "rm: cannot remove *.nfs")),
+        likely(errno(37), or_else=("storage-io-error",)),
         likely(winerror(5), given=("->",), or_else=("permission-denied",)),
         likely("FileSystem does not appear to support flock", "Timeout: The file lock", "Could not acquire lock"),
     ),

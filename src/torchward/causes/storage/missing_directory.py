@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import SAVING, certain, errno, likely, winerror
+from torchward.causes.signs import EXECUTING, SAVING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
 from torchward.findings import Fix
@@ -27,9 +27,10 @@ CAUSE = Cause(
             errno(2),
             errno(20),
             winerror(3),
-            given=(SAVING, "Error while serializing", "cannot create", "Unable to * create file"),
-            unless=SHARED_MEMORY,
+            given=(SAVING, "Error while serializing", "Unable to * create file"),
+            unless=(*SHARED_MEMORY, EXECUTING),
         ),
+        likely("cannot create *: No such file or directory", unless=SHARED_MEMORY, standing=Standing.LAST_RESORT),
         likely(
             "RuntimeError: File * cannot be opened",
             "PytorchStreamWriter failed opening archive",

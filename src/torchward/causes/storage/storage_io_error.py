@@ -26,7 +26,7 @@ CAUSE = Cause(
     Lustre, FUSE or Google Drive mount that dropped. It often passes, but a file written meanwhile may be damaged.""",
     signs=(
         certain(errno(116), errno(117), errno(121), "kind: StaleNetworkFileHandle"),
-        certain(errno(107), errno(108), unless=_NOT_STORAGE),
+        certain(errno(107), errno(108), "Communication error on send", unless=_NOT_STORAGE),
         certain(errno(5), unless=(*_NOT_STORAGE, "write(): fd # failed", "av.error", "Error opening")),
         certain("Buffer I/O error on dev", "I/O error, dev * sector", "nfs: server * not responding"),
         certain(winerror(1117), winerror(23), winerror(1392), winerror(433), winerror(483)),

@@ -1,0 +1,33 @@
+from collections.abc import Iterator
+
+from torchward.causes.cause import Cause
+from torchward.causes.signs import certain
+from torchward.causes.situation import Situation
+from torchward.findings import Fix
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield Fix("On that node, see which GPU it is, and tell whoever runs the machine.", "nvidia-smi -q -d ECC")
+    if situation.on("slurm"):
+        yield Fix("Keep the job off that node.", "#SBATCH --exclude=NODE")
+    yield Fix("Resume on another GPU, or after a reboot.", f"torchward latest {situation.checkpoints}")
+
+
+CAUSE = Cause(
+    id="gpu-fault",
+    summary="A GPU, or its memory, failed.",
+    explanation="""The driver found an error in the hardware: memory that it could not correct, a broken link between
+    GPUs, or a card that no longer answers. No change to the script helps, and it tends to recur on the same GPU.""",
+    signs=(
+        certain(
+            "uncorrectable ECC error encountered",
+            "uncorrectable NVLink error detected",
+            "cudaErrorECCUncorrectable",
+            "CUDA_ERROR_ECC_UNCORRECTABLE",
+            "has fallen off the bus",
+            "GPU is lost. Reboot the system",
+        ),
+    ),
+    fixes=_fixes,
+    restart_helps=False,
+)
