@@ -280,3 +280,19 @@ def test_checking_imports_no_torch_and_needs_no_zlib_ng(tmp_path):
         "import torchward, torchward.formats.repairing; print(torchward.latest(sys.argv[1]))"
     )
     assert run(sys.executable, "-c", code, tmp_path).stdout == f"{tmp_path / 'model_1.pt'}\n"
+
+
+def test_an_empty_record_with_an_unknown_method_is_damaged():
+    data = zip_bytes({"empty": torch.empty(0)})
+    method = data.rindex(b"PK\x01\x02", 0, data.rindex(b"/data/0")) + 10
+    data = flipped(data, method)
+    with pytest.raises(RuntimeError, match="unsupported method"):
+        torch.load(io.BytesIO(data))
+    assert verdict_on(data).verdict == "damaged"
+
+
+def test_a_wrong_length_of_a_storage_s_key_is_seen_without_checksums():
+    records = samples.records_of(zip_bytes([torch.ones(1), torch.ones(1)]))
+    pickled = records["archive/data.pkl"]
+    records["archive/data.pkl"] = flipped(pickled, pickled.index(b"X\1\0\0\0" + b"1") + 1, 1)
+    assert verdict_on(samples.zip_of(records)).verdict == "damaged"

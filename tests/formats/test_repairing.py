@@ -140,3 +140,29 @@ def test_bytes_that_were_added_never_shift_a_tensor_that_is_kept(mend):
     outcome, output = mend(whole[:-300] + b"\r" + whole[-300:])
     assert len(outcome.lost_tensors) == 2
     assert leaves(torch.load(output)).items() <= leaves(obj).items()
+
+
+@pytest.mark.parametrize("cut", [0, 30])
+def test_a_wrong_length_in_a_header_never_gives_a_tensor_its_neighbour_s_numbers(mend, cut):
+    saved = {str(number): torch.full((4,), float(number)) for number in range(8)}
+    data = zip_bytes(saved)
+    extra_length = data.rindex(b"PK\x03\x04", 0, span_of(data, "data/2")[0]) + 28
+    for bit in range(16):
+        _, output = mend(flipped(data, extra_length + bit // 8, bit % 8)[: len(data) - cut])
+        assert leaves(torch.load(output)) == leaves({key: value for key, value in saved.items() if key != "2"})
+
+
+def test_bytes_that_were_dropped_never_give_a_tensor_a_later_one_s_numbers(mend):
+    saved = {str(number): torch.full((4,), float(number)) for number in range(8)}
+    data = zip_bytes(saved)
+    outcome, output = mend(data[: span_of(data, "data/2")[0]] + data[span_of(data, "data/4")[0] :])
+    assert outcome.lost_tensors == ("2", "3", "4")
+    assert leaves(torch.load(output)) == leaves({key: saved[key] for key in "01567"})
+
+
+@pytest.mark.parametrize("record", ["byteorder", "version"])
+def test_a_record_that_lost_the_flag_for_its_descriptor_is_not_copied_empty(mend, record):
+    data = zip_bytes(saved := {"w": torch.ones(3)})
+    flags = data.rindex(b"PK\x03\x04", 0, span_of(data, record)[0]) + 6
+    _, output = mend(flipped(data, flags, 3)[:-30])
+    assert leaves(torch.load(output)) == leaves(saved)

@@ -157,7 +157,10 @@ def _repeated(records: list[Record]) -> list[str]:
 
 
 def _in_torch_order(intact: dict[str, Record], scanned: Scan, root: str) -> dict[str, Record]:
-    """No checksum covers a header's name, so a storage out of its turn may be another one under a damaged name."""
+    """No checksum covers a header's name, so a storage out of its turn may be another one under a damaged name.
+
+    Where bytes were dropped, the last storage before the jump may have those of a later one, with their checksum.
+    """
     prefix = f"{root}data/"
     keys = [name.removeprefix(prefix) for name in scanned.started if name.startswith(prefix)]
     if ".format_version" not in intact:  # Before that record, torch wrote storages in the order of their names as text.
@@ -166,7 +169,7 @@ def _in_torch_order(intact: dict[str, Record], scanned: Scan, root: str) -> dict
     suspects = {
         f"data/{key}"
         for previous, key, following in zip(before, keys, after, strict=False)
-        if _successor(previous) != key and _successor(key) != following
+        if _successor(key) != following and (_successor(previous) != key or (following and not scanned.has_gaps))
     }
     return {name: record for name, record in intact.items() if name not in suspects}
 

@@ -38,7 +38,7 @@ _UINT32 = struct.Struct("<I").unpack_from
 _NUMBERS = re.compile(rb"(?:G.{8}|K.|M..|J....|[N\x88\x89]){1,1000}e", re.DOTALL).match
 # The opcodes of a plain tensor after the first of its kind, from the MARK of its arguments to its REDUCE.
 _TENSOR = re.compile(
-    rb"\((GET)(GET)X[\1-\7]\0{3}(\d+)(PUT)(GET)(INT)tPUTQINTSHAPESHAPE[\x88\x89]GET\)RPUTtPUTR(PUT)".replace(
+    rb"\((GET)(GET)X([\1-\7])\0{3}(\d+)(PUT)(GET)(INT)tPUTQINTSHAPESHAPE[\x88\x89]GET\)RPUTtPUTR(PUT)".replace(
         b"SHAPE", rb"(?:\)|INT{1,3}[\x85-\x87]PUT|\(INT{4,64}tPUT)"
     )
     .replace(b"INT", rb"(?:K.|M..|J...[\0-\x7f])")
@@ -206,10 +206,10 @@ class _Unfinished(ValueError):
 
 def _skip(tensor: re.Match[bytes], memo: list[Any], storages: dict[str, Storage]) -> bool:
     """Do at once what a tensor's thirty opcodes would. False, with nothing done, if they are numbered unusually."""
-    tag, kind, key, first, location, count, last = tensor.groups()
+    tag, kind, length, key, first, location, count, last = tensor.groups()
     number = int.from_bytes
     objects = number(last[1:], "little") - len(memo)
-    if number(first[1:], "little") != len(memo) or not 4 <= objects <= 6:
+    if number(first[1:], "little") != len(memo) or not 4 <= objects <= 6 or length[0] != len(key):
         return False
     tag, kind = memo[number(tag[1:], "little")], memo[number(kind[1:], "little")]
     memo.append(key.decode())

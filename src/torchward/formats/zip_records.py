@@ -52,11 +52,11 @@ def failing(source: Source, records: Iterable[Record]) -> list[Record]:
 def chunks(source: Source, record: Record) -> Iterator[bytes]:
     """A record's bytes, inflated if need be. Raises `Corrupt`."""
     stored = source.chunks(data_offset(source, record), record.stored_size)
+    if record.method not in (STORED, DEFLATED):
+        raise Corrupt(f"has {record.name} compressed in a way that torch does not read")
     if record.method == STORED or not record.stored_size:
         yield from stored
         return
-    if record.method != DEFLATED:
-        raise Corrupt(f"has {record.name} compressed in a way that torch does not read")
     inflater, left = zlib.decompressobj(-zlib.MAX_WBITS), record.size
     try:
         for chunk in stored:

@@ -25,6 +25,7 @@ from torchward.formats.zip_directory import (
 MAX_BROKEN_HEADERS = 1000
 _MAX_FRUITLESS_SEARCHES = 3  # Each reads the rest of the file.
 
+_EXTRA_FIELD = struct.Struct("<2sH")
 _HAS_DESCRIPTOR = 0x8
 _DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
 _DESCRIPTORS = struct.Struct("<4sIII"), struct.Struct("<4sIQQ")
@@ -84,17 +85,30 @@ def _read_header(source: Source, position: int) -> _Header | None:
         return None
     _, flags, method, crc, stored, size, name_length, extra_length = LOCAL_HEADER.unpack(fixed)
     rest = source.read(position + LOCAL_HEADER.size, name_length + extra_length)
-    if len(rest) < name_length:
-        return None
+    if len(rest) < name_length or _padding_end(rest[name_length:]) not in (None, extra_length):
+        return None  # A wrong length could lead to another record's bytes, and to the checksum that goes with them.
     size, stored = widen(rest[name_length:], size, stored)
     record = Record(rest[:name_length].decode(errors="replace"), position, size, crc, stored, method)
     return _Header(record, position + LOCAL_HEADER.size + name_length + extra_length, bool(flags & _HAS_DESCRIPTOR))
+
+
+def _padding_end(extra: bytes) -> int | None:
+    """Where torch's padding, its last extra field, says that it ends. None in another writer's header."""
+    at = 0
+    while at + _EXTRA_FIELD.size <= len(extra):
+        kind, length = _EXTRA_FIELD.unpack_from(extra, at)
+        at += _EXTRA_FIELD.size + int(length)
+        if kind == b"FB":
+            return at
+    return None
 
 
 def _measure(source: Source, header: _Header, expected: int | None) -> tuple[Record, int] | None:
     """The record with its sizes and checksum, and where the next one starts. None if its end cannot be found."""
     record, start = header.record, header.data_offset
     if not header.has_descriptor:
+        if not record.stored_size and not b"PK".startswith(source.read(start, 2)):
+            return None  # It is not empty: the flag for its descriptor was lost.
         fits = start + record.stored_size <= source.size and (
             record.method != STORED or record.size == record.stored_size
         )
