@@ -107,3 +107,14 @@ def test_repair_onto_a_full_disk_says_so_and_leaves_nothing(folder, mounts):
     done = mounts.run(*TORCHWARD, "repair", "model_2.pt", "-o", "small/out.pt", "--partial", cwd=folder)
     assert (done.returncode, os.listdir(small)) == (1, [])
     assert "No space left on device" in done.stdout
+
+
+def test_repair_knows_its_input_under_a_url(folder):
+    done = torchward("repair", f"file://{folder}/model_2.pt", "-o", "model_2.pt", "--partial", cwd=folder)
+    assert (done.returncode, (folder / "model_2.pt").read_bytes()) == (2, WHOLE[:60_000])
+
+
+def test_latest_takes_no_empty_name_for_a_folder_that_is_not_there_yet(folder):
+    done = torchward("latest", "", cwd=folder)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "name is empty" in done.stderr

@@ -41,6 +41,7 @@ def newest_first(folder, glob=None):
         ["weights.12-0.30.ckpt", "weights.3-0.90.ckpt"],
         ["seed_1_lr1e-4_200.pt", "seed_7_lr3e-5_100.pt"],
         ["model_2k.pt", "model_1500.pt"],
+        ["model_1.5M.pt", "model_1M.pt", "model_900k.pt"],
         ["run7_2000steps.pt", "run9_300steps.pt"],
         ["checkpoint_10.pth.tar", "checkpoint_9.pth.tar", "model_best.pth.tar"],
         ["ckpt_20260102_010000.pt", "ckpt_20260101_230000.pt"],
@@ -57,6 +58,9 @@ def test_the_step_in_a_name_outranks_the_time(tmp_path, names):
     "names",
     [
         ["final.pt", "best.pt"],
+        ["ckpt_100.pt", "gpt2-124M.pt"],
+        ["model_30_final.pt", "model_20.pt", "model_10.pt"],
+        ["model_20.pt", "model_10.pt", "vit_base_224.pt"],
         ["last.ckpt", "last-v2.ckpt", "last-v1.ckpt"],
         ["last-v1.ckpt", "epoch=1-step=20.ckpt", "last.ckpt", "epoch=0-step=10.ckpt"],
         ["epoch=1-step=20-v1.ckpt", "epoch=1-step=20.ckpt"],
@@ -104,6 +108,14 @@ def test_lightning_s_versions_are_searched(tmp_path):
     names = [f"lightning_logs/version_{n}/checkpoints/epoch={n}-step={n}0.ckpt" for n in (2, 1)]
     write(tmp_path, *names)
     assert newest_first(tmp_path) == names
+
+
+def test_a_slash_in_the_name_of_lightning_s_metric_makes_no_checkpoint_folder(tmp_path):
+    names = ["epoch=3-step=40-val/loss=0.40.ckpt", "epoch=2-step=30-val/loss=0.50.ckpt"]
+    write(tmp_path, *names)
+    (tmp_path / "epoch=1-step=20-val").mkdir()  # Lightning removed its file.
+    assert newest_first(tmp_path) == names
+    assert [result.verdict for result in formats.check(tmp_path)] == ["ok", "ok"]
 
 
 def test_a_pattern_narrows_the_search(tmp_path):

@@ -32,7 +32,7 @@ def command(folder: str, glob: str | None, as_json: bool) -> int:
         print_json(results=[result.to_dict() for result in results], latest=found.good and found.good.path)
     elif found.good:
         # A script needs the name's own bytes, and a terminal must not obey them.
-        click.echo(printable(found.good.path) if sys.stdout.isatty() else os.fsencode(found.good.path))
+        click.echo(printable(found.good.path) if sys.stdout and sys.stdout.isatty() else os.fsencode(found.good.path))
     if found.good:
         return 0
     what = "good checkpoint" if found.passed_over else "checkpoint" if glob is None else f"checkpoint matching {glob}"

@@ -9,7 +9,7 @@ from torchward.formats.repairing import repair
 from torchward.render.json import print_json
 from torchward.render.results import print_repair
 from torchward.render.terminal import progress
-from torchward.storage import locations
+from torchward.storage import locations, remote
 
 
 @click.command("repair")
@@ -28,7 +28,8 @@ def command(file: str, output: str, partial: bool, as_json: bool) -> int:
         raise click.UsageError(f"{file} is a folder: give one of its files")
     if locations.is_url(output) or not output or os.path.isdir(output):
         raise click.UsageError("OUT must be the path of a local file")
-    if os.path.exists(output) and os.path.exists(file) and os.path.samefile(file, output):
+    local = remote.local_path(file) if locations.is_url(file) else file
+    if local is not None and os.path.exists(output) and os.path.exists(local) and os.path.samefile(local, output):
         raise click.UsageError(f"{output} is {file} itself, which repair never changes: give another OUT")
     with progress(file) as update:
         outcome = repair(file, output, partial=partial, progress=update)

@@ -1,5 +1,6 @@
 """Finding the newest checkpoint that verifies."""
 
+import errno
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from torchward.storage.locations import Entry
 
 MAX_GLOB_DEPTH = 8
 
-_LONGEST_WAY = 3
+_LONGEST_WAY = 5  # lightning_logs/version_0/checkpoints/epoch=3-val/loss=0.2-val/
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def search(
     With `or_itself`, a folder that holds no checkpoint, but is one, is the only candidate.
     """
     tree, meter, folder = Tree(), Meter(progress), os.fspath(folder)
+    if not folder:  # As from a variable that is not set. To find nothing there would start the job over.
+        raise OSError(errno.EINVAL, "The folder's name is empty. For the working folder, give '.'")
     entries = _newest_first(tree, folder, glob)
     if or_itself and not entries and glob is None:
         with suppress(FileNotFoundError):
