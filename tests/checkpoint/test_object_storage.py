@@ -193,3 +193,18 @@ def test_a_job_that_lost_its_lease_saves_and_prunes_no_more(s3):
             if step == 2:
                 s3.put(lock.NAME, json.dumps({"host": "node7", "pid": 1, "job": "newer"}).encode())
     assert s3.names() == [lock.NAME, "step-00000001.pt"]
+
+
+def test_an_overloaded_store_is_not_taken_for_another_job(s3, monkeypatch):
+    import botocore.exceptions
+    import s3fs.errors
+
+    def slow_down(*arguments, **options):
+        refusal = {"Error": {"Code": "SlowDown", "Message": "Please reduce your request rate."}}
+        raise s3fs.errors.translate_boto_error(botocore.exceptions.ClientError(refusal, "GetObject"))
+
+    with torchward.Checkpoints(s3.url) as checkpoints, monkeypatch.context() as patch:
+        patch.setattr(s3fs.S3FileSystem(), "cat_file", slow_down)
+        with pytest.raises(torchward.SaveError, match="request rate") as caught:
+            checkpoints.save(1, {})
+    assert (caught.value.errno, caught.value.findings) == (errno.EAGAIN, ())

@@ -41,8 +41,8 @@ def as_os_error(url: str) -> Iterator[None]:
     except Exception as error:
         if type(error).__name__ == "FileExpired":  # s3fs gives it EBUSY, as it does an overloaded store.
             raise OSError(errno.ESTALE, "It was replaced while it was being read", url) from error
-        if isinstance(error, OSError) and error.errno:
-            raise OSError(error.errno, error.strerror, url) from error
+        if isinstance(error, OSError) and error.errno:  # EBUSY is kept for a folder that another job holds.
+            raise OSError(errno.EAGAIN if error.errno == errno.EBUSY else error.errno, error.strerror, url) from error
         code = next((code for kind, code in _ERRNOS.items() if isinstance(error, kind)), errno.EIO)
         message = os.strerror(code) if code == errno.ENOENT else str(error) or type(error).__name__
         raise OSError(code, message, url) from error
