@@ -66,3 +66,20 @@ def test_a_folder_that_cannot_be_written_fails_the_run(tmp_path, mounts):
     with pytest.raises(torchward.SaveError, match="Read-only"):
         TorchwardCheckpointIO().save_checkpoint({}, folder / "run" / "last.ckpt")
     assert os.listdir(folder) == []
+
+
+def test_a_trainer_of_pytorch_lightning_takes_the_plugin_too(tmp_path):
+    older = pytest.importorskip("pytorch_lightning")
+    plugin = TorchwardCheckpointIO()
+    trainer = older.Trainer(accelerator="cpu", logger=False, default_root_dir=tmp_path, plugins=[plugin])
+    assert trainer.strategy.checkpoint_io is plugin
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    plugin = TorchwardCheckpointIO()
+    plugin.save_checkpoint({"epoch": 1}, "~/last.ckpt")
+    assert plugin.load_checkpoint("~/last.ckpt") == torch.load(tmp_path / "home" / "last.ckpt") == {"epoch": 1}
+    plugin.remove_checkpoint("~/last.ckpt")
+    assert list(tmp_path.rglob("*")) == [tmp_path / "home"]
