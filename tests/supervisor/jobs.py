@@ -34,10 +34,11 @@ class Jobs:
     def run(self, job, *options, **keywords):
         return run(*self.command(job, *options), cwd=self.folder, **keywords)
 
-    def start(self, job, *options):
+    def start(self, job, *options, mounts=None):
         """Start `run` in a session of its own. Returns once the job has printed a line, which is kept as `ready`."""
+        inside = [*mounts.enter, "sh", "-c", 'cd "$0" && exec "$@"', self.folder] if mounts else []
         process = subprocess.Popen(
-            self.command(job, *options),
+            [*inside, *self.command(job, *options)],
             cwd=self.folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

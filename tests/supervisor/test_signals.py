@@ -135,3 +135,38 @@ def test_failed_job_leaves_no_process_but_a_detached_daemon(jobs):
     states = alive(child), alive(daemon)
     os.kill(int(daemon), signal.SIGKILL)
     assert states == (False, True)
+
+
+FOLDER_SAVE_ON_A_FULL_DISK = """
+    import torch
+    from torchward.guard.saves import folders
+
+    with folders.saving("disk/step_1", make=True):
+        torch.save(torch.zeros(100_000), "disk/step_1/model.pt")
+        print("saving", flush=True)
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+        torch.save(1, "disk/step_1/optimizer.pt")
+    time.sleep(600)
+"""
+
+
+def test_save_that_has_waited_for_space_still_finishes_before_sigterm(jobs, mounts):
+    disk = mounts.tmpfs(jobs.folder / "disk", "size=600k")
+    (disk / "filler").write_bytes(bytes(500_000))
+    options = "--grace", "5m", "--wait-for-space", "5m", "--notify", "rm -f disk/filler"
+    process = jobs.start(FOLDER_SAVE_ON_A_FULL_DISK, *options, mounts=mounts)
+    process.terminate()
+    wait_until(lambda: has_noted(jobs.folder, "signal"))
+    (jobs.folder / "go").touch()
+    assert finish(process).returncode == 143
+    assert sorted(os.listdir(disk / "step_1")) == ["model.pt", "optimizer.pt"]
+
+
+def test_sigterm_does_not_wait_for_a_save_that_waits_for_space(jobs, mounts):
+    mounts.tmpfs(jobs.folder / "disk", "size=64k")
+    job = "import torch; print(flush=True); torch.save(torch.zeros(100_000), 'disk/model.pt')"
+    process = jobs.start(job, "--grace", "1h", "--wait-for-space", "1h", mounts=mounts)
+    wait_until(lambda: has_noted(jobs.folder, "finding"))
+    process.terminate()
+    assert finish(process).returncode == 143

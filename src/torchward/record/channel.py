@@ -8,6 +8,8 @@ other line is part of a stack dump. The first event is `hello`, with the `token`
 | `guarding`      | `python`, `torch`           | the guard is active in this process                                 |
 | `stacks`        | `signal`                    | that signal makes this process write its stacks to `descriptor()`   |
 | `save-started`  | `path`                      | the job is not hung, and a signal should let it finish              |
+| `save-stalled`  |                             | it waits for space, so a signal need not wait for it                |
+| `save-resumed`  |                             | it writes again                                                     |
 | `save-finished` | `path`, `bytes`, `seconds`  | a checkpoint is whole; the files of a folder are reported as one    |
 | `save-failed`   | `path`, `finding` or null   | it is not; if the job now fails, this may be why                    |
 | `trouble`       | `finding`                   | the job goes on, or waits, but `--notify` should run                |

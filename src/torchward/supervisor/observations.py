@@ -74,9 +74,10 @@ class Observations:
             case "save-failed":
                 self._end_save(peer, event["path"])
                 self.faults = [*self.faults, Fault(peer, finding, event["path"])][-MOST_FINDINGS:]
-            case "trouble":
+            case "save-stalled" | "save-resumed" as kind:
                 for save in self.saves:
-                    save.stalled |= save.peer is peer
+                    if save.peer is peer:
+                        save.stalled = kind == "save-stalled"
             case "finding" if finding:
                 self.faults = [*self.faults, Fault(peer, finding, None)][-MOST_FINDINGS:]
             case "fork" if finding and finding not in self.forks:

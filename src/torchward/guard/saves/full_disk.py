@@ -16,6 +16,7 @@ from torchward.guard.messages import is_news, notice, trouble
 from torchward.guard.safety import contained, is_interruption, own_up
 from torchward.guard.saves.faults import Fault, NotOurs, describe
 from torchward.host.mounts import in_memory, space_at
+from torchward.record import channel
 from torchward.storage import spill
 from torchward.storage.failure import NO_SPACE
 
@@ -135,9 +136,11 @@ def _wait(save: Save, fault: Fault, patience: float) -> bool:
         trouble(warning)
     warn_of_collective_timeout()
     while (left := started + patience - time.monotonic()) > 0:
+        channel.send("save-stalled")
         time.sleep(min(_POLL_SECONDS, left))
         before, free = free, _free(save.home)
         if free > before or left <= _POLL_SECONDS or time.monotonic() - tried > _BLIND_RETRY_SECONDS:
+            channel.send("save-resumed")
             again = _attempt(save.write)
             if again is not None and again.code not in NO_SPACE:
                 raise again
