@@ -54,8 +54,10 @@ def link(copy: str, path: str) -> None:
 
 
 def copy_behind(path: str, spill_dir: str) -> str | None:
-    """The spilled file that `path` is a link to, if it is one."""
+    """The spilled file that `path` is a link to, if it is one and the link has no other name that needs it."""
     try:
+        if os.lstat(path).st_nlink > 1:
+            return None
         copy = os.readlink(path)
     except OSError:
         return None

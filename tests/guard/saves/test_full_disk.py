@@ -53,6 +53,17 @@ def test_overwriting_a_spilled_checkpoint_keeps_one_copy_and_comes_home_once_the
 
 
 @forked
+def test_a_spilled_copy_outlives_a_save_to_one_of_its_two_names(tmp_path, spill):
+    disk = tmpfs(tmp_path / "disk", "size=512k")
+    protect(spill_dir=spill)
+    safetensors = pytest.importorskip("safetensors.torch")
+    safetensors.save_file({"w": tensor(1)}, disk / "last")
+    os.link(disk / "last", disk / "best", follow_symlinks=False)
+    safetensors.save_file({"w": tensor(2)}, disk / "last")
+    assert [safetensors.load_file(disk / name)["w"][0] for name in ("best", "last")] == [1, 2]
+
+
+@forked
 def test_where_no_link_can_be_made_the_copy_is_kept_and_the_save_still_fails(tmp_path, spill):
     disk = tmpfs(tmp_path / "disk", "size=2m,nr_inodes=1")
     protect(spill_dir=spill)
