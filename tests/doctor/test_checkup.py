@@ -243,6 +243,12 @@ def test_few_tasks_or_maps_are_named():
     assert verdicts(memory_maps=1000) == ["warning mmap-limit"]
 
 
+def test_a_hard_limit_that_is_too_low_is_not_offered_as_the_fix():
+    advice = text(job={"workers": 8}, open_files=Limit(40, 40))
+    assert "sudo prlimit" in advice and "ulimit -Hn" not in advice
+    assert "ulimit -Hn" in text(job={"workers": 8}, open_files=Limit(40, 524288))
+
+
 def test_the_default_limits_of_macos_suit_an_ordinary_job():
     facts = {"open_files": Limit(256), "tasks": TaskLimit("ulimit -u", 1392, 500), "shm": None, "memory_maps": None}
     assert verdicts("macos", {"workers": 8}, memory=Memory(16 * GB), **facts) == []

@@ -6,6 +6,7 @@ The counts are those of torch 2.13 on Linux. The tests hold them to a real DataL
 import errno
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torchward.causes import Situation
@@ -28,6 +29,7 @@ MAPS_AT_START = 300
 _LOADERS = 2
 _TENSORS_PER_BATCH = 4
 _SPARE_FILES, _SPARE_THREADS, _SPARE_MAPS = 64, 32, 8000
+_USUAL_FILES = 65536
 
 
 def check_shared_memory(job: Job, shm: Folder | None, file_size: Limit) -> Check:
@@ -79,7 +81,12 @@ def check_open_files(job: Job, rlimit: Limit) -> Check:
     hard = "" if rlimit.hard in (None, rlimit.soft) else f", which can be raised to {rlimit.hard:,}"
     check = Check("open-files", f"{rlimit.soft:,} for each process{hard}", "ulimit -n")
     note = hard_limit_note(rlimit, ample)
-    return _check_count(job, check, "fd-exhausted", "open files", rlimit.soft, least=least, ample=ample, details=note)
+    check = _check_count(job, check, "fd-exhausted", "open files", rlimit.soft, least=least, ample=ample, details=note)
+    if check.finding is None or not note:
+        return check
+    as_root = Fix("Raise both limits for this shell.", f"sudo prlimit --pid $$ --nofile={max(ample, _USUAL_FILES)}")
+    fixes = [as_root if "ulimit -Hn" in (fix.command or "") else fix for fix in check.finding.fixes]
+    return replace(check, finding=replace(check.finding, fixes=tuple(fixes)))
 
 
 def check_processes(job: Job, tasks: "TaskLimit | None", cpus: int) -> Check:
