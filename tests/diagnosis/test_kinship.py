@@ -131,7 +131,7 @@ def test_a_batch_that_one_rank_skipped_for_lack_of_memory_is_why_the_others_time
 
 def test_a_caught_bug_that_broke_off_no_last_step_does_not_explain_a_timeout():
     caught = traceback("KeyError: 'label'", 1, "run")
-    assert answer(training(5) + caught + training(2) + TIMEOUT) == "collective-timeout"
+    assert answer(training(5) + caught + training(3) + TIMEOUT) == "collective-timeout"
     assert answer(caught.replace("forward", "probe") + TIMEOUT) == "collective-timeout"
     for function in ("__getitem__", "__del__"):
         assert answer(training(5) + traceback("KeyError: 7", 1, function) + TIMEOUT) == "collective-timeout"

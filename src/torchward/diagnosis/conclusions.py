@@ -115,7 +115,7 @@ def _errors(root: Event, verdict: Verdict, situation: Situation, outcome: Outcom
         confidence=verdict.sign.confidence,
         situation=situation,
         details=details,
-        evidence=_distinct([root, *alike]),
+        evidence=_distinct([root, *(event for event in alike if not event.text.startswith("frame #"))]),
         fixes=[cause.tell_apart(situation)] if candidates and cause.tell_apart else [],
     )
     for other in map(causes.get, candidates):

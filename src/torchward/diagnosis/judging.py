@@ -18,7 +18,7 @@ _WITHOUT_DIGITS = dict.fromkeys(map(ord, "0123456789;"))
 _CRASHES = frozenset(map(signal, ("SEGV", "ILL", "FPE")))
 _FAILED_IMPORTS = ("ModuleNotFoundError", "ImportError")
 _HARMLESS = "AttributeError: 'MessageFactory' object"  # Importing TensorFlow prints it, and goes on.
-_GPU_FAULT = "CUDA error:"
+_NATIVE_ERRORS = ("CUDA error:", "what(): [enforce fail")
 _INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
 _RANK = re.compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
 _NAMED_CLASS = re.compile(r"(?:(?<=no attribute )|(?<=name ))'\w+Error'")
@@ -61,7 +61,7 @@ _ECHOES = (
 
 @cache
 def _clues() -> tuple[str, ...]:
-    anchors = {*matching.anchors(), *spellings.CLUES, *map(anchor, (*_ECHOES, *_INTERRUPTS, _GPU_FAULT))}
+    anchors = {*matching.anchors(), *spellings.CLUES, *map(anchor, (*_ECHOES, *_INTERRUPTS, *_NATIVE_ERRORS))}
     return tuple({clue.translate(_WITHOUT_DIGITS) for clue in anchors})
 
 
@@ -104,9 +104,8 @@ def judge(event: Event, following: Sequence[str] = (), before: str = "") -> bool
         event.verdict = verdict._replace(offset=offset_in(whole, verdict.offset))
     own = words[:limit]
     event.interrupt = signal("INT") in facts or any(anchor(word) in own for word in _INTERRUPTS)
-    crashed = (
-        event.interrupt or not _CRASHES.isdisjoint(deaths) or (anchor(_GPU_FAULT) in own and not event.is_exception)
-    )
+    is_native = not event.is_exception and any(anchor(word) in own for word in _NATIVE_ERRORS)
+    crashed = event.interrupt or is_native or not _CRASHES.isdisjoint(deaths)
     event.echo = not crashed and (_is_echo(own) or awaits_another_process(event.frames))
     if not event.is_exception and (deaths or _is_an_ending(event)):
         if deaths and not report and roles.foresees_a_signal(event.text):

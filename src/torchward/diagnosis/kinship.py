@@ -95,6 +95,6 @@ def broke_off_a_step(event: Event) -> bool:
     """Whether a rank caught this in mid-training, and so missed a collective that the other ranks are in."""
     in_training = event.moment.progress > 0 or any(_IN_A_STEP.search(frame.function) for frame in event.frames)
     if not (event.is_bug and event.frames):
-        return in_training and event.cause == "gpu-oom"
+        return in_training and event.cause in ("gpu-oom", "host-oom")
     beside_the_step = tidying_up(event.frames) or SAMPLING in activities(event.frames)
     return in_training and not beside_the_step and bool(_MISTAKE.match(event.text))

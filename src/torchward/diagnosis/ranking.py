@@ -12,6 +12,8 @@ from torchward.diagnosis.kinship import broke_off_a_step, points_back_to, spoile
 from torchward.diagnosis.survival import with_survival
 
 _SYMPTOMS = ("collective-timeout", "worker-crash")
+_LINES_OF_A_STEP = 2
+"""The other ranks may still report the step that one rank broke off, in a line and in a bar."""
 _OWN_EXIT = re.compile(r"srun: error: .{0,200}: Exited with exit code \d\d?$")
 
 
@@ -55,8 +57,7 @@ def _maker(root: Event, ending: Sequence[Event], survived: Sequence[Event]) -> E
         return maker
     earlier = [e for e in (*survived, *ending) if e.source == root.source and e.moment < root.moment]
     if root.cause == "collective-timeout":
-        # The other ranks may still report the step that this one broke off.
-        last = [event for event in earlier if root.moment.progress - event.moment.progress <= 1]
+        last = [event for event in earlier if root.moment.progress - event.moment.progress <= _LINES_OF_A_STEP]
         last += [event for event in ending if event.source != root.source]
         return next(filter(broke_off_a_step, last), None)
     makers = (event for event in earlier if spoiled_the_file(event, root) or points_back_to(root, event))

@@ -116,7 +116,7 @@ def is_prose(text: str) -> bool:
 
 def foresees_a_signal(text: str) -> bool:
     """Whether a program says what it would do on a signal, rather than that one came."""
-    return bool(_FORESEEN.search(text, 0, _START))
+    return bool(_FORESEEN.search(text, 0, _START)) and not re.search("(?i)error|fail|fatal|died", text[:_START])
 
 
 def is_notice(text: str) -> bool:

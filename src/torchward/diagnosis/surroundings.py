@@ -42,7 +42,8 @@ _IN_MESSAGE = re.compile(
     r"|File (?P<file>.+?) cannot be opened|image file '(?P<image>[^']+)'"
     r"|File path: (?P<shown>\S+\.(?:safetensors|sft|ckpt|pth?))"
     r"|(?:No such file or directory:|valid checkpoint at) (?P<bare>[\w./~][^\s\"']*/[^\s\"']+)"
-    r"|(?:file|at path|or directory:) [\"'](?P<named>[^\"']+\.\w+)[\"']|create directory '(?P<made>[^']+)'"
+    r"|(?:file|at path|or directory:) [\"'](?P<named>[^\"']+\.\w+)[\"']"
+    r"|(?:create directory|error writing|file lock) '(?P<made>[^']+)'"
 )
 _IN_SOURCE = re.compile(r"""(?:load|load_file|save|save_file|open)\((?:[^"']*, )?(?:\w+=)?f?["']([^"']+)["']""")
 

@@ -42,7 +42,7 @@ def _no_answer(diagnosis: Diagnosis) -> str:
         return describe_bug(diagnosis)
     if crash := diagnosis.crash:
         return (
-            "A process crashed in native code, and the log does not show why.\n"
+            f"A process crashed in native code{'' if 'what()' in crash.text else ', and the log does not show why'}.\n"
             f"  {printable(f'{place_of(crash)}  {crash.text}')}\n"
             "  To see the Python line that it was on, run it again with: python -X faulthandler"
         )

@@ -12,6 +12,8 @@ from torchward.causes.signs import (
     likely,
 )
 
+# Where a healthy pickle starts, alone and in torch's archive.
+_OPENED_AS_TEXT = ("decode byte 0x80 in position 0", "decode byte 0x80 in position 64")
 _OTHER_FILES = ("checkpoint-truncated", "not-a-checkpoint", "wrong-loader")
 # torch takes a file of zeros for its tar format, which no job has written since 2017.
 _OWN_CHECKPOINT = file_named("*last*", "*latest*", "*best*", "*epoch*", "*step*", "*ckpt*", "*checkpoint*.pt")
@@ -79,6 +81,7 @@ CAUSE = Cause(
             "ValueError: could not convert string to",
             "OverflowError: BINBYTES",
             during=(LOADING,),
+            unless=_OPENED_AS_TEXT,
             or_else=_OTHER_FILES,
             standing=Standing.AFTERMATH,
         ),

@@ -71,6 +71,8 @@ CAUSE = Cause(
         possible(
             "The kernel appears to have died",
             "Kernel died",
+            "process pool was terminated abruptly",
+            "subprocesses has abruptly died",
             "The Kernel crashed",
             "session crashed for an unknown reason",
         ),

@@ -18,6 +18,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix(free, f"Get-ChildItem {situation.folder} -Recurse | Sort-Object Length | Select-Object -Last 10")
     else:
         yield Fix(free, f"df -h {situation.disk}; du -ahx {situation.folder} | sort -h | tail")
+    if "open file failed" in situation.message and not situation.on("windows"):
+        yield Fix("It could not even make the file. If there is space, the inodes ran out.", f"df -i {situation.disk}")
     if any(part in (situation.path or "") for part in (".cache", "huggingface")):
         yield Fix("Move the download caches to a larger disk.", "export HF_HOME=/big/hf TORCH_HOME=/big/torch")
     elif (situation.path or "").startswith("/tmp/"):
