@@ -1,5 +1,8 @@
 """Each way that people write the loop, with each kind of loader, stopped at every step of three epochs."""
 
+import random
+
+import numpy
 import pytest
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -44,6 +47,25 @@ class Augmented(torch.utils.data.Dataset):
             torch.set_rng_state(state["rng"])
 
 
+class Noisy(torch.utils.data.Dataset):
+    offset = 0
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return self.offset + index + torch.rand(()) + random.random() + numpy.random.rand()
+
+
+def move_far(worker):
+    torch.utils.data.get_worker_info().dataset.offset = 1000
+
+
+class Stateless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES)
+
+
 def distributed(sampler):
     return lambda **options: StatefulDataLoader(SAMPLES, 2, sampler=sampler(SAMPLES, 1, 0), **options)
 
@@ -56,6 +78,7 @@ LOADERS = {
     "distributed": distributed(torch.utils.data.DistributedSampler),
     "stateful distributed": distributed(StatefulDistributedSampler),
     "stream": lambda **options: StatefulDataLoader(Stream(), 2, **options),
+    "stateless stream": lambda **options: StatefulDataLoader(Stateless(), 2, **options),
     "augmented": lambda **options: StatefulDataLoader(Augmented(), 2, shuffle=True, **options),
 }
 
@@ -151,6 +174,24 @@ def test_batches_and_random_numbers_go_on_exactly(tmp_path, kind, loop):
 def test_batches_and_random_numbers_go_on_exactly_with_workers(tmp_path, kind, loop, persistent):
     options = {"num_workers": 1 if kind == "stream" else 2, "persistent_workers": persistent}
     assert_exact(tmp_path, lambda: LOADERS[kind](**options), loop, (2, 3))
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_random_numbers_in_workers_go_on_exactly(tmp_path, persistent):
+    def loader():
+        options = {"num_workers": 2, "persistent_workers": persistent, "worker_init_fn": move_far}
+        return StatefulDataLoader(Noisy(), 2, shuffle=True, **options)
+
+    assert_exact(tmp_path, loader, from_a_generator, (1, 3, 5, 7))
+    assert min(min(batch) for batch, _ in seen(tmp_path / "stopped", STEPS, loader, from_a_generator)) >= 1000
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("interval", [1, 2])
+def test_a_stream_without_state_is_resumed_twice_in_an_epoch_with_workers(tmp_path, interval):
+    options = {"num_workers": 2, "snapshot_every_n_steps": interval}
+    assert_exact(tmp_path, lambda: LOADERS["stateless stream"](**options), from_a_generator, (2, 3, 5))
 
 
 def test_saving_does_not_start_a_loader(tmp_path):

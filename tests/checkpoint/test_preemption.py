@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchward
 from tests.checkpoint import training
@@ -68,6 +69,45 @@ def with_a_loader_outside_state(folder, batches_needed):
 def test_a_step_is_saved_only_if_it_can_end_without_dead_workers(tmp_path, batches_needed, newest):
     assert exit_codes(1, with_a_loader_outside_state, tmp_path, batches_needed) == [143]
     assert listing(tmp_path)[-1] == newest
+
+
+def with_a_worker_that_dies_holding_its_lock(folder, kind):
+    loader = kind(range(100), num_workers=1)
+    batches = iter(loader)
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps({"loader": loader} if kind is StatefulDataLoader else {}, 9):
+            batches._workers_done_event._cond.acquire()
+            signal_group(signal.SIGTERM)
+            next(batches)
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved"), [(StatefulDataLoader, ["step-00000001.pt"]), (torch.utils.data.DataLoader, [])]
+)
+def test_a_lock_that_a_dead_worker_holds_does_not_hang_the_job(tmp_path, kind, saved):
+    assert exit_codes(1, with_a_worker_that_dies_holding_its_lock, tmp_path, kind) == [143]
+    assert listing(tmp_path) == saved
+
+
+def shuffled_epochs(folder, signalled):
+    def start(worker):
+        if signalled and state["epochs"] and not os.path.exists(f"{folder}.signalled"):
+            os.mkdir(f"{folder}.signalled")
+            os.killpg(0, signal.SIGTERM)
+
+    torch.manual_seed(0)
+    state = {"loader": StatefulDataLoader(range(9), 3, shuffle=True, num_workers=1, worker_init_fn=start), "epochs": []}
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps(state, 3):
+            state["epochs"].append([torch.cat(list(state["loader"])).tolist(), torch.rand(()).item()])
+    return state["epochs"]
+
+
+def test_a_signal_while_an_epoch_s_workers_start_loses_no_step(tmp_path):
+    assert exit_codes(1, shuffled_epochs, tmp_path / "run", True) == [143]
+    assert listing(tmp_path / "run") == ["step-00000002.pt"]
+    expected = results(1, shuffled_epochs, tmp_path / "unstopped", False)
+    assert results(1, shuffled_epochs, tmp_path / "run", False) == expected
 
 
 @pytest.fixture

@@ -137,3 +137,11 @@ def test_a_scheduler_goes_on_where_it_was(tmp_path, make):
 
     rates(tmp_path / "stopped", 3)
     assert rates(tmp_path / "stopped", 6) == rates(tmp_path / "unstopped", 6)
+
+
+def test_a_loop_over_a_state_dict_in_the_place_of_its_model_is_warned(tmp_path, caplog):
+    model = nn.Linear(1, 1)
+    list(torchward.Checkpoints(tmp_path / "right").steps({"model": model, "best": model.state_dict()}, 1))
+    assert not caplog.text
+    list(torchward.Checkpoints(tmp_path / "wrong").steps({"model": model.state_dict()}, 1))
+    assert "state['model'] is a model's state_dict()" in caplog.text

@@ -173,6 +173,7 @@ class Checkpoints:
         with nullcontext() if self._depth else self:
             self._watch.start()
             first = (self.restore(state) or 0) + 1
+            states.warn_of_copies(state)
             saved_at = time.monotonic()
             for step in range(first, total + 1):
                 yield step

@@ -6,14 +6,16 @@ Every use of a private name of torchdata is here. Tested on torchdata 0.11.
 import functools
 import sys
 import weakref
+from multiprocessing import connection
 from typing import Any
 
 import torch
 
-from torchward.checkpoint import preemption
+from torchward.checkpoint import preemption, rng, worker_rng
 
 _MODULE = "torchdata.stateful_dataloader.stateful_dataloader"
 _REVIVALS = 3  # Slurm signals every process, and then torchrun signals them again.
+_SECONDS_TO_DIE = 1.0  # A worker's connections break before it is seen to be dead.
 
 _known: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -49,6 +51,7 @@ def restore(loader: Any, state: dict[str, Any], extras: dict[str, Any] | None) -
         else:
             _restart(held, loader, loader.next_iter_state)
             loader._iterator, loader.next_iter_state = held, None
+        _correct_count(loader._iterator, state)
         if loader._iterator._finished and loader.num_workers == 0 and _is_distributed(loader.sampler):
             loader.sampler.next_yielded = None  # Else it would skip the whole of the next epoch too.
     if extras is not None:
@@ -56,11 +59,13 @@ def restore(loader: Any, state: dict[str, Any], extras: dict[str, Any] | None) -
             generator.set_state(saved)
 
 
-def outlive_workers(loader: Any) -> None:
-    """If the signal that preempts the job kills this loader's workers, start new ones, so that the step can end."""
+def prepare_workers(loader: Any) -> None:
+    """Have them save their generators, and start new ones if the signal that preempts the job kills them."""
     if loader.num_workers:
+        worker_rng.carry(loader)
         _known.add(loader)
         _patch_iterator()
+        _patch_start()
 
 
 def _samplers(loader: Any) -> list[Any]:
@@ -87,6 +92,19 @@ def _with_true_position(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
     if _is_distributed(loader.sampler) and {"sampler_state", "samples_yielded"} <= batches.keys():
         batches["sampler_state"]["yielded"] = batches["samples_yielded"]
     return state
+
+
+def _correct_count(iterator: Any, state: dict[str, Any]) -> None:
+    """torchdata reads a stream that has no state up to its place again, and counts those batches a second time.
+
+    The next restore would then skip as many more.
+    """
+    if "_snapshot" in state:
+        surplus = iterator._num_yielded - state["_snapshot"]["_snapshot_step"] - state["_steps_since_snapshot"]
+        iterator._snapshot["_snapshot_step"] -= surplus
+        iterator._num_yielded -= surplus
+    else:
+        iterator._num_yielded = state["_num_yielded"]
 
 
 def _iterator_held_by_job(loader: Any) -> Any:
@@ -117,7 +135,7 @@ def _patch_iterator() -> None:
                 except StopIteration:
                     raise
                 except Exception:
-                    if not _lost_workers_to_signal(iterator):
+                    if not _lost_workers_to_signal(iterator, _SECONDS_TO_DIE):
                         raise
             _revive(iterator)
         return next_data(iterator)
@@ -125,10 +143,34 @@ def _patch_iterator() -> None:
     kind._next_data = next_data_despite_signal
 
 
-def _lost_workers_to_signal(iterator: Any) -> bool:
-    if not preemption.is_under_way() or not any(loader._iterator is iterator for loader in _known):
+@functools.cache
+def _patch_start() -> None:
+    """The signal may also come while an epoch's workers start. The next ones get the same seeds and order."""
+    kind = sys.modules[_MODULE].StatefulDataLoader
+    get_iterator = kind._get_iterator
+
+    @functools.wraps(get_iterator)
+    def get_iterator_despite_signal(loader: Any) -> Any:
+        for _ in range(_REVIVALS if loader in _known else 0):
+            before, own = rng.capture_globals(), [generator.get_state() for generator in _generators(loader)]
+            try:
+                return get_iterator(loader)
+            except Exception:
+                if not preemption.is_under_way():
+                    raise
+            rng.restore_globals(before)
+            for generator, saved in zip(_generators(loader), own, strict=True):
+                generator.set_state(saved)
+        return get_iterator(loader)
+
+    kind._get_iterator = get_iterator_despite_signal
+
+
+def _lost_workers_to_signal(iterator: Any, seconds: float = 0) -> bool:
+    if not preemption.is_under_way() or iterator._shutdown or all(each._iterator is not iterator for each in _known):
         return False
-    return not iterator._shutdown and not all(worker.is_alive() for worker in iterator._workers)
+    workers = iterator._workers
+    return not all(w.is_alive() for w in workers) or bool(connection.wait([w.sentinel for w in workers], seconds))
 
 
 def _revive(iterator: Any) -> None:
@@ -136,5 +178,6 @@ def _revive(iterator: Any) -> None:
     state, extras = capture(loader)
     with torch.random.fork_rng(devices=[]):
         _restart(iterator, loader, _with_true_position(loader, state))
+    _correct_count(iterator, state)
     for generator, saved in zip(_generators(loader), extras["generators"], strict=True):
         generator.set_state(saved)

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torchward.checkpoint import worker_locks
+
 SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
 _Handler = Callable[[int, FrameType | None], Any] | int
@@ -56,6 +58,7 @@ def _note(number: int, frame: FrameType | None) -> None:
     # line the job is on. It stays off: the dead workers are still on its list while the job winds down.
     if sys.platform != "win32" and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
+    worker_locks.free_from_now_on()
 
 
 def _put_handlers_back() -> None:

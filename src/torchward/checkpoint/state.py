@@ -16,6 +16,7 @@ log = logging.getLogger("torchward")
 
 State = MutableMapping[str, Any]
 
+_NO_MODELS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _COMPILED = "_orig_mod"
 _WRAPPERS = frozenset({_COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
@@ -37,7 +38,19 @@ def prepare(state: State) -> None:
     values.to_loadable(plain, (), [], note_devices=False)
     for value in live.values():
         if loaders.is_stateful_loader(value):
-            loaders.outlive_workers(value)
+            loaders.prepare_workers(value)
+
+
+def warn_of_copies(state: State) -> None:
+    """With `model.state_dict()` in the place of the model, a loop would resume on fresh weights."""
+    if all(loaders.is_stateful_loader(value) or isinstance(value, _NO_MODELS) for _, value in live_objects(state)):
+        for key, value in state.items():
+            if isinstance(value, dict) and hasattr(value, "_metadata"):
+                log.warning(
+                    "torchward: %s is a model's state_dict(), which a restore does not load into the model. "
+                    "Put the model itself in state.",
+                    values.name_of((key,)),
+                )
 
 
 def capture(state: State, step: int, metrics: Mapping[str, float], ranks: int) -> dict[str, Any]:

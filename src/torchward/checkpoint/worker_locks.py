@@ -1,0 +1,39 @@
+"""A loader's worker that a signal kills may hold the lock of the event that tells it to stop.
+
+The loader takes that lock as it gives up on the worker, and would wait for ever. Tested on torch 2.13, torchdata 0.11.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+_ITERATORS = {
+    "torch.utils.data.dataloader": "_MultiProcessingDataLoaderIter",
+    "torchdata.stateful_dataloader.stateful_dataloader": "_StatefulMultiProcessingDataLoaderIter",
+}
+_TAKE_THE_LOCK = ("_mark_worker_as_unavailable", "_shutdown_workers")
+_PATIENCE_SECONDS = 1.0  # A live worker holds it for microseconds.
+
+
+@functools.cache
+def free_from_now_on() -> None:
+    for module, name in _ITERATORS.items():
+        for method in _TAKE_THE_LOCK:
+            with suppress(KeyError, AttributeError):
+                kind = getattr(sys.modules[module], name)
+                setattr(kind, method, _freeing_first(getattr(kind, method)))
+
+
+def _freeing_first(method: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(method)
+    def call(iterator: Any, *arguments: Any, **options: Any) -> None:
+        with suppress(AttributeError, ValueError, AssertionError):  # The last is from a forked copy of the iterator.
+            if not all(worker.is_alive() for worker in iterator._workers):
+                lock = iterator._workers_done_event._cond._lock
+                lock.acquire(timeout=_PATIENCE_SECONDS)
+                lock.release()
+        method(iterator, *arguments, **options)
+
+    return call
