@@ -96,6 +96,7 @@ def test_a_hangup_is_told_from_a_time_limit():
         ("cp: error writing 'out/a.pt': No space left on device", "df -h out", "df -i"),
         ("BrokenProcessPool: A process in the process pool was terminated abruptly", "(possible)", "(likely)"),
         ("DistNetworkError: no store\nframe #2: c10::DistNetworkError::DistNetworkError()", "no store", "frame #"),
+        ("RuntimeError: Cannot use it with files saved in the legacy .tar format", "zeros", "add_safe_globals"),
         ("OSError: [Errno 37] No locks available", "local disk", "lsof"),
         ("OSError: [Errno 98] error while attempting to bind on address ('::1', 7860)", "-i :7860", "torchrun"),
         ("The worker died. Some common causes include: (1) it was killed by the OOM killer", "(likely)", "(certain)"),

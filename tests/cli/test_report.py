@@ -33,6 +33,13 @@ def test_json_has_the_report_and_each_peak(tmp_path):
     assert {"name": "disk:/data", "peak": 900_000_000, "limit": 10**9} in shown["resources"]
 
 
+def test_the_program_is_not_blamed_for_its_installation(tmp_path):
+    job = "import ctypes; ctypes.CDLL('libabsent.so.8')"
+    torchward("run", "--record", tmp_path, "--", sys.executable, "-c", job)
+    shown = torchward("report", tmp_path).stdout
+    assert "the installation" in shown and "ordinary error" not in shown
+
+
 def test_the_default_is_the_last_run_and_an_ordinary_bug_is_called_one(tmp_path):
     env = {"XDG_STATE_HOME": tmp_path}
     (tmp_path / "train.py").write_text("steps = {}\nprint(steps['first'])\n")

@@ -55,16 +55,18 @@ def _no_answer(diagnosis: Diagnosis) -> str:
     return "The log shows no failure that torchward knows."
 
 
+def opinion_of(error: str) -> str:
+    """What can be said of an exception that shows no cause of the catalogue."""
+    if _NOT_THE_PROGRAM.search(error):
+        return "This error has no cause that torchward knows. It may lie in the network, a driver or the installation."
+    return "This looks like an ordinary error in the program, not a failure of the machine."
+
+
 def describe_bug(diagnosis: Diagnosis) -> str:
     """The first real exception and the user's own frame, as plain text; empty if there is none."""
     if (error := diagnosis.exception) is None:
         return ""
-    lines = [
-        "This error has no cause that torchward knows. It may lie in the network, a driver or the installation."
-        if _NOT_THE_PROGRAM.search(error.evidence.text)
-        else "This looks like an ordinary error in the program, not a failure of the machine.",
-        f"  {place_of(error.evidence)}  {error.evidence.text}",
-    ]
+    lines = [opinion_of(error.evidence.text), f"  {place_of(error.evidence)}  {error.evidence.text}"]
     if error.frame:
         lines.append(f"  Raised from {error.frame}" + (f": {error.frame.source}" if error.frame.source else "."))
     lines += [f"  {sentence}" for sentence in (error.sample, error.consequence) if sentence]

@@ -16,6 +16,7 @@ from torchward.record import gauges
 from torchward.record.bounds import Entry
 from torchward.record.gauges import Reading, format_amount, split_name
 from torchward.record.reader import Run
+from torchward.render.diagnosis import opinion_of
 
 Tone = Literal["ok", "warning", "error", "plain"]
 
@@ -106,8 +107,8 @@ def explanation(run: Run) -> str | None:
         return f"The record has no end: torchward itself was killed, or the machine went down.{hint}"
     if not run.exit_code or root_cause(run.findings):
         return None
-    if exception_lines(run):
-        return "This looks like an ordinary error in the program, not a failure of the machine."
+    if lines := exception_lines(run):
+        return opinion_of(lines[-1])
     if any(finding.severity == "error" for finding in run.findings):
         return "The record does not settle why the job failed."
     last_start = max((entry["time"] for entry in run.of_kind("attempt-started")), default=0)

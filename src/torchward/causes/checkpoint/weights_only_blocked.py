@@ -9,6 +9,7 @@ from torchward.findings import Fix
 
 # Healthy pickles hold these, which the restricted unpickler lacks or lacked: bytes, a float, a protocol 4 frame.
 _VALID_OPCODES = (66, 67, 71, 149)
+_LEGACY_TAR = "legacy .tar"
 
 
 def _refused(situation: Situation) -> str | None:
@@ -19,9 +20,14 @@ def _refused(situation: Situation) -> str | None:
 def _details(situation: Situation) -> Iterator[str]:
     if name := _refused(situation):
         yield f"It asks for {name}."
+    elif _LEGACY_TAR in situation.message:
+        yield "torch says this of its oldest format, and also of a damaged file that starts with zeros."
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    if _LEGACY_TAR in situation.message:
+        yield Fix("If it is whole, get a current copy from its makers: no list of allowed names opens that format.")
+        return
     name = _refused(situation) or "TheClass"
     if name.split(".")[0] in ("os", "posix", "nt", "sys", "subprocess", "socket") or name.endswith(("eval", "exec")):
         yield Fix(f"Do not load this file: {name} can run commands, and no checkpoint needs it.")
