@@ -103,6 +103,7 @@ def test_torchscript_is_rebuilt_only_if_it_is_all_there(mend):
     whole = buffer.getvalue()
     assert mend(flipped(whole, span_of(whole, "data/0")[0]))[0].refusal
     assert mend(whole[: span_of(whole, "constants.pkl")[0]])[0].refusal
+    assert mend(whole[: span_of(whole, "data.pkl").stop + 16])[0].refusal
     assert torch.equal(torch.jit.load(mend(whole[:-99])[1])(torch.ones(3)), samples.small_model()(torch.ones(3)))
 
 

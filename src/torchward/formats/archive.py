@@ -101,6 +101,8 @@ def examine(source: Source, *, thorough: bool = False) -> Archive:
         if needs and "data.pkl" in intact:
             pickle = read_pickle(zip_records.contents(source, intact["data.pkl"]))
             needs |= {f"data/{key}": storage.size for key, storage in pickle.storages.items()}
+            if scanned is not None and any(name.module.startswith("__torch__") for name in pickle.globals):
+                kind = "script"  # It was cut before its code.
         needs |= _other_needs(source, kind, root, intact)
     except CannotJudge as error:
         doubt = error
