@@ -1,4 +1,5 @@
 import multiprocessing
+import functools
 import os
 import signal
 import sys
@@ -87,6 +88,36 @@ def with_a_worker_that_dies_holding_its_lock(folder, kind):
 def test_a_lock_that_a_dead_worker_holds_does_not_hang_the_job(tmp_path, kind, saved):
     assert exit_codes(1, with_a_worker_that_dies_holding_its_lock, tmp_path, kind) == [143]
     assert listing(tmp_path) == saved
+
+
+def with_a_worker_that_dies_while_it_sends(folder):
+    """A worker waits with half of a batch sent whenever its pipe is full."""
+
+    def collate(batch):
+        if not os.path.exists(f"{folder}.signalled"):
+            while not os.path.exists(f"{folder}.read"):
+                time.sleep(0.01)
+            os.mkdir(f"{folder}.signalled")
+            os.killpg(0, signal.SIGTERM)
+        return batch
+
+    def read(fd, size):
+        os.makedirs(f"{folder}.read", exist_ok=True)
+        return os.read(fd, size)
+
+    state = {"loader": StatefulDataLoader(range(9), num_workers=1, collate_fn=collate), "seen": []}
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps(state, 9):
+            batches = iter(state["loader"])
+            pipe = batches._worker_result_queue
+            os.write(pipe._writer.fileno(), (1000).to_bytes(4, "big") + b"half")
+            pipe._reader._recv = functools.partial(pipe._reader._recv, read=read)
+            state["seen"] += next(batches)
+
+
+def test_a_batch_that_a_dead_worker_left_half_sent_does_not_hang_the_job(tmp_path):
+    assert exit_codes(1, with_a_worker_that_dies_while_it_sends, tmp_path / "run") == [143]
+    assert torch.load(tmp_path / "run/step-00000001.pt")["seen"] == [0]
 
 
 def shuffled_epochs(folder, signalled):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from torchward.checkpoint import worker_locks
+from torchward.checkpoint import dead_workers
 
 SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
@@ -57,8 +57,8 @@ def _note(number: int, frame: FrameType | None) -> None:
     # torchrun and Slurm signal a DataLoader's workers too, and torch's SIGCHLD handler would then raise at whatever
     # line the job is on. It stays off: the dead workers are still on its list while the job winds down.
     if sys.platform != "win32" and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
-        signal.signal(signal.SIGCHLD, lambda number, frame: None)
-    worker_locks.free_from_now_on()
+        signal.signal(signal.SIGCHLD, dead_workers.interrupt_reading)
+    dead_workers.free_locks_from_now_on()
 
 
 def _put_handlers_back() -> None:

@@ -1,12 +1,14 @@
-"""A loader's worker that a signal kills may hold the lock of the event that tells it to stop.
+"""Not waiting for ever on a loader's worker that a signal has killed. Tested on torch 2.13, torchdata 0.11.
 
-The loader takes that lock as it gives up on the worker, and would wait for ever. Tested on torch 2.13, torchdata 0.11.
+It may have left a batch half sent, or hold the lock of the event that tells it to stop.
 """
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 _ITERATORS = {
@@ -17,8 +19,17 @@ _TAKE_THE_LOCK = ("_mark_worker_as_unavailable", "_shutdown_workers")
 _PATIENCE_SECONDS = 1.0  # A live worker holds it for microseconds.
 
 
+def interrupt_reading(number: int, frame: FrameType | None) -> None:
+    """A SIGCHLD handler that raises as torch's does, but only into a read from workers of which one is dead."""
+    for caller, _ in traceback.walk_stack(frame):
+        if caller.f_code.co_name == "_try_get_data":
+            workers = getattr(caller.f_locals.get("self"), "_workers", ())
+            if not all(worker.is_alive() for worker in workers):
+                raise RuntimeError("A DataLoader worker was killed by a signal.")
+
+
 @functools.cache
-def free_from_now_on() -> None:
+def free_locks_from_now_on() -> None:
     for module, name in _ITERATORS.items():
         for method in _TAKE_THE_LOCK:
             with suppress(KeyError, AttributeError):
