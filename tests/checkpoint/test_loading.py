@@ -181,6 +181,7 @@ def test_torchscript_is_verified_and_loaded(path):
 
 
 @pytest.mark.parametrize("prefix", ["", "file://"])
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.9 loads no safetensors")
 def test_safetensors_file_loads_unless_it_is_cut(prefix, tmp_path):
     safetensors.torch.save_file(STATE["model"], path := tmp_path / "model.safetensors")
     torch.testing.assert_close(torchward.load(f"{prefix}{path}"), STATE["model"])
@@ -227,6 +228,7 @@ def test_gpu_file_is_mapped_to_the_cpu(where, path, monkeypatch):
     assert by_torch(torchward.load(path, where)) == HEALTHY
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.9 reads them")
 def test_tensors_that_are_not_wanted_are_not_read(path):
     path.write_bytes(flipped(HEALTHY, inside("weight")))
     assert torchward.load(path, "meta")["model"]["weight"].is_meta

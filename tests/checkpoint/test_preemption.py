@@ -1,5 +1,5 @@
-import multiprocessing
 import functools
+import multiprocessing
 import os
 import signal
 import sys

@@ -17,6 +17,7 @@ class Fact(str):
 SAVING = Fact("while writing a file")
 LOADING = Fact("while loading a checkpoint")
 RESTORING = Fact("in code that restores a model")
+READING_INDEX = Fact("reading the index of a distributed checkpoint")
 ASSIGNING = Fact("inside torch's `load_state_dict`")
 SAMPLING = Fact("while reading a sample")
 SHARING = Fact("while sharing memory between processes")

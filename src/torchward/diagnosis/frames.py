@@ -65,6 +65,7 @@ _INNER = {
     signs.READING_ARRAY: re.compile(r"numpy/\S*:read_array|numpy/\S*memmap\.py"),
     signs.EXECUTING: re.compile(r":_execute_child"),
     signs.ASSIGNING: re.compile(r"torch/(nn/modules/module|optim/optimizer)\.py:(_load_from|load)_state_dict$"),
+    signs.READING_INDEX: re.compile(r"checkpoint/state_dict_loader\.py:local_step$"),
     signs.COPYING: re.compile(r"/copy\.py:"),
     signs.COMMUNICATING: re.compile(r"torch/distributed/(?!checkpoint|elastic/multiprocessing)|parallel/distributed"),
 }

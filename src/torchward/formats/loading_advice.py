@@ -8,14 +8,14 @@ from torchward.formats.damage import warning
 from torchward.formats.pickles import Global, Pickle
 from torchward.formats.result import listing
 
-# What torch 2.13's `weights_only` unpickler allows by default. A test holds this against the installed torch.
+# What torch 2.14's `weights_only` unpickler allows by default. A test holds this against the installed torch.
 _ALLOWED = re.compile(
     r"""_codecs\.encode | builtins\.(bytearray|complex|set) | collections\.(Counter|OrderedDict)
     | torch\.(Size|Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout|_tensor\._rebuild_from_type_v2)
     | torch\.storage\.(Typed|Untyped)Storage
     | torch\.(cuda\.)?(sparse\.)?(BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short)(Tensor|Storage)
     | torch\.(cuda\.)?(Complex(Double|Float)|QInt(8|32)|QUInt(8|2x4|4x2))Storage
-    | torch\.(bool|(b?float|complex|q?u?int|bits)\d\w*|per_(tensor|channel)_\w+)
+    | torch\.(bool|(b?float|b?complex|q?u?int|bits)\d\w*|per_(tensor|channel)_\w+)
     | torch\._utils\._rebuild_(
         tensor(_v[23])? | parameter(_with_state)? | qtensor | (sparse|nested)_tensor | meta_tensor_no_storage
         | wrapper_subclass | device_tensor_from_(cpu_tensor|numpy)

@@ -56,6 +56,7 @@ def test_overwriting_a_spilled_checkpoint_keeps_one_copy_and_comes_home_once_the
 def test_a_spilled_copy_outlives_a_save_to_one_of_its_two_names(tmp_path, spill):
     disk = tmpfs(tmp_path / "disk", "size=512k")
     protect(spill_dir=spill)
+    pytest.importorskip("safetensors", "0.8", reason="older ones write through a hard link")
     safetensors = pytest.importorskip("safetensors.torch")
     safetensors.save_file({"w": tensor(1)}, disk / "last")
     os.link(disk / "last", disk / "best", follow_symlinks=False)

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.checkpoint import FAILED_WRITES, check_file, resume_from_older
-from torchward.causes.signs import NO_FRAMES, RAISED, RESTORING, SAVING, certain, errno, likely
+from torchward.causes.signs import NO_FRAMES, RAISED, READING_INDEX, RESTORING, SAVING, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -51,6 +51,7 @@ CAUSE = Cause(
         likely(errno(2), given=_PARTS, unless=(SAVING,)),
         certain("does not appear to have a file named *-of-#", "does not appear to have files named"),
         likely("is not a distributed checkpoint", "metadata is None", during=(RESTORING, NO_FRAMES)),
+        likely("AssertionError", during=(READING_INDEX,)),  # All that torch 2.9 says of a missing `.metadata`.
         likely("Unable to find 'latest' file at", given=(RAISED,)),  # As a warning, it only means a first run.
         likely(
             "Can't find a valid checkpoint at",
