@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -129,12 +130,21 @@ def test_a_background_save_that_nobody_checks_is_reported(tmp_path):
 
 @forked
 def test_only_the_rank_that_ran_out_of_room_is_blamed_and_the_folder_is_set_aside(tmp_path):
+    class AfterRankZero(dcp.DefaultSavePlanner):
+        """Or rank 0 might find the disk full too."""
+
+        def resolve_data(self, item):
+            while not ((first := disk / "step_2/__0_0.distcp").exists() and first.stat().st_size):
+                time.sleep(0.01)
+            return super().resolve_data(item)
+
     def rank(number):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=2, rank=number)
         for name, size in (("step_1", 1000), ("step_1", 1000), ("step_2", MB)):
             with contextlib.suppress(dcp.CheckpointException):
-                dcp.save({f"rank{number}": torch.zeros(size if number else 10)}, checkpoint_id=disk / name)
+                own = {f"rank{number}": torch.zeros(size if number else 10)}
+                dcp.save(own, checkpoint_id=disk / name, planner=AfterRankZero() if number and size == MB else None)
         torch.distributed.barrier()
 
     disk, run = tmpfs(tmp_path / "disk", "size=1m"), Listener()
