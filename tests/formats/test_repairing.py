@@ -167,3 +167,51 @@ def test_a_record_that_lost_the_flag_for_its_descriptor_is_not_copied_empty(mend
     flags = data.rindex(b"PK\x03\x04", 0, span_of(data, record)[0]) + 6
     _, output = mend(flipped(data, flags, 3)[:-30])
     assert leaves(torch.load(output)) == leaves(saved)
+
+
+def numbered(first):
+    return {str(number): torch.full((4,), float(first + number)) for number in range(8)}
+
+
+def test_a_file_spliced_from_two_saves_never_gives_a_mix_of_them(mend):
+    older, newer = zip_bytes(numbered(100)), zip_bytes(saved := numbered(0))
+    for joint in range(span_of(newer, "data/0").stop, span_of(newer, "data/7").stop, 13):
+        outcome, output = mend(older[:joint] + newer[joint:])
+        assert outcome.lost_tensors
+        kept = {key: value for key, value in saved.items() if key not in outcome.lost_tensors}
+        assert leaves(torch.load(output)) == leaves(kept)
+
+
+def test_one_save_s_pickle_is_never_put_on_another_s_storages(mend):
+    older, newer = zip_bytes(numbered(100) | {"step": 1}), zip_bytes(numbered(0) | {"step": 2})
+    joint = span_of(newer, "data/0").start
+    assert "data.pkl" in mend(older[:joint] + newer[joint:])[0].refusal
+
+
+def test_bytes_that_were_swapped_with_their_checksums_are_lost(mend):
+    data = bytearray(zip_bytes(saved := numbered(0)))
+    one, other = (slice(span.start, span.stop + 16) for span in (span_of(data, "data/2"), span_of(data, "data/5")))
+    data[one], data[other] = data[other], data[one]
+    outcome, output = mend(bytes(data))
+    assert outcome.lost_tensors == ("2", "5")
+    assert leaves(torch.load(output)) == leaves({key: saved[key] for key in "013467"})
+
+
+def test_bytes_that_were_dropped_up_to_the_last_record_give_no_tensor_its_numbers(mend):
+    data = zip_bytes(saved := numbered(0))
+    outcome, output = mend(data[: span_of(data, "data/5").start] + data[span_of(data, "data/7").start :])
+    assert outcome.lost_tensors == ("5", "6", "7")
+    assert leaves(torch.load(output)) == leaves({key: saved[key] for key in "01234"})
+
+
+def test_a_tensor_s_bytes_are_never_taken_for_the_byte_order(mend):
+    data = zip_bytes(saved := numbered(0))
+    _, output = mend(data[: span_of(data, "byteorder").start] + data[span_of(data, "data/0").start : -30])
+    assert leaves(torch.load(output)) == leaves({key: saved[key] for key in "1234567"})
+
+
+def test_a_layout_record_is_left_out_even_with_a_letter_in_the_wrong_case(mend, monkeypatch):
+    data = zip_bytes(saved := numbered(0))
+    _, output = mend(data.replace(b".format_version", b".format_vErsion")[: span_of(data, "data/6").start])
+    monkeypatch.setattr(torch.utils.serialization.config.load, "calculate_storage_offsets", True)
+    assert leaves(torch.load(output, mmap=True)) == leaves({key: saved[key] for key in "012345"})

@@ -16,6 +16,7 @@ from torchward.formats.source import Source
 from torchward.formats.unpickling import read_pickle
 from torchward.formats.zip_directory import Record, read_directory
 from torchward.formats.zip_scan import Scan, scan
+from torchward.formats.zip_witnesses import credible
 
 Kind = Literal["save", "script", "export", "package"]
 
@@ -89,11 +90,12 @@ def examine(source: Source, *, thorough: bool = False) -> Archive:
     failed = zip_records.failing(source, records)
     intact = _by_name(records, failed, root)
     if scanned is not None:
-        intact = _in_torch_order(intact, scanned, root)
+        intact = credible(source, intact, root, scanned, scanned.listed)
     elif thorough:
         again = scan(source)
         found = _by_name(again.records, zip_records.failing(source, again.records), root)
-        intact = {name: record for name, record in _in_torch_order(found, again, root).items() if record.crc} | intact
+        found = credible(source, found, root, again, ((record.name, record.crc) for record in records))
+        intact = {name: record for name, record in found.items() if record.crc} | intact
     needs = {"data.pkl": 0} if kind in ("save", "script") else {}
     pickle, doubt = None, None
     has_gaps = len(intact) < len(records) or (scanned is not None and scanned.has_gaps)
@@ -156,28 +158,6 @@ def _by_name(records: list[Record], failed: list[Record], root: str) -> dict[str
 
 def _repeated(records: list[Record]) -> list[str]:
     return [name for name, times in Counter(record.name for record in records).items() if times > 1]
-
-
-def _in_torch_order(intact: dict[str, Record], scanned: Scan, root: str) -> dict[str, Record]:
-    """No checksum covers a header's name, so a storage out of its turn may be another one under a damaged name.
-
-    Where bytes were dropped, the last storage before the jump may have those of a later one, with their checksum.
-    """
-    prefix = f"{root}data/"
-    keys = [name.removeprefix(prefix) for name in scanned.started if name.startswith(prefix)]
-    if ".format_version" not in intact:  # Before that record, torch wrote storages in the order of their names as text.
-        return intact
-    before, after = ["-1", *keys], [*keys[1:], None]
-    suspects = {
-        f"data/{key}"
-        for previous, key, following in zip(before, keys, after, strict=False)
-        if _successor(key) != following and (_successor(previous) != key or (following and not scanned.has_gaps))
-    }
-    return {name: record for name, record in intact.items() if name not in suspects}
-
-
-def _successor(key: str) -> str:
-    return str(int(key) + 1) if len(key) < 20 and key.isascii() and key.removeprefix("-").isdigit() else ""
 
 
 def _other_needs(source: Source, kind: Kind | None, root: str, intact: dict[str, Record]) -> dict[str, int]:

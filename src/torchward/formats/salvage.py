@@ -45,7 +45,7 @@ def salvage_zip(source: Source) -> Salvage:
     records = {
         name: _Record(record.size, partial(zip_records.chunks, source, record), record.crc)
         for name, record in found.intact.items()
-        if name not in _LAYOUT_RECORDS and _is_sound(name)
+        if name.lower() not in _LAYOUT_RECORDS and _is_sound(name)  # torch finds a record whatever its case.
     }
     lost: tuple[str, ...] = ()
     if keys := lost_keys(found):

@@ -1,6 +1,7 @@
 """A zip's central directory, zip64 included, read as strictly as torch's own reader does."""
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchward.formats.faults import CannotJudge, Corrupt, Truncated
@@ -60,6 +61,18 @@ def read_directory(source: Source) -> list[Record]:
         records.append(Record(name, offset, size, crc, stored, method))
         position = following
     return records
+
+
+def listed_checksums(source: Source, position: int) -> Iterator[tuple[str, int]]:
+    """Each name and checksum in what is left of a directory that starts at `position`."""
+    for _ in range(MAX_RECORDS):
+        entry = source.read(position, _ENTRY.size)
+        if len(entry) < _ENTRY.size or not entry.startswith(ENTRY_SIGNATURE):
+            return
+        _, _, _, crc, _, _, name_length, extra_length, comment_length, *_ = _ENTRY.unpack(entry)
+        if len(name := source.read(position + _ENTRY.size, name_length)) == name_length:
+            yield name.decode(errors="replace"), crc
+        position += _ENTRY.size + name_length + extra_length + comment_length
 
 
 def data_offset(source: Source, record: Record) -> int:
