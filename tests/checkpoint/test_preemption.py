@@ -2,17 +2,20 @@ import functools
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 
 import pytest
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import torchward
 from tests.checkpoint import training
 from tests.checkpoint.launching import outcomes, results
 from tests.checkpoint.test_checkpoints import listing
+from torchward.checkpoint import preemption
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 
@@ -53,6 +56,55 @@ def test_a_signal_to_one_rank_stops_all_at_the_same_step(tmp_path):
     assert listing(tmp_path / "run") == ["step-00000004"]
     _, expected = results(2, training.train, tmp_path / "unstopped", job=job)[0]
     assert results(2, training.train, tmp_path / "run", job=job) == [(list(range(5, 13)), expected)] * 2
+
+
+def with_a_worker_that_dies_first(folder, number, followed):
+    if followed:
+        preemption._SECONDS_TO_FOLLOW = 60
+    batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+    next(batches)
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps({}, 9):
+            worker = batches._workers[0].pid
+            then = f"sleep 0.2; kill -{number} {os.getpid()}"
+            subprocess.run(["sh", "-c", f"kill -{number} {worker}; {then if followed else ''}"], check=True)
+            os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs waitid")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_that_reaches_a_worker_first_loses_no_step(tmp_path, number):
+    assert exit_codes(1, with_a_worker_that_dies_first, tmp_path, int(number), True) == [128 + number]
+    assert listing(tmp_path) == ["step-00000001.pt"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs waitid")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_worker_that_dies_alone_still_raises_as_in_torch(tmp_path, number):
+    [error] = outcomes(1, with_a_worker_that_dies_first, tmp_path, int(number), False)
+    assert f"is killed by signal: {signal.strsignal(number)}" in str(error)
+
+
+def with_a_worker_that_dies_as_the_handler_starts(folder):
+    batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+    next(batches)
+
+    def kill_on_entry(frame, event, argument):
+        if frame.f_code is signal.getsignal(signal.SIGUSR1).__code__:
+            sys.setprofile(None)
+            os.kill(batches._workers[0].pid, signal.SIGUSR1)
+            os.waitid(os.P_PID, batches._workers[0].pid, os.WEXITED | os.WNOWAIT)
+
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps({}, 9):
+            sys.setprofile(kill_on_entry)
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs waitid")
+def test_a_worker_that_dies_while_the_signal_is_being_noted_loses_no_step(tmp_path):
+    assert exit_codes(1, with_a_worker_that_dies_as_the_handler_starts, tmp_path) == [128 + signal.SIGUSR1]
+    assert listing(tmp_path) == ["step-00000001.pt"]
 
 
 def with_a_loader_outside_state(folder, batches_needed):
@@ -139,6 +191,37 @@ def test_a_signal_while_an_epoch_s_workers_start_loses_no_step(tmp_path):
     assert listing(tmp_path / "run") == ["step-00000002.pt"]
     expected = results(1, shuffled_epochs, tmp_path / "unstopped", False)
     assert results(1, shuffled_epochs, tmp_path / "run", False) == expected
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return index + torch.rand(())
+
+
+def persistent_epochs(folder, signalled, distributed):
+    torch.manual_seed(0)
+    sampler = StatefulDistributedSampler(range(9), num_replicas=1, rank=0) if distributed else None
+    options = {"num_workers": 2, "persistent_workers": True}
+    state = {"loader": StatefulDataLoader(Noisy(), 3, not distributed, sampler, **options), "epochs": []}
+    with torchward.Checkpoints(folder) as checkpoints:
+        for step in checkpoints.steps(state, 4):
+            if signalled and step == 3:
+                signal_group(signal.SIGTERM)
+            if sampler:
+                sampler.set_epoch(step)
+            state["epochs"].append([torch.cat(list(state["loader"])).tolist(), torch.rand(()).item()])
+    return state["epochs"]
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_signal_between_the_epochs_of_persistent_workers_loses_no_step(tmp_path, distributed):
+    assert exit_codes(1, persistent_epochs, tmp_path / "run", True, distributed) == [143]
+    assert listing(tmp_path / "run") == ["step-00000003.pt"]
+    expected = results(1, persistent_epochs, tmp_path / "unstopped", False, distributed)
+    assert results(1, persistent_epochs, tmp_path / "run", False, distributed) == expected
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
 from typing import Any
 
 _ITERATORS = {
@@ -19,9 +18,9 @@ _TAKE_THE_LOCK = ("_mark_worker_as_unavailable", "_shutdown_workers")
 _PATIENCE_SECONDS = 1.0  # A live worker holds it for microseconds.
 
 
-def interrupt_reading(number: int, frame: FrameType | None) -> None:
-    """A SIGCHLD handler that raises as torch's does, but only into a read from workers of which one is dead."""
-    for caller, _ in traceback.walk_stack(frame):
+def interrupt_reading() -> None:
+    """For a signal handler: raise as torch's does, but only into a read from workers of which one is dead."""
+    for caller, _ in traceback.walk_stack(sys._getframe()):
         if caller.f_code.co_name == "_try_get_data":
             workers = getattr(caller.f_locals.get("self"), "_workers", ())
             if not all(worker.is_alive() for worker in workers):

@@ -66,6 +66,7 @@ def prepare_workers(loader: Any) -> None:
         _known.add(loader)
         _patch_iterator()
         _patch_start()
+        _patch_reset()
 
 
 def _samplers(loader: Any) -> list[Any]:
@@ -166,6 +167,28 @@ def _patch_start() -> None:
     kind._get_iterator = get_iterator_despite_signal
 
 
+@functools.cache
+def _patch_reset() -> None:
+    """Or while persistent workers go from one epoch to the next. New ones start where the last epoch ended."""
+    kind = sys.modules[_MODULE]._StatefulMultiProcessingDataLoaderIter
+    reset = kind._reset
+
+    @functools.wraps(reset)
+    def reset_despite_signal(iterator: Any, loader: Any, first_iter: bool = False, **options: Any) -> Any:
+        for _ in range(_REVIVALS if loader in _known and not first_iter else 0):
+            before, captured = rng.capture_globals(), capture(loader)
+            try:
+                return reset(iterator, loader, **options)
+            except Exception:
+                if not _lost_workers_to_signal(iterator, _SECONDS_TO_DIE):
+                    raise
+            _revive(iterator, captured)
+            rng.restore_globals(before)
+        return reset(iterator, loader, first_iter, **options)
+
+    kind._reset = reset_despite_signal
+
+
 def _lost_workers_to_signal(iterator: Any, seconds: float = 0) -> bool:
     if not preemption.is_under_way() or iterator._shutdown or all(each._iterator is not iterator for each in _known):
         return False
@@ -173,9 +196,9 @@ def _lost_workers_to_signal(iterator: Any, seconds: float = 0) -> bool:
     return not all(w.is_alive() for w in workers) or bool(connection.wait([w.sentinel for w in workers], seconds))
 
 
-def _revive(iterator: Any) -> None:
+def _revive(iterator: Any, captured: tuple[dict[str, Any], dict[str, Any]] | None = None) -> None:
     loader = next(loader for loader in _known if loader._iterator is iterator)
-    state, extras = capture(loader)
+    state, extras = captured or capture(loader)
     with torch.random.fork_rng(devices=[]):
         _restart(iterator, loader, _with_true_position(loader, state))
     _correct_count(iterator, state)

@@ -1,9 +1,13 @@
 """Holding SIGTERM and SIGUSR1 until the job is between two steps."""
 
+import functools
+import importlib
 import os
 import signal
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -12,10 +16,13 @@ from torchward.checkpoint import dead_workers
 
 SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
+_SECONDS_TO_FOLLOW = 1.0  # Slurm signals a job's processes one by one, so a worker may die first.
+
 _Handler = Callable[[int, FrameType | None], Any] | int
 
 _watches: list["Watch"] = []
 _replaced: dict[int, _Handler] = {}
+_was_signalled = False  # It stays so: the dead workers are still on torch's list while the job winds down.
 
 
 class Watch:
@@ -28,6 +35,7 @@ class Watch:
         if self in _watches or threading.current_thread() is not threading.main_thread():
             return
         _watches.append(self)
+        _outlast_workers()
         for number in SIGNALS:
             # None is a handler that was set from C, which Python could not put back.
             if (handler := signal.getsignal(number)) not in (None, _note):
@@ -52,13 +60,44 @@ def is_under_way() -> bool:
 
 
 def _note(number: int, frame: FrameType | None) -> None:
+    global _was_signalled
+    _was_signalled = True
     for watch in _watches:
         watch.received = watch.received or number
-    # torchrun and Slurm signal a DataLoader's workers too, and torch's SIGCHLD handler would then raise at whatever
-    # line the job is on. It stays off: the dead workers are still on its list while the job winds down.
-    if sys.platform != "win32" and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
-        signal.signal(signal.SIGCHLD, dead_workers.interrupt_reading)
     dead_workers.free_locks_from_now_on()
+    dead_workers.interrupt_reading()
+
+
+@functools.cache
+def _outlast_workers() -> None:
+    """torchrun and Slurm signal a loader's workers too, and torch's SIGCHLD handler would raise wherever the job is.
+
+    That handler can run before `_note` or at any line of it, so it has to be ready before the signal comes.
+    """
+    signal_handling: Any = importlib.import_module("torch.utils.data._utils.signal_handling")
+    stock: Callable[[], None] = signal_handling._error_if_any_worker_fails
+
+    def raise_unless_signalled() -> None:
+        if any(frame.f_code is _note.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):
+            return
+        try:
+            if not _was_signalled:
+                stock()
+                return
+        except RuntimeError as death:
+            if not _signal_follows(death):
+                raise
+        dead_workers.interrupt_reading()
+
+    signal_handling._error_if_any_worker_fails = raise_unless_signalled
+
+
+def _signal_follows(death: RuntimeError) -> bool:
+    if _watches and any(f"signal: {signal.strsignal(number)}" in str(death) for number in SIGNALS):
+        deadline = time.monotonic() + _SECONDS_TO_FOLLOW
+        while not _was_signalled and time.monotonic() < deadline:
+            time.sleep(0.01)
+    return _was_signalled
 
 
 def _put_handlers_back() -> None:
@@ -70,6 +109,8 @@ def _put_handlers_back() -> None:
 
 def _leave_to_parent() -> None:
     """A forked child has no steps to finish, and `terminate()` has to end it."""
+    global _was_signalled
+    _was_signalled = False
     _watches.clear()
     _put_handlers_back()
 
