@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -83,6 +84,25 @@ def test_a_signal_that_reaches_a_worker_first_loses_no_step(tmp_path, number):
 def test_a_worker_that_dies_alone_still_raises_as_in_torch(tmp_path, number):
     [error] = outcomes(1, with_a_worker_that_dies_first, tmp_path, int(number), False)
     assert f"is killed by signal: {signal.strsignal(number)}" in str(error)
+
+
+def with_a_read_that_breaks_first(folder):
+    preemption._SECONDS_TO_FOLLOW = 60
+    state = {"loader": StatefulDataLoader(range(9), num_workers=1), "seen": []}
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps(state, 9):
+            batches = iter(state["loader"])
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # As if it had not come yet.
+            batches._worker_result_queue._reader.poll(60)
+            os.kill(batches._workers[0].pid, signal.SIGUSR1)
+            batches._workers[0].join()
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+            state["seen"] += next(batches).tolist()
+
+
+def test_a_read_that_breaks_just_before_the_signal_loses_no_step(tmp_path):
+    assert exit_codes(1, with_a_read_that_breaks_first, tmp_path) == [128 + signal.SIGUSR1]
+    assert torch.load(tmp_path / "step-00000001.pt")["seen"] == [0]
 
 
 def with_a_worker_that_dies_as_the_handler_starts(folder):

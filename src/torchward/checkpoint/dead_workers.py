@@ -14,6 +14,7 @@ _ITERATORS = {
     "torch.utils.data.dataloader": "_MultiProcessingDataLoaderIter",
     "torchdata.stateful_dataloader.stateful_dataloader": "_StatefulMultiProcessingDataLoaderIter",
 }
+_READ = "_try_get_data"
 _TAKE_THE_LOCK = ("_mark_worker_as_unavailable", "_shutdown_workers")
 _PATIENCE_SECONDS = 1.0  # A live worker holds it for microseconds.
 
@@ -21,10 +22,15 @@ _PATIENCE_SECONDS = 1.0  # A live worker holds it for microseconds.
 def interrupt_reading() -> None:
     """For a signal handler: raise as torch's does, but only into a read from workers of which one is dead."""
     for caller, _ in traceback.walk_stack(sys._getframe()):
-        if caller.f_code.co_name == "_try_get_data":
+        if caller.f_code.co_name == _READ:
             workers = getattr(caller.f_locals.get("self"), "_workers", ())
             if not all(worker.is_alive() for worker in workers):
                 raise RuntimeError("A DataLoader worker was killed by a signal.")
+
+
+def broke_reading(error: Exception) -> bool:
+    """Not so for a dataset's own error, which is raised again after the read."""
+    return any(frame.f_code.co_name == _READ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 @functools.cache

@@ -135,8 +135,8 @@ def _patch_iterator() -> None:
                     return next_data(iterator)
                 except StopIteration:
                     raise
-                except Exception:
-                    if not _lost_workers_to_signal(iterator, _SECONDS_TO_DIE):
+                except Exception as error:
+                    if not (preemption.may_explain(error) and _lost_workers_to_signal(iterator, _SECONDS_TO_DIE)):
                         raise
             _revive(iterator)
         return next_data(iterator)
@@ -156,8 +156,8 @@ def _patch_start() -> None:
             before, own = rng.capture_globals(), [generator.get_state() for generator in _generators(loader)]
             try:
                 return get_iterator(loader)
-            except Exception:
-                if not preemption.is_under_way():
+            except Exception as error:
+                if not preemption.may_explain(error):
                     raise
             rng.restore_globals(before)
             for generator, saved in zip(_generators(loader), own, strict=True):
@@ -179,8 +179,8 @@ def _patch_reset() -> None:
             before, captured = rng.capture_globals(), capture(loader)
             try:
                 return reset(iterator, loader, **options)
-            except Exception:
-                if not _lost_workers_to_signal(iterator, _SECONDS_TO_DIE):
+            except Exception as error:
+                if not (preemption.may_explain(error) and _lost_workers_to_signal(iterator, _SECONDS_TO_DIE)):
                     raise
             _revive(iterator, captured)
             rng.restore_globals(before)

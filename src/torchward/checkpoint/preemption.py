@@ -59,6 +59,13 @@ def is_under_way() -> bool:
     return any(watch.received is not None for watch in _watches)
 
 
+def may_explain(error: Exception) -> bool:
+    """Whether a signal is held, once one has had time to follow a read from workers that broke."""
+    if dead_workers.broke_reading(error):
+        _wait_for_signal()
+    return is_under_way()
+
+
 def _note(number: int, frame: FrameType | None) -> None:
     global _was_signalled
     _was_signalled = True
@@ -85,19 +92,19 @@ def _outlast_workers() -> None:
                 stock()
                 return
         except RuntimeError as death:
-            if not _signal_follows(death):
+            if any(f"signal: {signal.strsignal(number)}" in str(death) for number in SIGNALS):
+                _wait_for_signal()
+            if not _was_signalled:
                 raise
         dead_workers.interrupt_reading()
 
     signal_handling._error_if_any_worker_fails = raise_unless_signalled
 
 
-def _signal_follows(death: RuntimeError) -> bool:
-    if _watches and any(f"signal: {signal.strsignal(number)}" in str(death) for number in SIGNALS):
-        deadline = time.monotonic() + _SECONDS_TO_FOLLOW
-        while not _was_signalled and time.monotonic() < deadline:
-            time.sleep(0.01)
-    return _was_signalled
+def _wait_for_signal() -> None:
+    deadline = time.monotonic() + _SECONDS_TO_FOLLOW
+    while _watches and not _was_signalled and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _put_handlers_back() -> None:
