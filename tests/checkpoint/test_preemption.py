@@ -149,7 +149,9 @@ def with_a_worker_that_dies_holding_its_lock(folder, kind):
     batches = iter(loader)
     with torchward.Checkpoints(folder) as checkpoints:
         for _ in checkpoints.steps({"loader": loader} if kind is StatefulDataLoader else {}, 9):
-            batches._workers_done_event._cond.acquire()
+            holder = multiprocessing.get_context("fork").Process(target=batches._workers_done_event._cond.acquire)
+            holder.start()
+            holder.join()
             signal_group(signal.SIGTERM)
             next(batches)
 

@@ -16,7 +16,6 @@ _ITERATORS = {
 }
 _READ = "_try_get_data"
 _TAKE_THE_LOCK = ("_mark_worker_as_unavailable", "_shutdown_workers")
-_PATIENCE_SECONDS = 1.0  # A live worker holds it for microseconds.
 
 
 def interrupt_reading() -> None:
@@ -34,22 +33,33 @@ def broke_reading(error: Exception) -> bool:
 
 
 @functools.cache
-def free_locks_from_now_on() -> None:
+def avoid_locks_from_now_on() -> None:
     for module, name in _ITERATORS.items():
         for method in _TAKE_THE_LOCK:
             with suppress(KeyError, AttributeError):
                 kind = getattr(sys.modules[module], name)
-                setattr(kind, method, _freeing_first(getattr(kind, method)))
+                setattr(kind, method, _without_lock(getattr(kind, method)))
 
 
-def _freeing_first(method: Callable[..., None]) -> Callable[..., None]:
+def _without_lock(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def call(iterator: Any, *arguments: Any, **options: Any) -> None:
-        with suppress(AttributeError, ValueError, AssertionError):  # The last is from a forked copy of the iterator.
-            if not all(worker.is_alive() for worker in iterator._workers):
-                lock = iterator._workers_done_event._cond._lock
-                lock.acquire(timeout=_PATIENCE_SECONDS)
-                lock.release()
+        with suppress(AttributeError):  # It did not get so far as to have an event, or has this one already.
+            iterator._workers_done_event = _StopEvent(iterator._workers_done_event._flag, iterator._shutdown)
         method(iterator, *arguments, **options)
 
     return call
+
+
+class _StopEvent:
+    """The loader's side of a `multiprocessing.Event`, which only it sets. Workers see the same semaphore."""
+
+    def __init__(self, semaphore: Any, is_set: bool) -> None:
+        self._semaphore, self._is_set = semaphore, is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        self._semaphore.release()
+
+    def is_set(self) -> bool:
+        return self._is_set
