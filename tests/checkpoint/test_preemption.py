@@ -194,6 +194,42 @@ def test_a_batch_that_a_dead_worker_left_half_sent_does_not_hang_the_job(tmp_pat
     assert torch.load(tmp_path / "run/step-00000001.pt")["seen"] == [0]
 
 
+def with_a_worker_that_died_while_it_sent(folder):
+    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=lambda batch: time.sleep(600)))
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps({}, 9):
+            os.write(batches._worker_result_queue._writer.fileno(), (1000).to_bytes(4, "big") + b"half")
+            signal_group(signal.SIGTERM)
+            next(batches)
+
+
+def test_a_read_that_starts_after_the_workers_died_does_not_hang_the_job(tmp_path):
+    assert exit_codes(1, with_a_worker_that_died_while_it_sent, tmp_path) == [143]
+
+
+class Uneven(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(20 * torch.utils.data.get_worker_info().id))
+
+
+def with_a_worker_whose_stream_has_ended(folder, kind):
+    loader = kind(Uneven(), num_workers=2)
+    state = {"seen": []} | ({"loader": loader} if kind is StatefulDataLoader else {})
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps(state, 9):
+            signal.raise_signal(signal.SIGTERM)
+            batches = iter(loader)
+            state["seen"] += next(batches).tolist()
+            batches._workers[0].join()
+            state["seen"] += torch.cat(list(batches)).tolist()
+
+
+@pytest.mark.parametrize("kind", [StatefulDataLoader, torch.utils.data.DataLoader])
+def test_a_worker_whose_stream_has_ended_is_not_taken_for_a_killed_one(tmp_path, kind):
+    assert exit_codes(1, with_a_worker_whose_stream_has_ended, tmp_path, kind) == [143]
+    assert torch.load(tmp_path / "step-00000001.pt")["seen"] == list(range(20))
+
+
 def shuffled_epochs(folder, signalled):
     def start(worker):
         if signalled and state["epochs"] and not os.path.exists(f"{folder}.signalled"):

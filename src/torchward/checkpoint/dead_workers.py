@@ -4,6 +4,7 @@ It may have left a batch half sent, or hold the lock of the event that tells it 
 """
 
 import functools
+import itertools
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,12 +19,18 @@ _READ = "_try_get_data"
 _TAKE_THE_LOCK = ("_mark_worker_as_unavailable", "_shutdown_workers")
 
 
+def at_work(iterator: Any) -> list[Any]:
+    """The workers that should be alive. One whose stream has ended is told to exit."""
+    return list(itertools.compress(getattr(iterator, "_workers", ()), getattr(iterator, "_workers_status", ())))
+
+
 def interrupt_reading() -> None:
-    """For a signal handler: raise as torch's does, but only into a read from workers of which one is dead."""
+    """Raise as torch's SIGCHLD handler does, but only into a read from workers of which one is dead."""
     for caller, _ in traceback.walk_stack(sys._getframe()):
         if caller.f_code.co_name == _READ:
-            workers = getattr(caller.f_locals.get("self"), "_workers", ())
-            if not all(worker.is_alive() for worker in workers):
+            iterator = caller.f_locals.get("self")
+            reads_pipe = not getattr(iterator, "_pin_memory", False)  # Else a thread does, and hands on whole batches.
+            if reads_pipe and not all(worker.is_alive() for worker in at_work(iterator)):
                 raise RuntimeError("A DataLoader worker was killed by a signal.")
 
 
@@ -33,12 +40,23 @@ def broke_reading(error: Exception) -> bool:
 
 
 @functools.cache
-def avoid_locks_from_now_on() -> None:
+def expect_from_now_on() -> None:
     for module, name in _ITERATORS.items():
-        for method in _TAKE_THE_LOCK:
+        for method, wrap in {_READ: _checking_first, **dict.fromkeys(_TAKE_THE_LOCK, _without_lock)}.items():
             with suppress(KeyError, AttributeError):
                 kind = getattr(sys.modules[module], name)
-                setattr(kind, method, _without_lock(getattr(kind, method)))
+                setattr(kind, method, wrap(getattr(kind, method)))
+
+
+def _checking_first(read: Callable[..., Any]) -> Callable[..., Any]:
+    """A worker may have died between two reads. `interrupt_reading` knows this frame by its names."""
+
+    @functools.wraps(read)
+    def _try_get_data(self: Any, *arguments: Any, **options: Any) -> Any:
+        interrupt_reading()
+        return read(self, *arguments, **options)
+
+    return _try_get_data
 
 
 def _without_lock(method: Callable[..., None]) -> Callable[..., None]:

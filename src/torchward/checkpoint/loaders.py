@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchward.checkpoint import preemption, rng, worker_rng
+from torchward.checkpoint import dead_workers, preemption, rng, worker_rng
 
 _MODULE = "torchdata.stateful_dataloader.stateful_dataloader"
 _REVIVALS = 3  # Slurm signals every process, and then torchrun signals them again.
@@ -136,7 +136,7 @@ def _patch_iterator() -> None:
                 except StopIteration:
                     raise
                 except Exception as error:
-                    if not (preemption.may_explain(error) and _lost_workers_to_signal(iterator, _SECONDS_TO_DIE)):
+                    if not _lost_workers_to_signal(iterator, error):
                         raise
             _revive(iterator)
         return next_data(iterator)
@@ -180,7 +180,7 @@ def _patch_reset() -> None:
             try:
                 return reset(iterator, loader, **options)
             except Exception as error:
-                if not (preemption.may_explain(error) and _lost_workers_to_signal(iterator, _SECONDS_TO_DIE)):
+                if not _lost_workers_to_signal(iterator, error):
                     raise
             _revive(iterator, captured)
             rng.restore_globals(before)
@@ -189,11 +189,14 @@ def _patch_reset() -> None:
     kind._reset = reset_despite_signal
 
 
-def _lost_workers_to_signal(iterator: Any, seconds: float = 0) -> bool:
-    if not preemption.is_under_way() or iterator._shutdown or all(each._iterator is not iterator for each in _known):
+def _lost_workers_to_signal(iterator: Any, error: Exception | None = None) -> bool:
+    is_signalled = preemption.may_explain(error) if error else preemption.is_under_way()
+    if not is_signalled or iterator._shutdown or all(each._iterator is not iterator for each in _known):
         return False
-    workers = iterator._workers
-    return not all(w.is_alive() for w in workers) or bool(connection.wait([w.sentinel for w in workers], seconds))
+    workers = dead_workers.at_work(iterator)
+    if (error and dead_workers.broke_reading(error)) or not all(worker.is_alive() for worker in workers):
+        return True
+    return bool(connection.wait([worker.sentinel for worker in workers], _SECONDS_TO_DIE if error else 0))
 
 
 def _revive(iterator: Any, captured: tuple[dict[str, Any], dict[str, Any]] | None = None) -> None:

@@ -71,7 +71,7 @@ def _note(number: int, frame: FrameType | None) -> None:
     _was_signalled = True
     for watch in _watches:
         watch.received = watch.received or number
-    dead_workers.avoid_locks_from_now_on()
+    dead_workers.expect_from_now_on()
     dead_workers.interrupt_reading()
 
 
