@@ -8,6 +8,7 @@ import numpy
 import pytest
 import safetensors.torch
 import torch
+from torch.utils.serialization import config
 
 from tests.formats import samples
 from tests.formats.samples import flipped, leaves, span_of, zip_bytes
@@ -210,8 +211,8 @@ def test_a_tensor_s_bytes_are_never_taken_for_the_byte_order(mend):
     assert leaves(torch.load(output)) == leaves({key: saved[key] for key in "1234567"})
 
 
-def test_a_layout_record_is_left_out_even_with_a_letter_in_the_wrong_case(mend, monkeypatch):
+def test_a_layout_record_is_left_out_even_with_a_letter_in_the_wrong_case(mend):
     data = zip_bytes(saved := numbered(0))
     _, output = mend(data.replace(b".format_version", b".format_vErsion")[: span_of(data, "data/6").start])
-    monkeypatch.setattr(torch.utils.serialization.config.load, "calculate_storage_offsets", True)
-    assert leaves(torch.load(output, mmap=True)) == leaves({key: saved[key] for key in "012345"})
+    with config.patch({"load.calculate_storage_offsets": True}):
+        assert leaves(torch.load(output, mmap=True)) == leaves({key: saved[key] for key in "012345"})
