@@ -111,14 +111,14 @@ def with_a_worker_that_dies_as_the_handler_starts(folder):
 
     def kill_on_entry(frame, event, argument):
         if frame.f_code is signal.getsignal(signal.SIGUSR1).__code__:
-            sys.setprofile(None)
+            sys.settrace(None)
             os.kill(batches._workers[0].pid, signal.SIGUSR1)
             os.waitid(os.P_PID, batches._workers[0].pid, os.WEXITED | os.WNOWAIT)
 
     with torchward.Checkpoints(folder) as checkpoints:
         for _ in checkpoints.steps({}, 9):
-            sys.setprofile(kill_on_entry)
-            os.kill(os.getpid(), signal.SIGUSR1)
+            sys.settrace(kill_on_entry)
+            signal.raise_signal(signal.SIGUSR1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs waitid")
