@@ -27,10 +27,11 @@ class Job:
 
     def __init__(self, ranks, function, *arguments, **options):
         self._meeting = tempfile.TemporaryDirectory()
+        self._connected = _context.Barrier(ranks)
         self.processes, self._pipes = [], []
         for rank in range(ranks):
             ours, theirs = _context.Pipe(duplex=False)
-            place = (rank, ranks, f"{self._meeting.name}/store", dict(os.environ))
+            place = (rank, ranks, f"{self._meeting.name}/store", self._connected, dict(os.environ))
             process = _context.Process(target=_run, args=(*place, theirs, function, arguments, options))
             process.start()
             theirs.close()
@@ -74,7 +75,7 @@ def results(ranks, function, *arguments, **options):
     return found
 
 
-def _run(rank, ranks, store, environment, pipe, function, arguments, options):
+def _run(rank, ranks, store, connected, environment, pipe, function, arguments, options):
     import fsspec.config
     import torch
 
@@ -89,6 +90,7 @@ def _run(rank, ranks, store, environment, pipe, function, arguments, options):
     torch.set_num_threads(1)
     if ranks > 1:
         torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
+        connected.wait(_PATIENCE_SECONDS)  # gloo fails a rank that is still connecting if its peer exits.
     try:
         outcome = function(*arguments, **options)
     except BaseException as error:
