@@ -4,7 +4,7 @@ import itertools
 import os
 import stat
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -145,3 +145,12 @@ class _Disk:
     def close(self):
         for fd in self.held.values():
             os.close(fd)
+
+
+def held_open(folder):
+    """What this process has open of `folder`. Other descriptors come and go with earlier tests' garbage."""
+    targets = []
+    for fd in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            targets.append(os.readlink(f"/proc/self/fd/{fd}"))
+    return [target for target in targets if f"{target}/".startswith(f"{os.path.realpath(folder)}/")]

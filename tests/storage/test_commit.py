@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.storage.faults import TORN, each_failure, intercepted, power_losses
+from tests.storage.faults import TORN, each_failure, held_open, intercepted, power_losses
 from torchward.storage import commit as commit_module
 from torchward.storage import strays
 from torchward.storage.commit import commit
@@ -50,14 +50,13 @@ def test_path_is_whole_whichever_call_fails(drafts, path, old, error):
     def prepare():
         path.write_bytes(old) if old else path.unlink(missing_ok=True)
 
-    descriptors = len(os.listdir("/proc/self/fd"))
     failed = set()
     for call, raised in each_failure(prepare, lambda: save(path, size=len(NEW)), error):
         failed.add(call)
         assert (path.read_bytes() if path.exists() else None) in ([old, NEW] if raised else [NEW])
         assert raised or call == "open", "only O_TMPFILE may fail unreported"
         assert set(os.listdir(path.parent)) <= {path.name}
-        assert len(os.listdir("/proc/self/fd")) == descriptors
+        assert held_open(path.parent) == []
     assert failed >= {"open", "fallocate", "write", "fsync", "close"}
 
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.storage.faults import each_failure, intercepted, power_losses
+from tests.storage.faults import each_failure, held_open, intercepted, power_losses
 from torchward.storage import stream as stream_module
 from torchward.storage.commit import commit
 from torchward.storage.stream import allocate, stream
@@ -133,12 +133,11 @@ def test_pipe_gets_the_bytes_in_order(tmp_path):
 @pytest.mark.parametrize("pieces", [[NEW], [aligned(NEW)]], ids=["copied", "in-place"])
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "io"), OSError(errno.ENOSPC, "full"), KeyboardInterrupt()])
 def test_path_is_whole_whichever_call_fails(path, pieces, error):
-    descriptors = len(os.listdir("/proc/self/fd"))
     for call, raised in each_failure(lambda: path.write_bytes(OLD), lambda: save(path, pieces), error):
         assert path.read_bytes() in ([OLD] if "write" in call else [OLD, NEW] if raised else [NEW])
         assert raised or call == "open"
         assert os.listdir(path.parent) == [path.name]
-        assert len(os.listdir("/proc/self/fd")) == descriptors
+        assert held_open(path.parent) == []
 
 
 def test_path_is_whole_after_a_power_loss_at_any_point(path):
