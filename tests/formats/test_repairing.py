@@ -146,7 +146,7 @@ def test_bytes_that_were_added_never_shift_a_tensor_that_is_kept(mend):
 
 @pytest.mark.parametrize("cut", [0, 30])
 def test_a_wrong_length_in_a_header_never_gives_a_tensor_its_neighbour_s_numbers(mend, cut):
-    saved = {str(number): torch.full((4,), float(number)) for number in range(8)}
+    saved = numbered(0)
     data = zip_bytes(saved)
     extra_length = data.rindex(b"PK\x03\x04", 0, span_of(data, "data/2")[0]) + 28
     for bit in range(16):
@@ -155,7 +155,7 @@ def test_a_wrong_length_in_a_header_never_gives_a_tensor_its_neighbour_s_numbers
 
 
 def test_bytes_that_were_dropped_never_give_a_tensor_a_later_one_s_numbers(mend):
-    saved = {str(number): torch.full((4,), float(number)) for number in range(8)}
+    saved = numbered(0)
     data = zip_bytes(saved)
     outcome, output = mend(data[: span_of(data, "data/2")[0]] + data[span_of(data, "data/4")[0] :])
     assert outcome.lost_tensors == ("2", "3", "4")

@@ -16,7 +16,6 @@ _ITERATORS = {
     "torchdata.stateful_dataloader.stateful_dataloader": "_StatefulMultiProcessingDataLoaderIter",
 }
 _READ = "_try_get_data"
-_TAKE_THE_LOCK = ("_mark_worker_as_unavailable", "_shutdown_workers")
 
 
 def at_work(iterator: Any) -> list[Any]:
@@ -41,8 +40,13 @@ def broke_reading(error: Exception) -> bool:
 
 @functools.cache
 def expect_from_now_on() -> None:
+    wrappers = {
+        _READ: _checking_first,
+        "_mark_worker_as_unavailable": _without_lock,
+        "_shutdown_workers": _without_lock,
+    }
     for module, name in _ITERATORS.items():
-        for method, wrap in {_READ: _checking_first, **dict.fromkeys(_TAKE_THE_LOCK, _without_lock)}.items():
+        for method, wrap in wrappers.items():
             with suppress(KeyError, AttributeError):
                 kind = getattr(sys.modules[module], name)
                 setattr(kind, method, wrap(getattr(kind, method)))

@@ -14,7 +14,7 @@ from torchward.formats.pickles import Pickle
 from torchward.formats.result import listing
 from torchward.formats.source import Source
 from torchward.formats.unpickling import read_pickle
-from torchward.formats.zip_directory import Record, read_directory
+from torchward.formats.zip_directory import Record, listed_checksums, read_directory
 from torchward.formats.zip_scan import Scan, scan
 from torchward.formats.zip_witnesses import credible
 
@@ -90,7 +90,7 @@ def examine(source: Source, *, thorough: bool = False) -> Archive:
     failed = zip_records.failing(source, records)
     intact = _by_name(records, failed, root)
     if scanned is not None:
-        intact = credible(source, intact, root, scanned, scanned.listed)
+        intact = credible(source, intact, root, scanned, listed_checksums(source, scanned.stop))
     elif thorough:
         again = scan(source)
         found = _by_name(again.records, zip_records.failing(source, again.records), root)

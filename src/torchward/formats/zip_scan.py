@@ -19,7 +19,6 @@ from torchward.formats.zip_directory import (
     MAX_RECORDS,
     STORED,
     Record,
-    listed_checksums,
     widen,
 )
 
@@ -35,14 +34,14 @@ _DESCRIPTORS = struct.Struct("<4sIII"), struct.Struct("<4sIQQ")
 class Scan(NamedTuple):
     """The records that are there at full length, the names of all that start, and where the last whole one ends.
 
-    `listed` has the names and checksums in what is left of the directory, if the walk led to it.
+    `stop` is where the walk ended: at the directory, if it led there.
     """
 
     records: list[Record]
     started: list[str]
     end: int
     has_gaps: bool
-    listed: list[tuple[str, int]]
+    stop: int
 
 
 class _Header(NamedTuple):
@@ -81,7 +80,7 @@ def scan(source: Source) -> Scan:
         if following is None or fruitless > _MAX_FRUITLESS_SEARCHES:
             break
         position = following
-    return Scan(records, started, min(end, source.size), has_gaps, list(listed_checksums(source, position)))
+    return Scan(records, started, min(end, source.size), has_gaps, position)
 
 
 def _read_header(source: Source, position: int) -> _Header | None:
