@@ -18,7 +18,7 @@ from timing import print_ratios, race
 
 from torchward.record.reader import find_journal, read_run
 from torchward.record.writer import RecordWriter
-from torchward.supervisor.monitor import Monitor
+from torchward.supervisor.watch.monitor import Monitor
 
 JOB = """
 import os, sys

@@ -268,7 +268,7 @@ def main():
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", module="torch.distributed")
-    multiprocessing.set_forkserver_preload(["torch.distributed.checkpoint", "torchward.checkpoint.loading"])
+    multiprocessing.set_forkserver_preload(["torch.distributed.checkpoint", "torchward.serialization.loading"])
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         for part in arguments.parts or PARTS:
             PARTS[part](Path(folder), arguments.rounds)

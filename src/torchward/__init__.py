@@ -7,14 +7,14 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from torchward.checkpoint.background import save_async
     from torchward.checkpoint.checkpoints import Checkpoints
-    from torchward.checkpoint.loading import load
-    from torchward.checkpoint.saving import save
     from torchward.diagnosis import explain
     from torchward.findings import DamagedCheckpoint, Evidence, Finding, Fix, SaveError
     from torchward.formats import CheckResult, check, latest
     from torchward.guard import protect
+    from torchward.serialization.background import save_async
+    from torchward.serialization.loading import load
+    from torchward.serialization.saving import save
 
 __all__ = [
     "CheckResult",
@@ -44,11 +44,11 @@ _HOMES = {
     "check": "formats",
     "explain": "diagnosis",
     "latest": "formats",
-    "load": "checkpoint.loading",
+    "load": "serialization.loading",
     "load_ipython_extension": "integrations.ipython",
     "protect": "guard",
-    "save": "checkpoint.saving",
-    "save_async": "checkpoint.background",
+    "save": "serialization.saving",
+    "save_async": "serialization.background",
     "unload_ipython_extension": "integrations.ipython",
 }
 

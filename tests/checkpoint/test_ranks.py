@@ -17,7 +17,7 @@ from tests.checkpoint import training
 from tests.checkpoint.killing import kill_and_resume
 from tests.checkpoint.launching import outcomes, results
 from tests.checkpoint.test_checkpoints import count_to, flip_a_bit, listing
-from torchward.checkpoint import ranks
+from torchward.checkpoint.distributed import ranks
 
 DDP, FSDP = {"wrap": "ddp"}, {"wrap": "fsdp"}
 

@@ -21,9 +21,9 @@ from tests.formats.samples import causes_of, flipped, span_of, verdict_on, zip_b
 from tests.support.processes import run
 from torchward import formats
 from torchward.findings import as_text
-from torchward.formats import crc
 from torchward.formats.loading_advice import refused_globals
-from torchward.formats.pickles import Global
+from torchward.formats.pickle.objects import Global
+from torchward.formats.zip import crc
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 1400000000\n"
 

@@ -7,8 +7,8 @@ import torch
 import torchward
 from tests.formats import samples
 from torchward import formats
-from torchward.storage.aside import set_aside
-from torchward.storage.strays import temporary_path
+from torchward.storage.quarantine import set_aside
+from torchward.storage.tempfiles import temporary_path
 
 GOOD = samples.zip_bytes({"w": torch.ones(3)})
 

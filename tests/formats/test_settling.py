@@ -3,7 +3,7 @@ import sys
 
 from tests.formats import samples
 from torchward import formats
-from torchward.formats import settling
+from torchward.formats.discovery import in_progress
 from torchward.host.writers import writing
 
 GOOD = samples.zip_bytes(samples.training_state())
@@ -34,7 +34,7 @@ def test_a_marked_folder_is_in_progress_even_if_it_looks_whole(tmp_path):
 
 def test_a_folder_whose_writer_was_between_two_files_is_looked_at_again(tmp_path, monkeypatch):
     (tmp_path / "step_1").mkdir()
-    monkeypatch.setattr(settling, "_wait", lambda *_: (tmp_path / "step_1/model.pt").write_bytes(GOOD))
+    monkeypatch.setattr(in_progress, "_wait", lambda *_: (tmp_path / "step_1/model.pt").write_bytes(GOOD))
     assert formats.verify(tmp_path / "step_1").verdict == "ok"
 
 

@@ -8,7 +8,7 @@ import pytest
 def either_writer(request, monkeypatch):
     """The second is what a torch gets whose bytes torchward does not know."""
     if request.param == "torch's writer":
-        monkeypatch.setattr("torchward.checkpoint.saving.can_pack", lambda: False)
+        monkeypatch.setattr("torchward.serialization.saving.can_pack", lambda: False)
 
 
 @pytest.fixture

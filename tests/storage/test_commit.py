@@ -11,7 +11,7 @@ import pytest
 
 from tests.storage.faults import TORN, each_failure, held_open, intercepted, power_losses
 from torchward.storage import commit as commit_module
-from torchward.storage import strays
+from torchward.storage import tempfiles
 from torchward.storage.commit import commit
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -22,7 +22,7 @@ OLD, NEW = b"old" * 2000, b"new" * 3000
 @pytest.fixture(params=["unnamed", "named"])
 def drafts(request, monkeypatch):
     """Both kinds of draft: `O_TMPFILE`, and the temporary name that NFS, macOS and Windows need."""
-    monkeypatch.setattr(strays, "_REST_FACTOR", 0)
+    monkeypatch.setattr(tempfiles, "_REST_FACTOR", 0)
     if request.param == "named":
         monkeypatch.setattr(commit_module, "_O_TMPFILE", 0)
 
@@ -242,7 +242,7 @@ def test_another_machines_draft_is_swept_only_when_old(drafts, path):
     stray.touch()
     save(path)
     assert stray.exists()
-    long_ago = time.time() - 2 * strays.ABANDONED_AFTER_SECONDS
+    long_ago = time.time() - 2 * tempfiles.ABANDONED_AFTER_SECONDS
     os.utime(stray, (long_ago, long_ago))
     save(path)
     assert not stray.exists()

@@ -96,7 +96,7 @@ def test_only_a_file_that_will_be_synced_goes_past_the_page_cache(path):
 
 
 def test_small_file_takes_no_thread_and_no_buffer(path, monkeypatch):
-    monkeypatch.delattr(stream_module, "Crew")
+    monkeypatch.delattr(stream_module, "ThreadPool")
     monkeypatch.delattr(stream_module, "allocate")
     save(path, [NEW[:BUFFER]])
     assert path.read_bytes() == NEW[:BUFFER]

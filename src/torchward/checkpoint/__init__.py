@@ -1,1 +1,1 @@
-"""Saving and loading with torch: `save`, `load`, `save_async` and `Checkpoints`."""
+"""`Checkpoints`: saving a training job's state and resuming from it."""

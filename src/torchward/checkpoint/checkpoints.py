@@ -14,15 +14,16 @@ from functools import partial
 from types import TracebackType
 from typing import Any, SupportsFloat
 
-from torchward.checkpoint import names, restoring, saving
-from torchward.checkpoint import state as states
+from torchward.checkpoint import names, restoring
+from torchward.checkpoint.distributed.ranks import Ranks, world_size
 from torchward.checkpoint.preemption import Watch
 from torchward.checkpoint.pruning import Pruner
-from torchward.checkpoint.ranks import Ranks, world_size
 from torchward.checkpoint.retention import Metrics, Retention
-from torchward.checkpoint.state import State
+from torchward.checkpoint.state import capture as states
+from torchward.checkpoint.state.capture import State
 from torchward.checkpoint.step_saving import StepSave
 from torchward.findings import DamagedCheckpoint, SaveError
+from torchward.serialization import saving
 from torchward.storage import folders, locations, remote
 from torchward.storage.failure import save_error
 from torchward.storage.lock import Lock, lock_folder

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchward.checkpoint import names, restoring
+from torchward.checkpoint.distributed.ranks import Ranks
 from torchward.checkpoint.names import Saved
-from torchward.checkpoint.ranks import Ranks
 from torchward.checkpoint.retention import Metrics, Retention
 from torchward.findings import DamagedCheckpoint, Finding, printable
-from torchward.formats.archive import read_saved
-from torchward.formats.faults import CannotJudge, Fault
-from torchward.formats.pickles import as_dict
+from torchward.formats.errors import CannotJudge, Fault
+from torchward.formats.pickle.objects import as_dict
 from torchward.formats.source import Source
+from torchward.formats.zip.archive import read_saved
 from torchward.storage import folders, locations
 
 log = logging.getLogger("torchward")
@@ -124,7 +124,7 @@ def _file_header(path: str) -> dict[str, Any]:
 
 
 def _folder_header(path: str) -> Any:
-    from torchward.checkpoint.shard_loading import ShardedCheckpoint
+    from torchward.checkpoint.distributed.shard_loading import ShardedCheckpoint
 
     with locations.open_read(locations.join(path, names.INDEX)) as file:
         if not names.matches_trailer(file.read()):

@@ -7,14 +7,16 @@ from functools import partial
 from typing import Any
 
 from torchward import formats
-from torchward.checkpoint import names, placing, values
-from torchward.checkpoint import state as states
-from torchward.checkpoint.loading import load
+from torchward.checkpoint import names
+from torchward.checkpoint.distributed import placing
+from torchward.checkpoint.distributed.ranks import Ranks
 from torchward.checkpoint.names import Saved
-from torchward.checkpoint.ranks import Ranks
+from torchward.checkpoint.state import capture as states
+from torchward.checkpoint.state import values
 from torchward.findings import DamagedCheckpoint, Finding, printable
 from torchward.findings.units import count
 from torchward.record import channel
+from torchward.serialization.loading import load
 from torchward.storage import folders, locations
 
 log = logging.getLogger("torchward")
@@ -105,7 +107,7 @@ def _read_file(path: str, state: states.State) -> Any:
 
 
 def _read_folder(path: str, state: states.State, rank: int) -> dict[str, Any]:
-    from torchward.checkpoint.shard_loading import ShardedCheckpoint
+    from torchward.checkpoint.distributed.shard_loading import ShardedCheckpoint
 
     with ShardedCheckpoint(path) as checkpoint:
         record = checkpoint.record(rank)

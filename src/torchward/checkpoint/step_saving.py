@@ -5,12 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from torchward.checkpoint import placing, saving
-from torchward.checkpoint.background import in_background, save_then
-from torchward.checkpoint.ranks import Ranks
+from torchward.checkpoint.distributed import placing
+from torchward.checkpoint.distributed.ranks import Ranks
 from torchward.checkpoint.retention import Metrics
-from torchward.checkpoint.snapshot import Snapshot
-from torchward.checkpoint.state import State, capture
+from torchward.checkpoint.state.capture import State, capture
+from torchward.serialization import saving
+from torchward.serialization.background import in_background, save_then
+from torchward.serialization.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class StepSave:
         return None
 
     def _start_folder(self, state: State, ranks: Ranks, writers: Ranks) -> Future[None] | None:
-        from torchward.checkpoint.shard_saving import ShardedSave  # torch's engine takes a second to import.
+        from torchward.checkpoint.distributed.shard_saving import (
+            ShardedSave,  # torch's engine takes a second to import.
+        )
 
         save = ranks.each(lambda: ShardedSave(state, capture(state, self.step, self.metrics, ranks.size), ranks.rank))
 

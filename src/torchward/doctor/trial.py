@@ -11,7 +11,7 @@ import psutil
 from torchward.doctor.folder import Folder, look_at
 from torchward.host.limits import rlimit
 from torchward.host.mounts import nearest_existing
-from torchward.storage import strays
+from torchward.storage import tempfiles
 from torchward.storage.commit import commit
 from torchward.storage.sync import sync_file
 
@@ -33,7 +33,7 @@ def write_in(path: str) -> Folder:
     kind = folder.type or _type_by_psutil(folder.space.mount)
     folder = replace(folder, type=kind, refusal=None, largest_file=_FAT_LARGEST_FILE if kind in _FAT else None)
     try:
-        with commit(strays.temporary_path(nearest_existing(path))) as draft:
+        with commit(tempfiles.temporary_path(nearest_existing(path))) as draft:
             draft.write(os.urandom(TEST_WRITE_BYTES)[: rlimit("FSIZE").soft])  # That limit has its own check.
             sync_file(draft.fd)  # NFS reports a full disk or an exceeded quota only now.
             folder = replace(folder, largest_file=folder.largest_file or _furthest_offset(draft.fd))

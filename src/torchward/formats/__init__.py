@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torchward.formats.checking import check, verify
+    from torchward.formats.discovery.search import Search, latest, newest_first, search
     from torchward.formats.files import verify_file
     from torchward.formats.result import CheckResult
-    from torchward.formats.searching import Search, latest, newest_first, search
 
 __all__ = ["CheckResult", "Search", "check", "latest", "newest_first", "search", "verify", "verify_file"]
 
@@ -21,4 +21,4 @@ _HOMES = {"CheckResult": "result", "check": "checking", "verify": "checking", "v
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'searching')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'discovery.search')}"), name)

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 
+from torchward.formats.discovery.in_progress import once_settled
 from torchward.formats.files import is_dangling, verify_path
 from torchward.formats.result import CheckResult
-from torchward.formats.settling import once_settled
 from torchward.formats.source import Meter
 from torchward.storage import locations
 from torchward.storage.locations import Entry
@@ -20,7 +20,7 @@ def check(path: str | os.PathLike[str], progress: Callable[[int, int | None], No
     top = _entry(os.fspath(path))
     if not top.is_folder:
         return [_verify_file(top.path, Meter(progress, top.size))]
-    from torchward.formats.walking import check_under
+    from torchward.formats.discovery.walk import check_under
 
     return check_under(top, progress)
 
@@ -33,8 +33,8 @@ def verify(path: str | os.PathLike[str], *, share: tuple[int, int] = (0, 1)) -> 
     entry = _entry(os.fspath(path))
     if not entry.is_folder:
         return _verify_file(entry.path, Meter())
-    from torchward.formats.tree import Tree
-    from torchward.formats.walking import verify_entry
+    from torchward.formats.discovery.tree import Tree
+    from torchward.formats.discovery.walk import verify_entry
 
     return verify_entry(Tree(), entry, Meter(), share)
 

@@ -4,7 +4,7 @@ import json
 import ntpath
 from typing import Any
 
-from torchward.formats.faults import CannotJudge, Corrupt
+from torchward.formats.errors import CannotJudge, Corrupt
 from torchward.formats.source import Source
 
 MAX_JSON_BYTES = 64 << 20

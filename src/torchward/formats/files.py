@@ -10,11 +10,11 @@ from torchward.findings import Fix
 from torchward.findings.text import shell_path
 from torchward.findings.units import count, format_size
 from torchward.formats.damage import certain, damaged
-from torchward.formats.faults import CannotJudge, Corrupt, Fault, Incomplete, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
 from torchward.formats.identify import HEAD_BYTES, Content, as_text, describe_other, identify
 from torchward.formats.result import CheckResult, Format, unknown
 from torchward.formats.source import Meter, Source
-from torchward.formats.zip_directory import read_directory
+from torchward.formats.zip.directory import read_directory
 from torchward.storage import locations
 
 _SHORTEST_SIGN_OF_TORCH = 128
@@ -80,7 +80,7 @@ def _verify(source: Source, path: str) -> CheckResult:
 
 def _verifier(format: Format) -> Callable[[Source, str], CheckResult]:
     if format == "torch-zip":
-        from torchward.formats.torch_zip import verify_zip
+        from torchward.formats.zip.verify import verify_zip
 
         return verify_zip
     from torchward.formats.legacy import verify_legacy
@@ -90,7 +90,7 @@ def _verifier(format: Format) -> Callable[[Source, str], CheckResult]:
 
 
 def _has_checkpoint_name(path: str) -> bool:
-    from torchward.formats.names import is_checkpoint_name
+    from torchward.formats.discovery.names import is_checkpoint_name
 
     return is_checkpoint_name(os.path.basename(path))
 
@@ -115,7 +115,7 @@ def _verify_other(source: Source, path: str) -> CheckResult:
 
 
 def _foreign(path: str, content: Content, text: str) -> CheckResult:
-    from torchward.formats.names import is_never_a_checkpoint
+    from torchward.formats.discovery.names import is_never_a_checkpoint
 
     folder, name = os.path.split(path)
     if content == "lfs-pointer":

@@ -4,7 +4,7 @@ import codecs
 import re
 from typing import Literal
 
-from torchward.formats.zip_directory import LOCAL_SIGNATURE
+from torchward.formats.zip.directory import LOCAL_SIGNATURE
 
 HEAD_BYTES = 1024
 LEGACY_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C

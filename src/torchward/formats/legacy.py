@@ -6,14 +6,14 @@ from typing import Any
 
 from torchward.findings.units import count
 from torchward.formats.damage import damaged, repair_fix
-from torchward.formats.faults import CannotJudge, Corrupt, Fault, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, Fault, Truncated
 from torchward.formats.identify import LEGACY_MAGIC_NUMBER
 from torchward.formats.loading_advice import advise_on_pickle
-from torchward.formats.pickles import Node, Pickle, Storage
+from torchward.formats.pickle.objects import Node, Pickle, Storage
+from torchward.formats.pickle.reader import read_pickle
+from torchward.formats.pickle.tensors import tensors_in
 from torchward.formats.result import CheckResult
 from torchward.formats.source import Source
-from torchward.formats.tensors import tensors_in
-from torchward.formats.unpickling import read_pickle
 
 _VERSION = 1001
 _COUNT_BYTES = 8

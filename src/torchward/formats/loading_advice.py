@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchward.findings import Finding, Fix
 from torchward.formats.damage import warning
-from torchward.formats.pickles import Global, Pickle
+from torchward.formats.pickle.objects import Global, Pickle
 from torchward.formats.result import listing
 
 # What torch 2.14's `weights_only` unpickler allows by default. A test holds this against the installed torch.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from torchward.formats.checking import verify
-from torchward.formats.faults import CannotJudge, Fault
+from torchward.formats.errors import CannotJudge, Fault
 from torchward.formats.result import CheckResult
 from torchward.formats.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
 from torchward.formats.source import Meter, Source

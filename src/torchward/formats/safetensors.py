@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torchward.formats.damage import damaged, repair_fix
 from torchward.formats.documents import read_json
-from torchward.formats.faults import CannotJudge, Corrupt, Fault, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, Fault, Truncated
 from torchward.formats.loading_advice import wrong_loader
 from torchward.formats.result import CheckResult
 from torchward.formats.source import Source

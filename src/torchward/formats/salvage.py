@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from torchward.formats import archive, legacy, safetensors, zip_records
-from torchward.formats.faults import CannotJudge, Corrupt
-from torchward.formats.pickle_writing import write_pickle
+from torchward.formats import legacy, safetensors
+from torchward.formats.errors import CannotJudge, Corrupt
+from torchward.formats.pickle.reader import read_pickle
+from torchward.formats.pickle.tensors import tensors_in
+from torchward.formats.pickle.writer import write_pickle
 from torchward.formats.source import Source
-from torchward.formats.tensors import tensors_in
-from torchward.formats.torch_zip import lost_keys
-from torchward.formats.unpickling import read_pickle
-from torchward.formats.zip_directory import LOCAL_HEADER
+from torchward.formats.zip import archive
+from torchward.formats.zip import records as zip_records
+from torchward.formats.zip.directory import LOCAL_HEADER
+from torchward.formats.zip.verify import lost_keys
 
 _ALIGNMENT = 64  # `mmap=True` uses a storage where it lies.
 _ZIP64_EXTRA_BYTES = 20

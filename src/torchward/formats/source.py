@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
-from torchward.formats.crc import crc32, crc32_combine
+from torchward.formats.zip.crc import crc32, crc32_combine
 
 _LOCAL_BLOCK = 64 << 10
 _REMOTE_BLOCK = 8 << 20  # Each is a request.

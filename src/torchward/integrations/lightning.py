@@ -5,8 +5,8 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from torchward.checkpoint.loading import load
-from torchward.checkpoint.saving import save
+from torchward.serialization.loading import load
+from torchward.serialization.saving import save
 from torchward.storage import folders
 from torchward.storage.failure import save_error
 

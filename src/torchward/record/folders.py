@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 
-from torchward.storage import strays, syscalls
+from torchward.storage import syscalls, tempfiles
 
 KEPT_RUNS = 100
 REPORT = "report.json"
@@ -64,7 +64,7 @@ def prune(root: str) -> None:
         with suppress(OSError):
             if not os.path.islink(folder) and _has_ended(folder):
                 for name in os.listdir(folder):
-                    if name == REPORT or _JOURNAL.fullmatch(name) or strays.is_temporary(name):
+                    if name == REPORT or _JOURNAL.fullmatch(name) or tempfiles.is_temporary(name):
                         syscalls.unlink(os.path.join(folder, name))
                 syscalls.rmdir(folder)
 

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 
 from torchward.record.bounds import Entry, bounded
-from torchward.storage import strays, syscalls
+from torchward.storage import syscalls, tempfiles
 from torchward.storage.sync import write_all
 
 _SMALLEST_REWRITE = 256_000
@@ -60,7 +60,7 @@ class Journal:
             self._fd = syscalls.open(self.path, _APPEND, _PRIVATE)
             self._size, self._locked = os.fstat(self._fd).st_size, False
         with suppress(OSError):  # A reader may hold the lock for an instant, so this is tried until it is had.
-            self._locked = self._locked or strays.claim(self._fd)
+            self._locked = self._locked or tempfiles.claim(self._fd)
         data = _encode(entries if self._size else [self._header, *entries])
         try:
             write_all(self._fd, data)

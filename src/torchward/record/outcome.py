@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from torchward.record.folders import REPORT, stamp
-from torchward.storage import strays, syscalls
+from torchward.storage import syscalls, tempfiles
 from torchward.storage.sync import write_all
 
 RESERVED_BYTES = 64 * 1024
@@ -21,10 +21,10 @@ class Reserve:
 
     def __init__(self, folder: str, size: int = RESERVED_BYTES) -> None:
         self.folder = folder
-        self._path = strays.temporary_path(folder)
+        self._path = tempfiles.temporary_path(folder)
         self._fd = syscalls.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600)
         with suppress(OSError):
-            strays.claim(self._fd)
+            tempfiles.claim(self._fd)
         with suppress(OSError):
             write_all(self._fd, os.urandom(size))  # Zeros would take no room on a file system that compresses.
 

@@ -16,7 +16,7 @@ from torchward.record.journal import Journal
 from torchward.record.masking import Masker
 from torchward.record.outcome import Reserve, retire_report
 from torchward.record.tail import Tail
-from torchward.storage import strays
+from torchward.storage import tempfiles
 from torchward.storage.failure import NO_SPACE
 
 # These kinds come in floods, so they are written in batches: often in a young run, less so in an old one.
@@ -38,7 +38,7 @@ class RecordWriter:
     def __init__(self, folder: str | None, command: Sequence[str]) -> None:
         self._begin(command)
         self.folder = self._new_default_folder() if folder is None else _made(os.path.abspath(folder))
-        strays.sweep(self.folder)
+        tempfiles.sweep(self.folder)
         retire_report(self.folder)
         self._journal = Journal(os.path.join(self.folder, folders.journal_name(self._run)), self._header())
         try:

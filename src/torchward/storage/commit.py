@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from torchward.storage import strays, syscalls
+from torchward.storage import syscalls, tempfiles
 from torchward.storage.sync import reserve, sync_file, sync_folder, write_all
 from torchward.storage.target import Target, copy_attributes, find_target
 
@@ -24,7 +24,7 @@ _CLOSED_FOLDER = frozenset({errno.EACCES, errno.EPERM, errno.EROFS})
 _NO_RENAME = syscalls.UNSUPPORTED | {errno.EBUSY, errno.EXDEV, errno.EPERM, errno.EACCES}
 
 
-class Draft:
+class TempFile:
     """A file being written. Write to `fd`, or let another writer open `path`.
 
     `durable` and `size` may be changed until the draft is committed. `in_place` says that this is the target itself.
@@ -59,7 +59,7 @@ class Draft:
                 syscalls.unlink(self._name)
 
 
-_open_drafts: set[Draft] = set()
+_open_drafts: set[TempFile] = set()
 
 
 def _disown_drafts() -> None:
@@ -74,7 +74,7 @@ if sys.platform != "win32":
 
 
 @contextmanager
-def commit(path: str, *, durable: bool = True, size: int | None = None, in_place: bool = False) -> Iterator[Draft]:
+def commit(path: str, *, durable: bool = True, size: int | None = None, in_place: bool = False) -> Iterator[TempFile]:
     """Yield a draft that takes the place of `path` if the block ends without an exception.
 
     `size` is the final length, where known: the space is reserved first, and the draft is cut to it at the end.
@@ -91,7 +91,7 @@ def commit(path: str, *, durable: bool = True, size: int | None = None, in_place
 @contextmanager
 def commit_to(
     target: Target, *, durable: bool, size: int | None, in_place: bool = False, named: bool = False
-) -> Iterator[Draft]:
+) -> Iterator[TempFile]:
     """`commit`, for a target that has been looked up. `named` gives the draft a name even where it could have none."""
     draft = _open_target(target) if in_place or target.is_special else _open_draft(target, named=named)
     try:
@@ -106,19 +106,19 @@ def commit_to(
         draft._discard()
 
 
-def _open_target(target: Target) -> Draft:
+def _open_target(target: Target) -> TempFile:
     flags = _WRITE | os.O_CREAT | (os.O_TRUNC if target.is_special else 0)
-    return Draft(target, syscalls.open(target.path, flags, 0o666), target.path)
+    return TempFile(target, syscalls.open(target.path, flags, 0o666), target.path)
 
 
-def _open_draft(target: Target, *, named: bool) -> Draft:
+def _open_draft(target: Target, *, named: bool) -> TempFile:
     if target.old is not None and not os.access(target.path, os.W_OK):
         return _open_target(target)  # A rename would defeat a read-only mode. This raises what a plain write would.
-    strays.sweep(target.folder)
+    tempfiles.sweep(target.folder)
     mode = 0o666 if target.old is None else 0o600
     if _O_TMPFILE and not named:
         with suppress(OSError):  # NFS and most FUSE mounts lack it. Any real fault comes again below.
-            return Draft(target, syscalls.open(target.folder, _WRITE | _O_TMPFILE, mode), None)
+            return TempFile(target, syscalls.open(target.folder, _WRITE | _O_TMPFILE, mode), None)
     try:
         return _open_named_draft(target, mode)
     except OSError as error:
@@ -127,19 +127,19 @@ def _open_draft(target: Target, *, named: bool) -> Draft:
         raise
 
 
-def _open_named_draft(target: Target, mode: int) -> Draft:
+def _open_named_draft(target: Target, mode: int) -> TempFile:
     while True:
-        name = strays.temporary_path(target.folder)
-        draft = Draft(target, syscalls.open(name, _WRITE | os.O_CREAT | os.O_EXCL, mode), name)
+        name = tempfiles.temporary_path(target.folder)
+        draft = TempFile(target, syscalls.open(name, _WRITE | os.O_CREAT | os.O_EXCL, mode), name)
         try:
-            if strays.claim(draft.fd) and os.path.exists(name):
+            if tempfiles.claim(draft.fd) and os.path.exists(name):
                 return draft
         except OSError:  # No locks here, so a sweep goes by age.
             return draft
         draft._discard()  # Another process swept it in the instant before the lock.
 
 
-def _make_room(draft: Draft) -> None:
+def _make_room(draft: TempFile) -> None:
     if draft.in_place:
         if draft.size:
             _require_room(draft, draft.size)
@@ -149,7 +149,7 @@ def _make_room(draft: Draft) -> None:
         reserve(draft.fd, draft.size)
 
 
-def _require_room(draft: Draft, size: int) -> None:
+def _require_room(draft: TempFile, size: int) -> None:
     """Raise, with the old file as it was, unless `size` bytes fit in its place."""
     old_size = os.fstat(draft.fd).st_size
     try:
@@ -161,7 +161,7 @@ def _require_room(draft: Draft, size: int) -> None:
         raise
 
 
-def _finish(draft: Draft) -> None:
+def _finish(draft: TempFile) -> None:
     target = draft.target
     if draft.size is not None and os.fstat(draft.fd).st_size != draft.size:
         syscalls.ftruncate(draft.fd, draft.size)
@@ -178,7 +178,7 @@ def _finish(draft: Draft) -> None:
         sync_folder(target.folder)
 
 
-def _publish(draft: Draft) -> None:
+def _publish(draft: TempFile) -> None:
     target = draft.target
     try:
         if draft._name is None and _link(draft):
@@ -200,15 +200,15 @@ def _publish(draft: Draft) -> None:
         draft._name = None
 
 
-def _link(draft: Draft) -> bool:
+def _link(draft: TempFile) -> bool:
     """Name an unnamed draft: as the target if there is none (True), else as a temporary file, to be renamed."""
     if draft.target.old is None:
         with suppress(FileExistsError):
             syscalls.link(draft.fd, draft.target.path)
             return True
     with suppress(OSError):
-        strays.claim(draft.fd)
-    draft._name = strays.temporary_path(draft.target.folder)
+        tempfiles.claim(draft.fd)
+    draft._name = tempfiles.temporary_path(draft.target.folder)
     try:
         syscalls.link(draft.fd, draft._name)
     except OSError:
@@ -217,7 +217,7 @@ def _link(draft: Draft) -> bool:
     return False
 
 
-def _copy(draft: Draft, *, in_place: bool = False, named: bool = False) -> None:
+def _copy(draft: TempFile, *, in_place: bool = False, named: bool = False) -> None:
     with open(draft.path, "rb", buffering=0) as source:
         size = os.fstat(source.fileno()).st_size
         with commit_to(draft.target, durable=draft.durable, size=size, in_place=in_place, named=named) as copy:

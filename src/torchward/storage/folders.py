@@ -10,7 +10,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from torchward.storage import aside, locations, remote, syscalls
+from torchward.storage import locations, quarantine, remote, syscalls
 from torchward.storage.sync import sync_folder
 
 UNFINISHED = ".torchward-unfinished"
@@ -122,9 +122,9 @@ def remove(path: str) -> None:
 def set_aside(path: str) -> str:
     """Move a file or a folder to a hidden name that ends in `.set-aside`, and return that."""
     if not locations.is_url(path):
-        return aside.set_aside(path)
+        return quarantine.set_aside(path)
     parent, _, name = path.rpartition("/")
-    destination = locations.join(parent, aside.free_name(f".{name}", _names(parent).__contains__))
+    destination = locations.join(parent, quarantine.free_name(f".{name}", _names(parent).__contains__))
     _copy_remote(locations.entry(path), destination)
     remove(path)
     return destination

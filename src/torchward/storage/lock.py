@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from torchward.findings import printable
-from torchward.storage import locations, remote, strays, syscalls
+from torchward.storage import locations, remote, syscalls, tempfiles
 
 NAME = ".torchward-lock"
 
@@ -89,7 +89,7 @@ class _FileLock:
         while True:
             self._fd = syscalls.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             _file_locks.add(self)
-            if not strays.claim(self._fd):
+            if not tempfiles.claim(self._fd):
                 return False
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(self._fd), os.stat(self._path)):

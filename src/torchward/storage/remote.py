@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
-from torchward.storage import strays
+from torchward.storage import tempfiles
 from torchward.storage.commit import commit
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ def upload(url: str) -> Iterator[BinaryIO]:
         return
     with connect(url) as (system, path):
         folder = path.rpartition("/")[0]
-        draft_path = path if _is_object_store(system) else strays.temporary_path(folder).replace(os.sep, "/")
+        draft_path = path if _is_object_store(system) else tempfiles.temporary_path(folder).replace(os.sep, "/")
         file = system.open(draft_path, "wb")
     try:
         yield cast(BinaryIO, _Upload(url, file))

@@ -2,7 +2,7 @@
 
 import os
 
-from torchward.storage import strays, syscalls
+from torchward.storage import syscalls, tempfiles
 
 _FLAGS = os.O_WRONLY | getattr(os, "O_TMPFILE", 0)
 
@@ -14,7 +14,7 @@ def create(path: str, data: bytes) -> bool:
     """
     if _FLAGS == os.O_WRONLY:
         return False
-    strays.sweep(folder := os.path.dirname(path) or os.curdir)
+    tempfiles.sweep(folder := os.path.dirname(path) or os.curdir)
     try:
         fd = syscalls.open(folder, _FLAGS, 0o666)
         try:

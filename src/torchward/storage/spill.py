@@ -7,7 +7,7 @@ import os
 import re
 from contextlib import suppress
 
-from torchward.storage import strays, syscalls
+from torchward.storage import syscalls, tempfiles
 from torchward.storage.sync import sync_file, sync_folder
 
 # Short, because a full disk only takes a symlink that fits in its inode: 59 bytes on ext4, 127 on tmpfs.
@@ -41,7 +41,7 @@ def link(copy: str, path: str) -> None:
     try:
         os.symlink(copy, path)
     except FileExistsError:
-        os.symlink(copy, temporary := strays.temporary_path(os.path.dirname(path)))
+        os.symlink(copy, temporary := tempfiles.temporary_path(os.path.dirname(path)))
         try:
             syscalls.replace(temporary, path)
         except BaseException:

@@ -15,8 +15,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 from torchward.storage import syscalls
-from torchward.storage.commit import Draft
-from torchward.storage.crew import Crew
+from torchward.storage.commit import TempFile
+from torchward.storage.thread_pool import ThreadPool
 
 Write = Callable[[bytes | memoryview], object]
 """Takes all of the bytes, and is done with them when it returns."""
@@ -45,20 +45,20 @@ def address_of(memory: memoryview) -> int:
 
 
 @contextmanager
-def stream(draft: Draft) -> Iterator[Write]:
+def stream(draft: TempFile) -> Iterator[Write]:
     """Yield a function that appends to a fresh `draft`. All is written, or an error raised, by the end of the block."""
     if draft.size is not None and draft.size <= _BUFFER:
         yield draft.write
         return
     direct = draft.durable and _is_reserved(draft) and _set_direct(draft.fd, True)
-    with Crew(_DIRECT_WRITERS if direct else 1) as crew:
+    with ThreadPool(_DIRECT_WRITERS if direct else 1) as crew:
         pipeline = _Pipeline(draft, crew, direct)
         yield pipeline.write
         pipeline.finish()
 
 
 class _Pipeline:
-    def __init__(self, draft: Draft, crew: Crew, direct: bool) -> None:
+    def __init__(self, draft: TempFile, crew: ThreadPool, direct: bool) -> None:
         self._draft = draft
         self._crew = crew
         self._direct = direct
@@ -124,7 +124,7 @@ class _Pipeline:
                 data, offset = data[written:], offset + written
 
 
-def _is_reserved(draft: Draft) -> bool:
+def _is_reserved(draft: TempFile) -> bool:
     """Direct writes that have to extend a file wait for one another, and lose to the page cache."""
     return not draft.target.is_special and draft.size is not None and os.fstat(draft.fd).st_size >= draft.size
 

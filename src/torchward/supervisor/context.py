@@ -4,24 +4,24 @@ import os
 import signal
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchward.findings import Finding
 from torchward.guard.launch import job_environment
 from torchward.guard.settings import Settings
 from torchward.record import SCHEMA, channel
-from torchward.supervisor import signals
 from torchward.supervisor.display import Display
-from torchward.supervisor.family import Family
-from torchward.supervisor.listener import Listener
+from torchward.supervisor.listener import Listener, Peer
 from torchward.supervisor.notify import Notifier
 from torchward.supervisor.options import Options
-from torchward.supervisor.voice import Voice
+from torchward.supervisor.process import signals
+from torchward.supervisor.process.console import Console
+from torchward.supervisor.process.process_tree import ProcessTree
 
 if TYPE_CHECKING:
     from torchward.formats import Search
     from torchward.record.writer import RecordWriter
-    from torchward.supervisor.monitor import Monitor
+    from torchward.supervisor.watch.monitor import Monitor
 
 
 class Signalled(BaseException):
@@ -35,47 +35,61 @@ class RunContext:
     def __init__(self, options: Options, display: Display) -> None:
         self.options = options
         self.display = display
-        self.voice = Voice(display.style)
+        self.console = Console(display.style)
         self.listener = Listener()
-        self.family = Family()
-        self.notifier = Notifier(self.voice, self.family)
+        self.processes = ProcessTree()
+        self.notifier = Notifier(self.console, self.processes)
         self.monitor: Monitor | None = None
         self.warnings: dict[str, Finding] = {}
         self.searches: dict[str, tuple[object, Search]] = {}
         self.environment = self._environment()
         self.signals = signals.catch(self.listener.waker.fileno())
-        with self.voice.optional("adopting the job's orphans"):
-            self.family.adopt_orphans()
+        with self.console.optional("adopting the job's orphans"):
+            self.processes.adopt_orphans()
 
     @cached_property
     def record(self) -> "RecordWriter":
         """Opened at first use, which is usually once the job has started, so that the job need not wait for it."""
         from torchward.record.writer import RecordWriter
 
-        with self.voice.optional("the record"):
+        with self.console.optional("the record"):
             return RecordWriter(self.options.record, self.options.command)
         return RecordWriter.nowhere(self.options.command)
 
     def watch(self, pid: int) -> None:
         """Start to sample an attempt. That is imported only now, while the job is busy importing torch."""
-        with self.voice.optional("sampling"):
-            from torchward.supervisor.monitor import Monitor
+        with self.console.optional("sampling"):
+            from torchward.supervisor.watch.monitor import Monitor
 
             self.monitor = self.monitor or Monitor(self.record, self.options.checkpoint_dir)
             self.monitor.watch(pid)
+
+    def on_event(self, peer: Peer, event: dict[str, Any]) -> None:
+        match event.get("event"):
+            case "notice":
+                self.console.say_once(event["text"])
+            case "trouble":
+                self.warn([Finding.from_dict(event["finding"])])
+            case "save-failed":
+                self.record.note("save-failed", path=event["path"], rank=peer.rank)
+            case "save-finished":
+                path, size, seconds = event["path"], event["bytes"], event["seconds"]
+                self.record.note("checkpoint", path=path, bytes=size, seconds=seconds, rank=peer.rank)
+                if self.monitor is not None:
+                    self.monitor.saved(path, size, seconds)
 
     def warn(self, findings: Iterable[Finding], *, notify: bool = True) -> None:
         """Show what a job that goes on should know of."""
         for finding in findings:
             self.warnings[finding.cause] = finding
-            self.voice.show(finding)
+            self.console.show(finding)
             self.record.note("finding", finding=finding.to_dict())
             if notify:
                 self.notify([finding])
 
     def notify(self, findings: Sequence[Finding], **keys: object) -> None:
         if command := self.options.notify:
-            with self.voice.optional("--notify"):
+            with self.console.optional("--notify"):
                 document = {"schema": SCHEMA, "findings": [finding.to_dict() for finding in findings], **keys}
                 self.notifier.notify(command, self.record.masked(document))
 
@@ -114,8 +128,8 @@ class RunContext:
         options = self.options
         settings = Settings(options.checkpoint_dir, options.spill_dir, options.wait_for_space, options.without)
         environment = dict(os.environ)
-        with self.voice.optional("the guard"):
+        with self.console.optional("the guard"):
             environment = job_environment(settings, environment)
-        with self.voice.optional("hearing from the guard"):
+        with self.console.optional("hearing from the guard"):
             environment[channel.ADDRESS_VARIABLE] = self.listener.listen()
         return environment

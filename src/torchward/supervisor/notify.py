@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from torchward.findings.units import format_time
-from torchward.supervisor.family import Family
-from torchward.supervisor.voice import STDERR, Voice
+from torchward.supervisor.process.console import STDERR, Console
+from torchward.supervisor.process.process_tree import ProcessTree
 
 LONGEST_SECONDS = 60
 
 
 class Notifier:
-    def __init__(self, voice: Voice, family: Family) -> None:
-        self._voice, self._family = voice, family
+    def __init__(self, console: Console, family: ProcessTree) -> None:
+        self._console, self._family = console, family
         self._threads: list[threading.Thread] = []
 
     def notify(self, command: str, document: Mapping[str, object]) -> None:
@@ -39,8 +39,8 @@ class Notifier:
             with suppress(OSError):
                 process.kill() if sys.platform == "win32" else os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            self._voice.say_once(f"the --notify command was stopped after {format_time(LONGEST_SECONDS)}")
+            self._console.say_once(f"the --notify command was stopped after {format_time(LONGEST_SECONDS)}")
         else:
             if process.returncode:
-                self._voice.say_once(f"the --notify command failed with exit code {process.returncode}")
+                self._console.say_once(f"the --notify command failed with exit code {process.returncode}")
         self._family.forget(process.pid)

@@ -9,9 +9,9 @@ from torchward.findings import Evidence, Finding, Fix, root_cause
 from torchward.findings.finding import Confidence, Severity, as_warning
 from torchward.findings.units import count
 from torchward.host.platforms import current_platforms
-from torchward.supervisor import signals
-from torchward.supervisor.attempt import Attempt
 from torchward.supervisor.context import RunContext, Signalled
+from torchward.supervisor.process import signals
+from torchward.supervisor.process.attempt import Attempt
 from torchward.supervisor.ranking import ranked
 
 if TYPE_CHECKING:
@@ -53,16 +53,16 @@ def judge(attempt: Attempt, context: RunContext) -> Outcome:
     outcome.interrupted = number in signals.FROM_THE_KEYBOARD
     outcome.stopped = number is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
     if attempt.exit_code or attempt.log.mentions_sigterm:
-        with context.voice.optional("reading the job's log"):
+        with context.console.optional("reading the job's log"):
             outcome.diagnosis = attempt.log.diagnose()
             outcome.interrupted |= outcome.diagnosis.interrupted and number is None
             outcome.stopped |= outcome.diagnosis.interrupted
-    with context.voice.optional("the diagnosis"):
+    with context.console.optional("the diagnosis"):
         preemption = None if outcome.interrupted else number
         outcome.findings = (_failure if attempt.exit_code else _success)(attempt, context, outcome, preemption)
     if attempt.exit_code and (root := root_cause(outcome.findings)):
         outcome.stopped |= root.cause == "preempted"  # Only the log knows of a cancel that went to `srun` or to a rank.
-        with context.voice.optional("looking for the last good checkpoint"):
+        with context.console.optional("looking for the last good checkpoint"):
             _add_last_good(attempt, context, outcome)
     return outcome
 
@@ -80,7 +80,7 @@ def _success(attempt: Attempt, context: RunContext, outcome: Outcome, number: in
         if finding := next((save.finding for save in reversed(failed) if save.finding), None):
             findings.append(replace(as_warning(finding), details=(note, *finding.details)))
         else:
-            context.voice.say(f"warning: {note} {failed[-1].path} was not written.")
+            context.console.say(f"warning: {note} {failed[-1].path} was not written.")
     logged = outcome.diagnosis.findings if outcome.diagnosis else []
     if number is None and any(finding.cause == "preempted" for finding in logged):
         number = signal.SIGTERM
@@ -95,7 +95,7 @@ def _failure(attempt: Attempt, context: RunContext, outcome: Outcome, number: in
     logged = list(diagnosis.findings) if diagnosis else []
     live = [as_warning(f.finding) if f.outlived else f.finding for f in seen.faults if f.finding]
     if attempt.stacks is not None:
-        from torchward.supervisor.stacks import hang_finding
+        from torchward.supervisor.watch.stacks import hang_finding
 
         hang = hang_finding(attempt.stacks, context.options.hang_timeout or 0, causes.Situation(current_platforms()))
         echoes = ("preempted", "oom-killed", "peer-lost", "worker-crash")  # Of our own SIGTERM and SIGKILL.
@@ -158,7 +158,7 @@ def _add_last_good(attempt: Attempt, context: RunContext, outcome: Outcome) -> N
     """Not after a signal: verifying a large checkpoint would use up the time that a scheduler allows."""
     if outcome.stopped:
         return
-    from torchward.supervisor.survivors import last_good
+    from torchward.supervisor.last_good import last_good
 
     try:
         sentence = last_good(context, attempt.seen)

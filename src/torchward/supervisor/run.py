@@ -13,16 +13,16 @@ from torchward.findings.text import shell_path
 from torchward.findings.units import format_time
 from torchward.guard.launch import unprotected
 from torchward.record import SCHEMA
-from torchward.supervisor.attempt import Attempt
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.display import Display
 from torchward.supervisor.options import CannotStart, Options
+from torchward.supervisor.process.attempt import Attempt
+from torchward.supervisor.process.signals import interrupt_the_shell, name_of
 from torchward.supervisor.restarts import Failure, pause_before_restart, reason_not_to_restart
-from torchward.supervisor.signals import interrupt_the_shell, name_of
 
 if TYPE_CHECKING:
+    from torchward.supervisor.checkpoint_dir import CheckpointFolder
     from torchward.supervisor.outcome import Outcome
-    from torchward.supervisor.resume import CheckpointFolder
 
 
 def supervise(options: Options, display: Display) -> int:
@@ -40,7 +40,7 @@ def supervise(options: Options, display: Display) -> int:
 class _Run:
     def __init__(self, context: RunContext) -> None:
         self.ended_by: int | None = None
-        self._context, self._options, self._voice = context, context.options, context.voice
+        self._context, self._options, self._console = context, context.options, context.console
         self._folder: CheckpointFolder | None = None
         self._outcomes: list[Outcome] = []
         self._failures: list[Failure] = []
@@ -62,17 +62,17 @@ class _Run:
             return self._finish(128 + stop.number, self._outcomes[-1].findings if self._outcomes else [])
         except CannotStart as refusal:
             self._finish(refusal.exit_code, refusal.findings, notify=True)
-            self._voice.say(str(refusal))
+            self._console.say(str(refusal))
             self._show(refusal.findings[:1])
             return refusal.exit_code
 
     def _check_first(self) -> None:
         options = self._options
-        with self._voice.optional("the quick checks"):
+        with self._console.optional("the quick checks"):
             from torchward.doctor import quick_checks
 
             if sentence := unprotected(options.command):
-                self._voice.say(sentence)
+                self._console.say(sentence)
             warnings = quick_checks(options.checkpoint_dir, options.spill_dir, options.command, options.without)
             self._context.warn(warnings, notify=False)
 
@@ -80,7 +80,7 @@ class _Run:
         """Returns what tells the newest checkpoint from any later one."""
         if self._options.checkpoint_dir is None:
             return None
-        from torchward.supervisor.resume import CheckpointFolder
+        from torchward.supervisor.checkpoint_dir import CheckpointFolder
 
         self._folder = self._folder or CheckpointFolder(self._options.checkpoint_dir, self._context)
         return self._folder.prepare()
@@ -107,15 +107,15 @@ class _Run:
         if reason is None and len(self._failures) > self._options.restarts:
             reason = f"--restarts {self._options.restarts} is used up"
         if reason is not None and not outcome.interrupted:
-            self._voice.say(f"not restarting: {reason}")
+            self._console.say(f"not restarting: {reason}")
         return reason is None
 
     def _back_off(self, attempt: Attempt, outcome: Outcome) -> None:
-        with self._voice.optional("the report"):
+        with self._console.optional("the report"):
             self._explain(attempt, outcome)
         self._context.notify(outcome.findings, exit_code=outcome.exit_code, restarting=True)
         pause = pause_before_restart(self._failures)
-        self._voice.say(f"restart {len(self._failures)} of {self._options.restarts} in {format_time(pause)}")
+        self._console.say(f"restart {len(self._failures)} of {self._options.restarts} in {format_time(pause)}")
         deadline = time.monotonic() + pause
         while (left := deadline - time.monotonic()) > 0:
             if number := self._context.pause(left):
@@ -123,10 +123,10 @@ class _Run:
 
     def _conclude(self, attempt: Attempt, outcome: Outcome) -> int:
         trouble = bool(outcome.exit_code or outcome.findings) and not outcome.interrupted
-        with self._voice.optional("the report"):
+        with self._console.optional("the report"):
             self._finish(outcome.exit_code, outcome.findings, notify=trouble)
             if outcome.findings and (folder := self._context.record.folder):
-                self._voice.say(f"for the whole run: torchward report {shell_path(folder)}")
+                self._console.say(f"for the whole run: torchward report {shell_path(folder)}")
             self._explain(attempt, outcome)
         return outcome.exit_code
 
@@ -152,21 +152,21 @@ class _Run:
 
     def _explain(self, attempt: Attempt, outcome: Outcome) -> None:
         if attempt.stacks is not None:
-            from torchward.supervisor import stacks
+            from torchward.supervisor.watch import stacks
 
-            self._voice.print(stacks.as_text(attempt.stacks))
+            self._console.print(stacks.as_text(attempt.stacks))
         root = root_cause(outcome.findings)
         name = attempt.died_of and name_of(attempt.died_of)
         if name and name != "SIGPIPE" and not outcome.findings and not outcome.interrupted:  # As a shell would say.
-            self._voice.say(f"the job died of {name}, and nothing shows a failure of the machine")
+            self._console.say(f"the job died of {name}, and nothing shows a failure of the machine")
         self._show([f for f in outcome.findings if root is None or f is root or f.severity == "warning"])
         diagnosis = outcome.diagnosis
         if diagnosis and diagnosis.exception and outcome.ordinary_bug and not outcome.stopped:
             last_lines = attempt.log.tail.decode(errors="replace").splitlines()[-3:]
             if not any(line.startswith(diagnosis.exception.type) for line in last_lines):  # Else Python has said it.
-                self._voice.print(f"torchward: {self._context.display.describe_bug(diagnosis)}")
+                self._console.print(f"torchward: {self._context.display.describe_bug(diagnosis)}")
 
     def _show(self, findings: list[Finding]) -> None:
         """The best last, where the eye falls."""
         for finding in reversed(findings):
-            self._voice.show(finding)
+            self._console.show(finding)

@@ -12,7 +12,7 @@ from torchward.guard.safety import Unsupported, contained
 from torchward.host.packages import release
 
 if TYPE_CHECKING:
-    from torchward.storage.commit import Draft
+    from torchward.storage.commit import TempFile
 
 _WRITER = "safetensors' files"
 _FIRST_TO_RENAME = (0, 8)
@@ -54,7 +54,7 @@ def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object
             code = errno_under(error)
             raise (NotOurs(error) if code is None else Fault(code, error)) from None
 
-    def write(draft: "Draft") -> None:
+    def write(draft: "TempFile") -> None:
         if renames:
             _replace_draft(draft, write_at)
         else:
@@ -72,9 +72,9 @@ def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object
     return functools.partial(save_file, path, content)
 
 
-def _replace_draft(draft: "Draft", write_at: Callable[[str], None]) -> None:
+def _replace_draft(draft: "TempFile", write_at: Callable[[str], None]) -> None:
     """A kill leaves the library's `.tmp*` file, which nothing shows to be ours, so it gets a folder of our own."""
-    from torchward.storage import strays
+    from torchward.storage import tempfiles
 
     _sweep(draft.target.folder)
     os.mkdir(private := f"{draft.path}~")
@@ -82,7 +82,7 @@ def _replace_draft(draft: "Draft", write_at: Callable[[str], None]) -> None:
         write_at(path := os.path.join(private, "draft"))
         with open(path, "r+b", buffering=0) as file:
             with suppress(OSError):
-                strays.claim(file.fileno())
+                tempfiles.claim(file.fileno())
             os.replace(path, draft.path)
             os.dup2(file.fileno(), draft.fd, inheritable=False)  # This is now the file to sync.
     finally:
@@ -92,12 +92,12 @@ def _replace_draft(draft: "Draft", write_at: Callable[[str], None]) -> None:
 @functools.lru_cache(maxsize=1024)
 def _sweep(folder: str) -> None:
     """Once in a process: delete the private folders whose drafts have been swept."""
-    from torchward.storage import strays
+    from torchward.storage import tempfiles
 
     with suppress(OSError):
         for name in os.listdir(folder):
             draft = os.path.join(folder, name[:-1])
-            if name.endswith("~") and strays.is_temporary(name[:-1]) and not os.path.lexists(draft):
+            if name.endswith("~") and tempfiles.is_temporary(name[:-1]) and not os.path.lexists(draft):
                 shutil.rmtree(f"{draft}~", ignore_errors=True)
 
 

@@ -16,7 +16,7 @@ from torchward.guard.saves.full_disk import Save, persist, warn_of_collective_ti
 from torchward.guard.saves.progress import Report
 from torchward.host.mounts import is_within
 from torchward.storage import small, spill, syscalls
-from torchward.storage.commit import Draft, commit_to
+from torchward.storage.commit import TempFile, commit_to
 from torchward.storage.sync import sync_file
 from torchward.storage.target import Target, find_target
 
@@ -43,7 +43,7 @@ class Content:
     """
 
     writer: str
-    write: Callable[[Draft], object]
+    write: Callable[[TempFile], object]
     write_plainly: Callable[[], object]
     size: int | None = None
     measure: Callable[[], int | None] = lambda: None
@@ -200,12 +200,12 @@ class _File:
             self._fill(draft)
         return True
 
-    def _commit(self, target: Target, *, durable: bool) -> AbstractContextManager[Draft]:
+    def _commit(self, target: Target, *, durable: bool) -> AbstractContextManager[TempFile]:
         size = self._content.size
         reserved = size if size is not None and size > _RESERVE_ABOVE_BYTES else None
         return commit_to(target, durable=durable, size=reserved, named=self._content.renames_onto_draft)
 
-    def _fill(self, draft: Draft) -> None:
+    def _fill(self, draft: TempFile) -> None:
         draft.size = self._content.size
         self._content.write(draft)
         self.size = self._content.size or os.fstat(draft.fd).st_size

@@ -16,7 +16,7 @@ from torchward.guard.saves.full_disk import Save, persist, warn_of_collective_ti
 from torchward.guard.saves.progress import Report
 from torchward.host.mounts import is_within
 from torchward.host.writers import writing
-from torchward.storage.aside import set_aside
+from torchward.storage.quarantine import set_aside
 
 _PROTECTS = "checkpoint folders"
 

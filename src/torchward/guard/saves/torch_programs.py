@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from torchward.checkpoint.archive import archive_name
 from torchward.guard.memory_files import has_memory_files, memory_file
 from torchward.guard.saves import torch_writer
 from torchward.guard.saves.files import Content, save_file
-from torchward.storage.commit import Draft
+from torchward.serialization.archive import archive_name
+from torchward.storage.commit import TempFile
 
 _SCRIPT, _EXPORT = "torch.jit.save", "torch.export.save"
 _COPY_CHUNK = 8 << 20
@@ -27,7 +27,7 @@ def prepare_script(
     if not isinstance(path, str) or "\0" in path or not archive_name(path):
         return None
 
-    def content(size: int, write: Callable[[Draft], None]) -> Content:
+    def content(size: int, write: Callable[[TempFile], None]) -> Content:
         plainly = functools.partial(stock, program, path, *args, **options)
         return Content(_SCRIPT, write, plainly, size, as_raised=torch_writer.as_runtime_error(_SCRIPT))
 
@@ -61,7 +61,7 @@ def _size_is_limited() -> bool:
     return resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
 
 
-def _copy(file: io.FileIO, draft: Draft) -> None:
+def _copy(file: io.FileIO, draft: TempFile) -> None:
     file.seek(0)
     while chunk := file.read(_COPY_CHUNK):
         draft.write(chunk)
@@ -78,7 +78,7 @@ def prepare_export(
     by_torch = os.path.isdir(os.path.join(torch.export.__path__[0], "pt2_archive"))  # Before 2.8, by `zipfile`.
     by_name = by_torch and torch_writer.takes_aliases()
 
-    def write(draft: Draft) -> None:
+    def write(draft: TempFile) -> None:
         if by_name:
             torch_writer.write_by_name(draft, save_to, _Alias(torch_writer.alias(draft.path, path), path))
         else:

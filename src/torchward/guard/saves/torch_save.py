@@ -6,15 +6,15 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torchward.checkpoint.archive import archive_name, pack
-from torchward.checkpoint.saving import Options
 from torchward.guard.safety import is_interruption
 from torchward.guard.saves import folders, torch_writer
 from torchward.guard.saves.faults import NotOurs
 from torchward.guard.saves.files import Content, save_file, save_plainly
 from torchward.guard.saves.progress import Report
 from torchward.guard.saves.torch_writer import SaveTo
-from torchward.storage.commit import Draft
+from torchward.serialization.archive import archive_name, pack
+from torchward.serialization.saving import Options
+from torchward.storage.commit import TempFile
 from torchward.storage.stream import stream
 
 _WRITER = "torch.save"
@@ -46,11 +46,11 @@ def prepare(
         return functools.partial(save_file, path, functools.partial(_packed, path, name, obj, options, save_to))
     if by_name and torch_writer.takes_aliases():
 
-        def write(draft: Draft) -> None:
+        def write(draft: TempFile) -> None:
             torch_writer.write_by_name(draft, save_to, torch_writer.alias(draft.path, path))
     else:
 
-        def write(draft: Draft) -> None:
+        def write(draft: TempFile) -> None:
             torch_writer.write_by_file(draft, save_to)
 
     measure = functools.partial(torch_writer.measure, save_to)
@@ -68,7 +68,7 @@ def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo
         archive.write_to(pieces.append)
         small = b"".join(pieces)
 
-    def write(draft: Draft) -> None:
+    def write(draft: TempFile) -> None:
         with stream(draft) as append:
             try:
                 archive.write_to(append)

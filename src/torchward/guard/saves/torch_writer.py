@@ -13,7 +13,7 @@ import torch
 from torchward.guard.safety import is_interruption
 from torchward.guard.saves.faults import Fault, NotOurs, chain
 from torchward.storage import syscalls
-from torchward.storage.commit import Draft
+from torchward.storage.commit import TempFile
 from torchward.storage.sync import write_all
 
 SaveTo = Callable[[Any], object]
@@ -43,7 +43,7 @@ def takes_aliases() -> bool:
         return False
 
 
-def write_by_name(draft: Draft, save_to: SaveTo, name: object) -> None:
+def write_by_name(draft: TempFile, save_to: SaveTo, name: object) -> None:
     """Let torch open the draft as `name`. It loses the errno, so after a failure one more write asks for it again."""
     try:
         save_to(name)
@@ -57,7 +57,7 @@ def write_by_name(draft: Draft, save_to: SaveTo, name: object) -> None:
         raise Fault(_probe(draft) or errno.EIO)
 
 
-def write_by_file(draft: Draft, save_to: SaveTo) -> None:
+def write_by_file(draft: TempFile, save_to: SaveTo) -> None:
     raw = _DraftFile(draft.fd, "wb", closefd=False)
     file = io.BufferedWriter(raw)
     try:
@@ -93,7 +93,7 @@ def as_runtime_error(writer: str) -> Callable[[OSError], BaseException]:
     return convert
 
 
-def _probe(draft: Draft) -> int | None:
+def _probe(draft: TempFile) -> int | None:
     try:
         os.lseek(draft.fd, 0, os.SEEK_END)
         write_all(draft.fd, bytes(_PROBE_BYTES))
@@ -103,7 +103,7 @@ def _probe(draft: Draft) -> int | None:
     return None
 
 
-def _has_an_end(draft: Draft) -> bool:
+def _has_an_end(draft: TempFile) -> bool:
     with open(draft.path, "rb", buffering=0) as file:
         file.seek(max(0, os.fstat(draft.fd).st_size - _END_RECORD_BYTES))
         return file.read(len(_END_RECORD)) == _END_RECORD

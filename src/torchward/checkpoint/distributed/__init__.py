@@ -1,0 +1,1 @@
+"""Checkpoints of many ranks, in the format of `torch.distributed.checkpoint`."""

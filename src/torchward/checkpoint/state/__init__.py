@@ -1,0 +1,1 @@
+"""A job's state: values, random number generators and data loaders."""

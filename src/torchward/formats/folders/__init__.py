@@ -1,0 +1,1 @@
+"""Checkpoints that are folders: their layouts, indexes and shards."""

@@ -1,0 +1,131 @@
+"""A `torch.distributed.checkpoint` folder: `.metadata`, a pickle, says where in the shards each item's own zip lies."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from torchward.findings.units import count
+from torchward.formats.damage import damaged, missing
+from torchward.formats.documents import is_inside
+from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
+from torchward.formats.files import format_of
+from torchward.formats.pickle.reader import read_pickle
+from torchward.formats.result import CheckResult, Verified, listing
+from torchward.formats.source import Meter, Source
+from torchward.formats.zip.archive import examine
+from torchward.storage import locations
+
+MAX_METADATA_OPCODES = 200_000_000  # About three million items.
+
+LOADER = "torch.distributed.checkpoint.load"
+METADATA = re.compile(r"(?:__(\d+))?\.metadata")
+SHARD = re.compile(r"__(\d+)_\d+\.distcp")
+_TRAILER = re.compile(rb"\ntorchward-crc32 ([0-9a-f]{8})\n")  # `Checkpoints` puts it after the pickle.
+_TRAILER_BYTES = 26
+
+
+class Item(NamedTuple):
+    offset: int
+    length: int
+    name: str
+    is_tensor: bool
+    is_transformed: bool
+
+
+def verify_dcp(folder: str, names: Collection[str], meter: Meter, share: tuple[int, int]) -> Iterator[CheckResult]:
+    """A result for each shard in `share`. Raises a `Fault` of the folder as a whole."""
+    shards = _read_metadata(folder, names)
+    if outside := [shard for shard in shards if not is_inside(shard)]:
+        raise Corrupt(f"has metadata that names a path outside its folder: {listing(outside)}")
+    if not shards and any(
+        SHARD.fullmatch(name) and locations.entry(locations.join(folder, name)).size for name in names
+    ):
+        raise CannotJudge("has metadata that does not say where its items lie")
+    rank, ranks = share
+    for shard in sorted(shards)[rank::ranks]:
+        path, items = locations.join(folder, shard), sorted(shards[shard])
+        try:
+            with locations.open_read(path) as file:
+                yield _verify_shard(Source(file, meter), path, items)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            yield missing(path, _names(items))
+
+
+def _read_metadata(folder: str, names: Collection[str]) -> dict[str, list[Item]]:
+    wanted = {".metadata"}
+    if ".metadata" not in names and any(
+        map(METADATA.fullmatch, names)
+    ):  # Saved without collectives: one for each rank.
+        ranks = [match[1] for name in names if (match := SHARD.fullmatch(name) or METADATA.fullmatch(name))]
+        wanted = {f"__{rank}.metadata" for rank in ("0", *ranks)}
+    if absent := sorted(wanted.difference(names)):
+        raise Incomplete(f"lacks {listing(absent)}, which is written last: the save did not finish")
+    shards: dict[str, list[Item]] = defaultdict(list)
+    for name in sorted(wanted):
+        with locations.open_read(locations.join(folder, name)) as file:
+            try:
+                _collect_items(Source(file), shards)
+            except Fault as fault:
+                raise type(fault)(f"has a {name} that {fault}") from None
+    return shards
+
+
+def _collect_items(source: Source, shards: dict[str, list[Item]]) -> None:
+    trailer = _TRAILER.fullmatch(source.read(max(0, source.size - _TRAILER_BYTES), _TRAILER_BYTES))
+    if trailer and source.crc(0, source.size - _TRAILER_BYTES) != int(trailer[1], 16):
+        raise Corrupt("fails its checksum")
+    index: dict[str, Any] = {}
+
+    def on_pairs(pairs: list[Any]) -> None:
+        """Each item is the attributes of a MetadataIndex, then those of a _StorageInfo."""
+        nonlocal index
+        fields = {key: value for key, value in zip(pairs[::2], pairs[1::2], strict=True) if isinstance(key, str)}
+        if "fqn" in fields:
+            index = fields
+        elif "relative_path" in fields and index:
+            shard, offset, length = fields["relative_path"], fields.get("offset"), fields.get("length")
+            if not (type(shard) is str and type(offset) is int and type(length) is int and min(offset, length) >= 0):
+                raise Corrupt("gives an item no proper place")
+            name = index["fqn"] if isinstance(index["fqn"], str) else f"{shard} at byte {offset}"
+            is_transformed = fields.get("transform_descriptors") is not None
+            shards[shard].append(Item(offset, length, name, index.get("offset") is not None, is_transformed))
+
+    read_pickle(source, on_pairs=on_pairs, max_opcodes=MAX_METADATA_OPCODES)
+
+
+def _verify_shard(source: Source, path: str, items: list[Item]) -> CheckResult:
+    end = max(item.offset + item.length for item in items)
+    if end > source.size:
+        cut = [item for item in items if item.offset + item.length > source.size]
+        return damaged(path, "dcp", Truncated(f"is cut short at byte {source.size:,} of {end:,}"), tensors=_names(cut))
+    if sum(item.length for item in items) > source.size:
+        return damaged(path, "dcp", Corrupt("has items that overlap, by its metadata"))
+    first_tensor = next((item.offset for item in items if item.is_tensor), 0)
+    in_safetensors = format_of(source.part(first_tensor, 1024), "") == "safetensors"
+    verified: Verified = "contents"
+    broken = []
+    for item in items:
+        unchecked = item.is_transformed or (item.is_tensor and in_safetensors)
+        state = "structure" if unchecked else _verify_item(source.part(item.offset, item.length), item)
+        if state is None:
+            broken.append(item)
+        elif state == "structure":
+            verified = state
+    if broken:
+        fault = Corrupt(f"fails its checksum in {count(len(broken), 'item')}, from byte {broken[0].offset:,}")
+        return damaged(path, "dcp", fault, verified="contents", tensors=_names(broken))
+    return CheckResult(path, "dcp", "ok", verified, "is a whole shard")
+
+
+def _verify_item(source: Source, item: Item) -> Verified | None:
+    if not item.is_tensor and format_of(source, "") != "torch-zip":  # A planner may store any bytes.
+        return "structure" if not source.size or any(source.read(0, 1024)) else None
+    archive = examine(source)
+    if archive.fault or archive.kind is None:
+        return None
+    return "contents" if archive.has_checksums else "structure"
+
+
+def _names(items: list[Item]) -> list[str]:
+    return list(dict.fromkeys(item.name for item in items))

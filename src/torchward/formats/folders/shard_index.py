@@ -1,0 +1,63 @@
+"""The index of a sharded model, `model.safetensors.index.json`: which file holds each tensor."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from torchward.formats import safetensors
+from torchward.formats.damage import damaged, missing
+from torchward.formats.documents import is_inside, read_json
+from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete
+from torchward.formats.folders.layouts import INDEX, is_part_of_model
+from torchward.formats.result import CheckResult, listing
+from torchward.formats.source import Source
+from torchward.storage import locations
+
+
+def read_indexes(folder: str, names: Collection[str]) -> dict[str, list[str]]:
+    """The tensors of each shard. Raises a `Fault` of the folder."""
+    shards: dict[str, list[str]] = {}
+    for name in sorted(filter(INDEX.fullmatch, names)):
+        try:
+            own = _read_index(locations.join(folder, name))
+        except Fault as fault:
+            raise type(fault)(f"has a {name} that {fault}") from None
+        # A download of one kind of weights often brings the other kind's index along.
+        if any(shard in names for shard in own) or not any(map(_is_weights, names)):
+            shards |= own
+    return shards
+
+
+def missing_tensors(folder: str, shards: dict[str, list[str]]) -> Iterator[CheckResult]:
+    """A result for each shard that is missing, or lacks a tensor that the index puts in it."""
+    for shard, tensors in sorted(shards.items()):
+        path = locations.join(folder, shard)
+        try:
+            entry = locations.entry(path)
+        except (FileNotFoundError, NotADirectoryError):
+            yield missing(path, tensors)
+            continue
+        if shard.endswith(".safetensors") and entry.size and not entry.is_folder:
+            with locations.open_read(path) as file, suppress(Fault, CannotJudge):  # Its own verdict tells of those.
+                layout = safetensors.examine(Source(file))
+                present = {*layout.lost, *(slot.name for slot in layout.whole)}
+                if absent := [tensor for tensor in tensors if tensor not in present]:
+                    yield damaged(path, "safetensors", Incomplete("lacks tensors that the index names"), tensors=absent)
+
+
+def _is_weights(name: str) -> bool:
+    return is_part_of_model(name) and "training_args" not in name
+
+
+def _read_index(path: str) -> dict[str, list[str]]:
+    with locations.open_read(path) as file:
+        index = read_json(Source(file))
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise Corrupt("has no proper weight_map")
+    shards = defaultdict(list)
+    for tensor, shard in weight_map.items():
+        shards[shard].append(tensor)
+    if outside := [shard for shard in shards if not is_inside(shard)]:
+        raise Corrupt(f"names a path outside its folder: {listing(outside)}")
+    return shards

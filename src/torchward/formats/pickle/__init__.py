@@ -1,0 +1,1 @@
+"""Reading and rewriting pickles without running any code from them."""

@@ -1,0 +1,1 @@
+"""Zip archives: the directory, the records and their checksums."""

@@ -1,0 +1,1 @@
+"""`save`, `load` and `save_async`: objects to bytes and back."""

@@ -1,0 +1,164 @@
+"""An object as the bytes that `torch.save` would write, for any sink, with their number known beforehand."""
+
+import ctypes
+import functools
+import io
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from torchward.serialization import internals
+from torchward.serialization.gc_pause import collector_paused
+from torchward.serialization.layout import Layout
+from torchward.storage.stream import Write
+
+DEFAULT_NAME = "archive"
+DEFAULT_PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
+
+CPU = torch.device("cpu")
+
+_CHUNK = 1 << 20  # Stays in the processor's cache from its copy, through its CRC, to its write.
+_BATCH = 128 << 10
+_LARGEST_ALIGNMENT = 1 << 15  # The padding has to fit in a zip header.
+
+
+class Contents(Protocol):
+    """What goes into a file. `size` is None if only writing it will tell."""
+
+    @property
+    def size(self) -> int | None: ...
+
+    def write_to(self, write: Write) -> None: ...
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A pickled object. Its storages are still the live ones, and are read when it is written."""
+
+    layout: Layout
+    storages: Sequence[torch.UntypedStorage]
+    sizes: Sequence[int]
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    def write_to(self, write: Write) -> None:
+        batch = bytearray()
+        for piece in self.layout.pieces(map(_chunks, self.storages, self.sizes)):
+            if len(batch) + len(piece) <= _BATCH:
+                batch += piece
+            else:
+                write(bytes(batch))
+                write(piece)
+                batch.clear()
+        write(bytes(batch))
+
+
+@dataclass(frozen=True)
+class Raw:
+    data: bytes | memoryview
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def write_to(self, write: Write) -> None:
+        write(self.data)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Several parts end to end, as in a shard of `torch.distributed.checkpoint`."""
+
+    parts: Sequence[Archive | Raw]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def write_to(self, write: Write) -> None:
+        for part in self.parts:
+            part.write_to(write)
+
+
+def archive_name(path: str) -> str:
+    """The folder inside the archive that `torch.save` writes to `path`. Empty where torch refuses the name."""
+    if not path.isascii():
+        return DEFAULT_NAME
+    return re.split(r"[/\\]", path)[-1].rsplit(".", 1)[0]
+
+
+def can_pack() -> bool:
+    """Whether `pack` now gives an `Archive`: this torch writes the same bytes, and has not been told otherwise."""
+    return (
+        _has_settings()
+        and not internals.is_customised()
+        and 0 < internals.storage_alignment() <= _LARGEST_ALIGNMENT
+        and _matches_torch()
+    )
+
+
+def pack(obj: object, name: str = DEFAULT_NAME, protocol: int | None = DEFAULT_PROTOCOL) -> Archive | Raw:
+    """Pickle `obj`, raising what `torch.save` would. Unless `can_pack()`, torch saves all of it into memory."""
+    return _pack(obj, name, protocol) if can_pack() else saved_by_torch(obj, pickle_protocol=protocol)
+
+
+def saved_by_torch(obj: object, **options: Any) -> Raw:
+    file = io.BytesIO()
+    internals.unguarded("save")(obj, file, **options)
+    return Raw(file.getbuffer())
+
+
+def host_address(storage: torch.UntypedStorage, size: int) -> int:
+    """Where the `size` bytes of a storage on the CPU are."""
+    if storage.nbytes() != size or not (address := storage.data_ptr()):
+        raise RuntimeError("A storage was resized or freed while it was being saved.")
+    return address
+
+
+def _pack(obj: object, name: str, protocol: int | None) -> Archive:
+    with collector_paused():
+        pickled, storages = internals.pickle_apart(obj, protocol)
+    sizes = [storage.nbytes() for storage in storages]
+    return Archive(Layout(name, pickled, sizes, internals.storage_alignment()), storages, sizes)
+
+
+def _chunks(storage: torch.UntypedStorage, size: int) -> Iterable[bytes]:
+    """Copies, so that a CRC is that of the bytes written even while another process trains a shared tensor."""
+    if storage.device != CPU:
+        storage = storage.cpu()
+    if 0 < size <= _CHUNK:
+        return (ctypes.string_at(host_address(storage, size), size),)
+    return (ctypes.string_at(host_address(storage, size) + at, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
+
+
+@functools.cache
+def _has_settings() -> bool:
+    try:
+        internals.is_customised()
+        internals.storage_alignment()
+    except AttributeError:
+        return False
+    return True
+
+
+@functools.cache
+def _matches_torch() -> bool:
+    """Save a sample both ways, once."""
+    try:
+        weight = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+        sample = {
+            "weight": weight,
+            "view": weight.T[1],
+            "empty": weight.new_empty(0),
+            "raw": weight.int().untyped_storage(),
+        }
+        ours = io.BytesIO()
+        _pack(sample, DEFAULT_NAME, DEFAULT_PROTOCOL).write_to(ours.write)
+        return ours.getvalue() == saved_by_torch(sample).data
+    except Exception:
+        return False

@@ -1,0 +1,1 @@
+"""The job's processes: starting them, signals, output and the process tree."""

@@ -1,0 +1,1 @@
+"""Watching a job from outside: sampling, forecasts and hangs."""

@@ -1,0 +1,88 @@
+"""One look at a job's processes, its memory limits and its GPUs."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from torchward.host import mounts
+from torchward.host.cgroups import CgroupMemory, cgroup_memory, find_cgroup
+from torchward.host.gpus import read_gpus, visible_gpus
+from torchward.host.memory import machine_memory, machine_oom_kills
+from torchward.record import gauges
+from torchward.record.gauges import Reading
+from torchward.supervisor.watch.processes import Process, ProcessTree
+
+
+@dataclass(frozen=True)
+class KillCounts:
+    """How many processes the kernel has killed for memory. None where it does not say."""
+
+    cgroup: int | None
+    machine: int | None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`holders` names, for each limit that is a process's own, the process that is nearest to it."""
+
+    time: float
+    gauges: Mapping[str, Reading]
+    processes: tuple[Process, ...]
+    kills: KillCounts
+    holders: Mapping[str, Process]
+
+
+class Sampler:
+    """Samples one attempt. `root` is where /proc and /sys are found, for the memory's limits."""
+
+    def __init__(self, pid: int, root: str) -> None:
+        self.tree = ProcessTree(pid)
+        self._root = root
+        self._cgroup = find_cgroup("memory", pid, root) or find_cgroup("memory", None, root)
+
+    def cgroup(self) -> CgroupMemory | None:
+        return cgroup_memory(self._cgroup) if self._cgroup else None
+
+    def kill_counts(self, cgroup: CgroupMemory | None) -> KillCounts:
+        return KillCounts(cgroup.oom_kills if cgroup else None, machine_oom_kills(self._root))
+
+    def sample(self, disks: Mapping[str, Reading]) -> Sample:
+        processes = self.tree.read()
+        cgroup = self.cgroup()
+        readings = self._memory(processes, cgroup) | _gpus() | _shared_memory() | dict(disks)
+        holders = {}
+        for name, each in (
+            (gauges.DESCRIPTORS, [(p.descriptors, p) for p in processes if p.descriptors]),
+            (gauges.ADDRESS_SPACE, [(p.address_space, p) for p in processes if p.address_space]),
+        ):
+            if each:
+                readings[name], holders[name] = max(each, key=lambda pair: pair[0].share)
+        return Sample(time.monotonic(), readings, tuple(processes), self.kill_counts(cgroup), holders)
+
+    def _memory(self, processes: list[Process], cgroup: CgroupMemory | None) -> dict[str, Reading]:
+        machine = machine_memory(self._root)
+        available = psutil.virtual_memory().available if machine.available is None else machine.available
+        readings = {gauges.MACHINE_MEMORY: Reading(machine.total - available, machine.total)}
+        limit = machine.total
+        if cgroup and cgroup.limit and cgroup.limit < machine.total:
+            limit = cgroup.limit
+            readings[gauges.CGROUP_MEMORY] = Reading(cgroup.working_set, limit)
+        if processes:
+            used = max(sum(p.own for p in processes), *(p.resident for p in processes))
+            readings[gauges.JOB_MEMORY] = Reading(min(used, limit), limit)
+        return readings
+
+
+def _gpus() -> dict[str, Reading]:
+    return {f"{gauges.GPU}:{gpu.index}": Reading(gpu.used, gpu.total) for gpu in visible_gpus(read_gpus(), os.environ)}
+
+
+def _shared_memory() -> dict[str, Reading]:
+    with suppress(OSError):
+        if os.path.isdir(mounts.SHM) and (space := mounts.space_at(mounts.SHM)).total:
+            return {gauges.SHM: Reading(space.total - space.free, space.total)}
+    return {}

@@ -1,0 +1,111 @@
+"""A hung job's stacks: processes that wait at the same place are shown as one."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from torchward import causes
+from torchward.findings import Evidence, Finding, printable
+from torchward.findings.units import count, format_time
+from torchward.supervisor.listener import Peer
+from torchward.supervisor.process import process_tree
+
+_THREAD = re.compile(r"(?:Current thread|Thread) 0x")
+_LIBRARY = re.compile(r'[/\\](?:site-packages|dist-packages|torchward|lib[/\\]python[\d.]+t?|Lib)[/\\]|"<')
+_MOST_PIDS, _MOST_EVIDENCE = 4, 8
+
+
+@dataclass(frozen=True)
+class Stack:
+    """`lines` is what `faulthandler` wrote, and is empty for a process that is not guarded or did not answer."""
+
+    pid: int
+    rank: int | None
+    name: str
+    lines: Sequence[str]
+
+    @property
+    def is_worker(self) -> bool:
+        return any(line.endswith(" in _worker_loop") for line in self.lines)
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        """The main thread's, outermost first. `faulthandler` lists that thread last, and its frames innermost first."""
+        tail = itertools.takewhile(lambda line: not _THREAD.match(line), reversed(self.lines))
+        return tuple(line.strip() for line in tail if line.startswith("  "))
+
+
+def request(processes: Iterable[psutil.Process], signals: Mapping[Peer, int]) -> dict[Peer, list[str]]:
+    """Signal the processes that have offered their stacks. Returns an empty list of lines for each to fill."""
+    by_pid = {process.pid: process for process in processes}
+    asked = [peer for peer in signals if peer.pid in by_pid]
+    for peer in asked:
+        process_tree.send([by_pid[peer.pid]], signals[peer])
+    return {peer: [] for peer in asked}
+
+
+def collect(processes: Iterable[psutil.Process], answers: Mapping[Peer, Sequence[str]]) -> list[Stack]:
+    peers = {peer.pid: peer for peer in answers}
+    stacks = []
+    for process in processes:
+        peer = peers.get(process.pid)
+        with suppress(psutil.Error):
+            name = process.name() + (", stopped" if process.status() == psutil.STATUS_STOPPED else "")
+            stacks.append(Stack(process.pid, peer.rank if peer else None, name, answers[peer] if peer else ()))
+    return stacks
+
+
+def _grouped(stacks: Iterable[Stack]) -> list[list[Stack]]:
+    """Ranks first, and of those the smallest group: the odd one out is usually the one that the others wait for."""
+    groups: dict[object, list[Stack]] = {}
+    for stack in stacks:
+        groups.setdefault((stack.frames or stack.name, stack.rank is None, stack.is_worker), []).append(stack)
+    return sorted(groups.values(), key=lambda g: (not g[0].frames, g[0].is_worker, g[0].rank is None, len(g)))
+
+
+def _title(group: Sequence[Stack]) -> str:
+    pids = ", ".join(str(stack.pid) for stack in group[:_MOST_PIDS]) + (", ..." if len(group) > _MOST_PIDS else "")
+    ranks = sorted({stack.rank for stack in group if stack.rank is not None})
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
+    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    who = f"rank{'s' * (len(ranks) > 1)} {spans}" if ranks else ""
+    if group[0].is_worker:
+        who = count(len(group), "worker") + (who and f" of {who}")
+    return f"{who or group[0].name} (pid {pids})"
+
+
+def as_text(stacks: Iterable[Stack]) -> str:
+    """Each group's main thread."""
+    lines = []
+    for group in _grouped(stacks):
+        if frames := group[0].frames:
+            lines += [f"{_title(group)}, most recent call last:", *(f"  {frame}" for frame in frames)]
+        else:
+            lines.append(f"{_title(group)}: no Python stack")
+    return "\n".join(map(printable, lines))
+
+
+def in_full(stacks: Iterable[Stack]) -> str:
+    """Every thread of one process from each group."""
+    return "\n\n".join("\n".join([_title(group), *group[0].lines]) for group in _grouped(stacks))
+
+
+def hang_finding(stacks: Iterable[Stack], seconds: float, situation: causes.Situation) -> Finding:
+    evidence = []
+    for group in _grouped(stacks)[:_MOST_EVIDENCE]:
+        if frames := group[0].frames:
+            own = next((frame for frame in reversed(frames) if not _LIBRARY.search(frame)), frames[-1])
+            inside = "" if own == frames[-1] else f", inside {frames[-1].rpartition(' in ')[2]}"
+            rank = group[0].rank if len(group) == 1 else None
+            evidence.append(Evidence("stack", f"{_title(group)}: {own}{inside}", rank=rank))
+    return causes.finding(
+        "hang",
+        f"The job made no progress for {format_time(seconds)}, so it was ended.",
+        situation=situation,
+        details=["No process computed, read, wrote or printed in that time."],
+        evidence=evidence,
+    )
