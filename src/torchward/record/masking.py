@@ -7,6 +7,9 @@ secret in the command line or the environment. Each pattern starts at a fixed wo
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from torchward.findings import Finding
 
 MASK = "***"
 
@@ -69,6 +72,25 @@ class Masker:
         for pattern in _NAMED:
             text = _mask_named(pattern, text)
         return text
+
+
+def mask_text(text: str) -> str:
+    """Mask the secrets in `text`, including the values of this process's secret environment variables."""
+    return Masker((), os.environ).mask(text)
+
+
+def mask_finding(finding: Finding) -> Finding:
+    """Apply `mask_text` to every text in `finding`."""
+    mask = Masker((), os.environ).mask
+    return replace(
+        finding,
+        summary=mask(finding.summary),
+        details=tuple(map(mask, finding.details)),
+        evidence=tuple(replace(item, source=mask(item.source), text=mask(item.text)) for item in finding.evidence),
+        fixes=tuple(
+            replace(fix, text=mask(fix.text), command=fix.command and mask(fix.command)) for fix in finding.fixes
+        ),
+    )
 
 
 def _flagged(command: Sequence[str]) -> Iterator[tuple[int, str]]:
