@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchward.checkpoint import names
-from torchward.checkpoint.state import loaders, rng, values
+from torchward.checkpoint.state import devices, loaders, rng, values
 from torchward.checkpoint.state.values import Path
 from torchward.findings.units import count
 
@@ -112,6 +112,19 @@ def apply(state: State, data: dict[str, Any], *, rank: int, ranks: int) -> None:
     saved_ranks = ranks if header is None else header["ranks"]
     if header is not None:
         data = values.from_loadable(data, header["conversions"])
+    saved_devices = {path: name for path, kind, name in (header or {}).get("conversions", ()) if kind == "device"}
+    modules = [value for _, value in live_objects(state) if isinstance(value, torch.nn.Module)]
+    in_use = list(dict.fromkeys(parameter.device for module in modules for parameter in module.parameters()))
+
+    def on_own_devices(saved: Any, live: Any, path: Path) -> Any:
+        def move(inner: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or values.is_sharded(leaf) or leaf.is_meta:
+                return leaf
+            was, own = torch.device(saved_devices.get((*path, *inner), "cpu")), values.find(live, inner)
+            own = own if isinstance(own, torch.Tensor) else None
+            return leaf.to(devices.choose_device(was, own, leaf.shape, in_use, devices.device_count(was.type)))
+
+        return values.transform(saved, move)
 
     def restored(current: Any, saved: Any, path: Path) -> Any:
         if loaders.is_stateful_loader(current):
@@ -122,14 +135,17 @@ def apply(state: State, data: dict[str, Any], *, rank: int, ranks: int) -> None:
                 rng.restore_generator(current, saved)
         elif isinstance(current, torch.nn.Module):
             _load_module(current, saved)
-        elif _is_live(current):
+        elif isinstance(current, torch.optim.Optimizer):
             current.load_state_dict(saved)
+        elif _is_live(current):
+            current.load_state_dict(on_own_devices(saved, current.state_dict(), path))
         elif _holds_live(current):
             if isinstance(current, tuple):
                 return values.rebuild(current, lambda key, item: restored(item, saved[key], (*path, key)))
             for key, item in values.items(current):
                 current[key] = restored(item, saved[key], (*path, key))
         else:
+            saved = on_own_devices(saved, current, path)
             return values.transform(saved, lambda inner, leaf: _keeping_parameter(values.find(current, inner), leaf))
         return current
 

@@ -70,7 +70,7 @@ def to_loadable(value: Any, path: Path, conversions: list[Conversion], *, note_d
             return value
         if isinstance(value, torch.Tensor):
             if note_devices and value.device.type not in ("cpu", "meta"):
-                conversions.append((path, "device", value.device.type))
+                conversions.append((path, "device", str(value.device)))
             if type(value) not in (torch.Tensor, torch.nn.Parameter) and not is_sharded(value):
                 _require_loadable(value, path)
             return value
@@ -134,8 +134,7 @@ def _revert(value: Any, kind: str, detail: Any) -> Any:
         import numpy
 
         return numpy.dtype(detail).type(value)
-    available = getattr(getattr(torch, detail, None), "is_available", bool)()
-    return value.to(detail) if available and not is_sharded(value) else value
+    return value
 
 
 def _require_loadable(value: object, path: Path) -> None:
