@@ -9,8 +9,7 @@ from tests.causes.examples import EXAMPLES
 from tests.diagnosis.reading import answer
 from tests.support.processes import ROOT, run
 from torchward import causes
-from torchward.causes import Platform, Situation
-from torchward.causes.cause import ANY_FAILURE
+from torchward.causes import Platform, Situation, Trait
 from torchward.findings import Fix, as_text
 from torchward.render.catalogue import as_markdown
 
@@ -33,7 +32,8 @@ def test_each_cause_has_an_example_an_explanation_and_a_fix_on_every_platform(ca
 
 @pytest.mark.parametrize("cause", CAUSES.values(), ids=CAUSES)
 def test_each_cause_names_only_causes_that_exist(cause):
-    assert {*cause.follows, *(other for sign in cause.signs for other in sign.or_else)} <= {*CAUSES, ANY_FAILURE}
+    named = {*cause.follows, *cause.explains, *cause.looks_like, *(other for s in cause.signs for other in s.or_else)}
+    assert named <= {*CAUSES, *Trait}
 
 
 @pytest.mark.parametrize("cause", EXAMPLES)

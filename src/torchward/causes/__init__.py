@@ -1,16 +1,33 @@
-"""The catalogue: one file per cause, named for it, in the folder of its group."""
+"""The catalogue of causes. Each cause is one module that defines `CAUSE`, in the folder of its group.
 
+To add a cause, add that module. It is found by its name, and `Cause` lists everything that it can declare.
+"""
+
+import errno
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.situation import Platform, Situation
 from torchward.findings import Confidence, Evidence, Finding, Fix, Severity
 
-__all__ = ["GROUPS", "Cause", "Platform", "Situation", "catalogue", "finding", "get", "group"]
+__all__ = [
+    "GROUPS",
+    "Cause",
+    "Platform",
+    "Situation",
+    "Trait",
+    "catalogue",
+    "finding",
+    "follows",
+    "for_errno",
+    "get",
+    "group",
+    "has",
+]
 
 GROUPS = {
     "storage": "Storage",
@@ -24,7 +41,7 @@ GROUPS = {
 
 @cache
 def get(cause: str) -> Cause:
-    """The cause with this id, imported alone. Raises KeyError if there is none."""
+    """Return the cause with this id, importing only its module. Raises KeyError if there is none."""
     name = cause.replace("-", "_")
     if name.isidentifier() and "_" not in cause:
         for folder in GROUPS:
@@ -35,7 +52,7 @@ def get(cause: str) -> Cause:
 
 
 def group(folder: str) -> list[Cause]:
-    """The causes of one of `GROUPS`, by id."""
+    """Return the causes in one of `GROUPS`, sorted by id."""
     from pkgutil import iter_modules
 
     package = import_module(f"{__name__}.{folder}")
@@ -44,7 +61,29 @@ def group(folder: str) -> list[Cause]:
 
 @cache
 def catalogue() -> dict[str, Cause]:
+    """Return every cause, by id."""
     return {cause.id: cause for folder in GROUPS for cause in group(folder)}
+
+
+def has(cause: str | None, traits: Trait) -> bool:
+    """Return whether `cause` has any of `traits`. None has no traits."""
+    return cause is not None and bool(get(cause).traits & traits)
+
+
+@cache
+def follows(effect: str | None, cause: str | None) -> bool:
+    """Return whether either cause declares that `effect` is a consequence of `cause`."""
+    if effect is None or cause is None:
+        return False
+    declared = (has(cause, other) if isinstance(other, Trait) else other == cause for other in get(effect).follows)
+    return any(declared) or effect in get(cause).explains
+
+
+def for_errno(code: int) -> str | None:
+    """Return the id of the cause that explains a save that failed with this errno, or None if no cause does."""
+    if code in (errno.EMFILE, errno.ENFILE):
+        return "fd-exhausted"  # A process that is out of descriptors cannot import the catalogue.
+    return next((cause.id for cause in catalogue().values() if code in cause.errnos), None)
 
 
 def finding(
@@ -59,7 +98,7 @@ def finding(
     fixes: Iterable[Fix] = (),
     catalogue_fixes: bool = True,
 ) -> Finding:
-    """A finding for `cause`. The caller's own `fixes` come first, then the catalogue's for the `situation`."""
+    """Create a finding for `cause`. The given `fixes` come first, then the cause's own fixes for the `situation`."""
     advice = list(fixes)
     if catalogue_fixes:
         commands = {fix.command for fix in advice if fix.command}

@@ -37,6 +37,9 @@ NO_FRAMES = Fact("with no traceback")
 IN_WORKER = Fact("in a DataLoader worker")
 
 
+HALF_BUILT_OBJECT = r"'(?-i:(?!Namespace|Tensor)[A-Z])\w+' object has no attribute"
+
+
 def errno(number: int) -> Fact:
     """An error number as Linux counts them. The text beside it may be in any language."""
     return Fact(f"errno {number}")

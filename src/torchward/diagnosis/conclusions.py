@@ -116,7 +116,7 @@ def _errors(root: Event, verdict: Verdict, situation: Situation, outcome: Outcom
         situation=situation,
         details=details,
         evidence=_distinct([root, *(event for event in alike if not event.text.startswith("frame #"))]),
-        fixes=[cause.tell_apart(situation)] if candidates and cause.tell_apart else [],
+        fixes=[cause.confirm(situation)] if candidates and cause.confirm else [],
     )
     for other in map(causes.get, candidates):
         yield causes.finding(
@@ -161,8 +161,11 @@ def _consequence(event: Event, root: Event) -> str:
 def _follows(event: Event, root: Event) -> bool:
     if event.verdict is None or event.cause is None or root.cause is None:
         return False
-    makers = (*causes.get(event.cause).follows, *event.verdict.sign.or_else)
-    return event.standing is not Standing.ROOT or root.cause in makers
+    return (
+        event.standing is not Standing.ROOT
+        or causes.follows(event.cause, root.cause)
+        or root.cause in event.verdict.sign.or_else
+    )
 
 
 def _warnings(outcome: Outcome, reported: set[str], platforms: frozenset[Platform]) -> Iterator[Finding]:

@@ -3,11 +3,11 @@
 import re
 
 from torchward import causes
-from torchward.causes.checkpoint import FAILED_WRITES
 from torchward.causes.signs import SAMPLING, Standing
 from torchward.diagnosis.events import Event
 from torchward.diagnosis.frames import activities, tidying_up
 
+FAILED_WRITES = ("disk-full", "disk-quota", "inodes-exhausted", "file-too-large", "storage-io-error")
 _SPREADING = (*FAILED_WRITES, "fd-exhausted", "thread-limit", "shm-exhausted", "host-oom", "oom-killed", "gpu-fault")
 """What has run out, or is gone, breaks the rest of the program too, in nearly any way."""
 
@@ -64,7 +64,7 @@ def is_unrelated(aside: Event, end: Event) -> bool:
         mistake = _OF_TENSORS if aside.cause in _SPREADING else _MISTAKE
         return bool(mistake.match(end.text)) and not re.search(left, end.text[:_START], re.IGNORECASE)
     sign = end.verdict.sign
-    if aside.cause in (*causes.get(end.verdict.cause).follows, *sign.or_else):
+    if causes.follows(end.verdict.cause, aside.cause) or aside.cause in sign.or_else:
         return False
     if aside.cause in FAILED_WRITES and end.cause == "corrupt-sample":
         return False

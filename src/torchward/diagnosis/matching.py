@@ -54,7 +54,7 @@ def match(words: str, limit: int, facts: frozenset[Fact]) -> Verdict | None:
 
     seen = [(entry, start) for entry, start in seen if applies(entry.sign)]
     roots = {entry.cause for entry, _ in seen if entry.sign.standing is Standing.ROOT}
-    seen = [(entry, start) for entry, start in seen if roots.isdisjoint(causes.get(entry.cause).follows)]
+    seen = [(entry, start) for entry, start in seen if not any(causes.follows(entry.cause, root) for root in roots)]
     if not seen:
         return None
     best, start = min(seen, key=lambda pair: _weakness(pair[0]))

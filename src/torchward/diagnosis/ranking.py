@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchward import causes
-from torchward.causes.cause import ANY_FAILURE
 from torchward.causes.signs import Standing
 from torchward.diagnosis.events import Event, Log, Verdict
 from torchward.diagnosis.kinship import broke_off_a_step, points_back_to, spoiled_the_file
@@ -50,10 +49,9 @@ def rank_events(logs: Sequence[Log]) -> Outcome:
 
 def _maker(root: Event, ending: Sequence[Event], survived: Sequence[Event]) -> Event | None:
     """The error that a program caught, and that made the one which ended the job."""
-    follows = causes.get(root.cause).follows if root.cause else ()
     # A sign that any failure leaves tells of its own cause only where it was raised alone.
     telling = (e for e in survived if e.standing is Standing.ROOT or (e.cause == "disk-full" and len(e.chain) < 2))
-    if maker := _root_among([event for event in telling if event.cause in follows]):
+    if maker := _root_among([event for event in telling if causes.follows(root.cause, event.cause)]):
         return maker
     earlier = [e for e in (*survived, *ending) if e.source == root.source and e.moment < root.moment]
     if root.cause == "collective-timeout":
@@ -108,11 +106,11 @@ def _without_consequences(events: Sequence[Event]) -> list[Event]:
             firsts.setdefault(event.cause, (place, event))
 
     def follows_another(place: int, verdict: Verdict) -> bool:
-        follows = causes.get(verdict.cause).follows
         return not verdict.stated and any(
             at < place or _explains_though_later(leader, verdict.cause)
             for cause, (at, leader) in firsts.items()
-            if cause != verdict.cause and (cause in follows or ANY_FAILURE in follows)
+            if cause != verdict.cause
+            and (causes.follows(verdict.cause, cause) or causes.has(verdict.cause, causes.Trait.LOST_PEER))
         )
 
     first_exit = next((at for at, event in enumerate(events) if _is_own_exit(event)), len(events))

@@ -6,9 +6,10 @@ from torchward.causes import Platform
 from torchward.diagnosis.assembly import Assembler
 from torchward.diagnosis.conclusions import Diagnosis, OrdinaryError, diagnose
 from torchward.diagnosis.events import Log
+from torchward.diagnosis.frames import Frame
 from torchward.diagnosis.skimming import Skimmer
 
-__all__ = ["Diagnosis", "LogReader", "OrdinaryError", "diagnose"]
+__all__ = ["Diagnosis", "Frame", "Log", "LogReader", "OrdinaryError", "diagnose"]
 
 
 class LogReader:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from torchward.causes.signs import HALF_BUILT_OBJECT
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
-FAILED_WRITES = ("disk-full", "disk-quota", "inodes-exhausted", "file-too-large", "storage-io-error")
-"""The causes that leave a broken file for a later load to find."""
+WITHOUT_THE_CHECKPOINT = rf"{HALF_BUILT_OBJECT}|model|state|checkpoint|ckpt|weight|epoch|config"
+"""For `Cause.later_errors`: the errors of a program that continues after its checkpoint failed to load."""
 
 SAID_TO_BE_DAMAGED = (
     *(f"{verb} corrupt" for verb in ("is", "are", "be", "seems", "looks", "or", "possibly", "probably", "likely")),

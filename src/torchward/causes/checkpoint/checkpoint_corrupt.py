@@ -1,5 +1,11 @@
-from torchward.causes.cause import Cause
-from torchward.causes.checkpoint import FAILED_WRITES, SAID_TO_BE_DAMAGED, check_file, first_byte, replace_or_salvage
+from torchward.causes.cause import Cause, Trait
+from torchward.causes.checkpoint import (
+    SAID_TO_BE_DAMAGED,
+    WITHOUT_THE_CHECKPOINT,
+    check_file,
+    first_byte,
+    replace_or_salvage,
+)
 from torchward.causes.signs import (
     LOADING,
     NO_FRAMES,
@@ -118,7 +124,10 @@ CAUSE = Cause(
         ),
     ),
     fixes=replace_or_salvage,
-    tell_apart=check_file,
-    follows=FAILED_WRITES,
+    confirm=check_file,
+    follows=(Trait.FAILED_WRITE,),
     restart_helps=False,
+    traits=Trait.DAMAGED_FILE,
+    later_errors=WITHOUT_THE_CHECKPOINT,
+    inspect="file",
 )

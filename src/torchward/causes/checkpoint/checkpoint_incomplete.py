@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
-from torchward.causes.checkpoint import FAILED_WRITES, check_file, resume_from_older
+from torchward.causes.cause import Cause, Trait
+from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, resume_from_older
 from torchward.causes.signs import NO_FRAMES, RAISED, READING_INDEX, RESTORING, SAVING, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -68,7 +68,11 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    tell_apart=check_file,
-    follows=(*FAILED_WRITES, "unpicklable-object"),
+    confirm=check_file,
+    follows=(Trait.FAILED_WRITE, "unpicklable-object"),
     restart_helps=False,
+    traits=Trait.DAMAGED_FILE,
+    later_errors=WITHOUT_THE_CHECKPOINT,
+    inspect="file",
+    load_caveat="has no RNG state",
 )

@@ -1,5 +1,5 @@
-from torchward.causes.cause import Cause
-from torchward.causes.checkpoint import FAILED_WRITES, check_file, replace_or_salvage
+from torchward.causes.cause import Cause, Trait
+from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, replace_or_salvage
 from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAWNING, Standing, certain, errno, likely
 
 CAUSE = Cause(
@@ -87,7 +87,10 @@ CAUSE = Cause(
         ),
     ),
     fixes=replace_or_salvage,
-    tell_apart=check_file,
-    follows=FAILED_WRITES,
+    confirm=check_file,
+    follows=(Trait.FAILED_WRITE,),
     restart_helps=False,
+    traits=Trait.DAMAGED_FILE,
+    later_errors=WITHOUT_THE_CHECKPOINT,
+    inspect="file",
 )

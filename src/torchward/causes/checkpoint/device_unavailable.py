@@ -45,4 +45,5 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=False,
+    load_caveat="may need map_location",
 )

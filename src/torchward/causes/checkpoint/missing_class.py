@@ -2,7 +2,7 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import LOADING, NO_FRAMES, SPAWNING, certain, likely
+from torchward.causes.signs import HALF_BUILT_OBJECT, LOADING, NO_FRAMES, SPAWNING, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -42,4 +42,5 @@ CAUSE = Cause(
     fixes=_fixes,
     follows=("checkpoint-too-new",),
     restart_helps=False,
+    later_errors=HALF_BUILT_OBJECT,
 )

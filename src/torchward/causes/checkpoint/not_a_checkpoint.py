@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.checkpoint import check_file, first_byte
+from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, first_byte
 from torchward.causes.signs import certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -33,6 +33,8 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    tell_apart=check_file,
+    confirm=check_file,
     restart_helps=False,
+    later_errors=WITHOUT_THE_CHECKPOINT,
+    inspect="file",
 )

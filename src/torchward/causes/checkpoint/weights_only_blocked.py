@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.checkpoint import check_file
-from torchward.causes.signs import Standing, certain, likely
+from torchward.causes.signs import HALF_BUILT_OBJECT, Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -72,6 +72,9 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     details=_details,
-    tell_apart=check_file,
+    confirm=check_file,
     restart_helps=False,
+    later_errors=HALF_BUILT_OBJECT,
+    inspect="file",
+    load_caveat="weights_only refuses it",
 )

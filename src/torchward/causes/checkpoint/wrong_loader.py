@@ -76,7 +76,8 @@ CAUSE = Cause(
         likely("'torch.load' received a zip file that looks like a TorchScript archive", given=(RAISED,)),
     ),
     fixes=_fixes,
-    tell_apart=check_file,
+    confirm=check_file,
     follows=("checkpoint-truncated",),
     restart_helps=False,
+    inspect="file",
 )

@@ -38,4 +38,5 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=True,
+    later_errors="process group",
 )

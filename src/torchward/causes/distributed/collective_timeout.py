@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.distributed import READ_ALL_RANKS
 from torchward.causes.signs import COMMUNICATING, CONNECTING, Standing, certain, likely
 from torchward.causes.situation import Situation
@@ -84,7 +84,8 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     details=_details,
-    tell_apart=lambda situation: READ_ALL_RANKS,
+    confirm=lambda situation: READ_ALL_RANKS,
     follows=("loader-timeout", "worker-crash", "shm-exhausted"),
     restart_helps=True,
+    traits=Trait.RANK_TIMEOUT,
 )

@@ -98,6 +98,6 @@ CAUSE = Cause(
         likely("DistNetworkError", "RendezvousConnectionError", or_else=("peer-lost",), standing=Standing.LAST_RESORT),
     ),
     fixes=_fixes,
-    tell_apart=lambda situation: READ_ALL_RANKS,
+    confirm=lambda situation: READ_ALL_RANKS,
     restart_helps=True,
 )

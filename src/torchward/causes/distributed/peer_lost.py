@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import ANY_FAILURE, Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.distributed import READ_ALL_RANKS
 from torchward.causes.signs import COMMUNICATING, Standing, errno, likely, winerror
 from torchward.causes.situation import Situation
@@ -55,7 +55,7 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    tell_apart=lambda situation: READ_ALL_RANKS,
-    follows=(ANY_FAILURE,),
+    confirm=lambda situation: READ_ALL_RANKS,
     restart_helps=True,
+    traits=Trait.LOST_PEER,
 )

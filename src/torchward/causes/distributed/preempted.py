@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Standing, certain, likely, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -129,4 +129,5 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     restart_helps=True,
+    traits=Trait.STOP_REQUEST,
 )

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -22,4 +22,5 @@ CAUSE = Cause(
     signs=(),
     fixes=_fixes,
     restart_helps=True,
+    traits=Trait.STALL,
 )

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.checkpoint import SAID_TO_BE_DAMAGED
 from torchward.causes.signs import RAISED, READING_ARRAY, SAMPLING, Standing, certain, likely, possible, winerror
 from torchward.causes.situation import Situation
@@ -112,4 +112,5 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=False,
+    traits=Trait.DAMAGED_FILE | Trait.SINGLE_FILE,
 )

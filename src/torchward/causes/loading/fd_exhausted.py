@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import EMFILE, ENFILE
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import Standing, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -38,6 +39,10 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    tell_apart=lambda situation: Fix("See both limits where the job runs.", "ulimit -n; df -h /dev/shm"),
+    confirm=lambda situation: Fix("See both limits where the job runs.", "ulimit -n; df -h /dev/shm"),
     restart_helps=False,
+    traits=Trait.BREAKS_PROCESS,
+    errnos=(EMFILE, ENFILE),
+    runs_out_of=("descriptors",),
+    inspect="descriptors",
 )

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import FORKED, Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -46,4 +46,5 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     restart_helps=False,
+    traits=Trait.FORK_HAZARD,
 )

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.loading import WITHOUT_WORKERS
 from torchward.causes.signs import Standing, certain, likely
 from torchward.causes.situation import Situation
@@ -27,4 +27,5 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=True,
+    traits=Trait.STALL,
 )

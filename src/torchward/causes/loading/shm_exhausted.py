@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import IN_WORKER, SHARING, Standing, certain, errno, likely, possible, signal
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
@@ -79,6 +79,9 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     details=_details,
-    tell_apart=lambda situation: Fix("See how large /dev/shm is where the job runs.", "df -h /dev/shm"),
+    confirm=lambda situation: Fix("See how large /dev/shm is where the job runs.", "df -h /dev/shm"),
     restart_helps=False,
+    traits=Trait.BREAKS_PROCESS,
+    runs_out_of=("shm",),
+    inspect="shared-memory",
 )

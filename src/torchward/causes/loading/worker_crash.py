@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.loading import WITHOUT_WORKERS
 from torchward.causes.signs import IN_WORKER, RECEIVING, STOPPING_WORKERS, Standing, certain, errno, likely, signal
 from torchward.causes.situation import Situation
@@ -46,7 +46,9 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    tell_apart=lambda situation: WITHOUT_WORKERS,
-    follows=("fork-unsafe", "cuda-after-fork", "shm-exhausted", "oom-killed"),
+    confirm=lambda situation: WITHOUT_WORKERS,
+    follows=(Trait.FORK_HAZARD, Trait.MEMORY_KILL, "shm-exhausted"),
     restart_helps=True,
+    traits=Trait.DEAD_WORKER,
+    inspect="shared-memory",
 )

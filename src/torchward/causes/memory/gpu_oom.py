@@ -1,8 +1,8 @@
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
-from torchward.causes.signs import RAISED, Standing, certain, likely
+from torchward.causes.cause import Cause, Trait
+from torchward.causes.signs import HALF_BUILT_OBJECT, RAISED, Standing, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 from torchward.findings.units import parse_size
@@ -159,4 +159,7 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     restart_helps=False,
+    traits=Trait.FAILED_ALLOCATION,
+    later_errors=rf"{HALF_BUILT_OBJECT}|same device|should be the same|KeyError: '\w*loss",
+    runs_out_of=("gpu",),
 )

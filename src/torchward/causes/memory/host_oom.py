@@ -1,7 +1,8 @@
 import re
 from collections.abc import Iterator
+from errno import ENOMEM
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.memory import more_memory
 from torchward.causes.signs import SHARING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
@@ -90,4 +91,8 @@ CAUSE = Cause(
     details=_details,
     follows=("pagefile-too-small", "mmap-limit", "numpy-zero-size-bug"),
     restart_helps=False,
+    traits=Trait.FAILED_ALLOCATION | Trait.BREAKS_PROCESS,
+    errnos=(ENOMEM,),
+    runs_out_of=("address-space", "cgroup-memory", "machine-memory"),
+    inspect="memory",
 )

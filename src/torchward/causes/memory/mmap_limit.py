@@ -26,7 +26,7 @@ CAUSE = Cause(
         likely("unable to mmap memory: you tried to mmap 0GB", "vm.max_map_count * too low"),
     ),
     fixes=_fixes,
-    tell_apart=lambda situation: Fix(
+    confirm=lambda situation: Fix(
         "While the job runs, compare its mappings with the limit.", "wc -l /proc/PID/maps; sysctl vm.max_map_count"
     ),
     restart_helps=False,

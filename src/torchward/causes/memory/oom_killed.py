@@ -1,4 +1,4 @@
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.memory import more_memory
 from torchward.causes.signs import Standing, certain, likely, possible, signal
 from torchward.causes.situation import Situation
@@ -79,6 +79,9 @@ CAUSE = Cause(
         likely("tcmalloc: large alloc", given=("^C",), standing=Standing.AFTERMATH),  # How Colab shows a kill.
     ),
     fixes=more_memory,
-    tell_apart=_confirm,
+    confirm=_confirm,
     restart_helps=True,
+    traits=Trait.MEMORY_KILL | Trait.BREAKS_PROCESS,
+    runs_out_of=("cgroup-memory", "machine-memory"),
+    inspect="memory",
 )

@@ -27,4 +27,5 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=False,
+    inspect="memory",
 )

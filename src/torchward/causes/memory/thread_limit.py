@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import NO_FRAMES, SPAWNING, Standing, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -59,4 +59,6 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=False,
+    traits=Trait.BREAKS_PROCESS,
+    inspect="threads",
 )

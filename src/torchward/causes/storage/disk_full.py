@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import ENOSPC
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import SAVING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY, show_limits
@@ -94,7 +95,11 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    tell_apart=show_limits,
+    confirm=show_limits,
     follows=("inodes-exhausted",),
     restart_helps=False,
+    traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
+    errnos=(ENOSPC,),
+    runs_out_of=("disk",),
+    inspect="disk",
 )

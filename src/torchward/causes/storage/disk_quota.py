@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import EDQUOT
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import certain, errno, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -39,4 +40,7 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=False,
+    traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
+    errnos=(EDQUOT,),
+    inspect="disk",
 )

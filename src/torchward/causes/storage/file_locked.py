@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import EBUSY, ETXTBSY
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -37,4 +38,6 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=True,
+    traits=Trait.SINGLE_FILE,
+    errnos=(EBUSY, ETXTBSY),
 )

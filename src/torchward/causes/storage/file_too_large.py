@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import EFBIG
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import certain, errno, signal, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -22,4 +23,7 @@ CAUSE = Cause(
     signs=(certain(errno(27), winerror(223), signal("XFSZ"), "kind: FileTooLarge"),),
     fixes=_fixes,
     restart_helps=False,
+    traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
+    errnos=(EFBIG,),
+    inspect="disk",
 )

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -26,4 +26,8 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=False,
+    traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
+    looks_like=("disk-full",),
+    runs_out_of=("inodes",),
+    inspect="disk",
 )

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import ENOENT, ENOTDIR
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import EXECUTING, SAVING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
@@ -39,6 +40,9 @@ CAUSE = Cause(
         likely(winerror(3), given=("->",)),
     ),
     fixes=_fixes,
-    tell_apart=lambda situation: Fix("See whether the folder is there, and yours.", f"ls -ld {situation.folder}"),
+    confirm=lambda situation: Fix("See whether the folder is there, and yours.", f"ls -ld {situation.folder}"),
     restart_helps=False,
+    traits=Trait.REFUSED_WRITE | Trait.SINGLE_FILE,
+    errnos=(ENOENT, ENOTDIR),
+    inspect="folder",
 )

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import EACCES, EPERM
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import EXECUTING, NO_FRAMES, RAISED, SAVING, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
@@ -69,4 +70,7 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=False,
+    traits=Trait.REFUSED_WRITE | Trait.SINGLE_FILE,
+    errnos=(EACCES, EPERM),
+    inspect="folder",
 )

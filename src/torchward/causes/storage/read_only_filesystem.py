@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import EROFS
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import RAISED, Standing, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -41,4 +42,7 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=False,
+    traits=Trait.REFUSED_WRITE | Trait.SINGLE_FILE,
+    errnos=(EROFS,),
+    inspect="folder",
 )

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from errno import EIO, ENOTCONN, ESTALE
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.signs import COMMUNICATING, LOADING, SAMPLING, SAVING, SHARING, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
@@ -47,4 +48,7 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     restart_helps=True,
+    traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
+    errnos=(EIO, ENOTCONN, ESTALE),
+    inspect="disk",
 )

@@ -1,0 +1,47 @@
+"""The lines that torchward prints into a job's output and later reads back from its log.
+
+Each line is written and recognized here, so that a change of wording cannot break the diagnosis.
+"""
+
+import re
+from collections.abc import Sequence
+
+PREFIX = "torchward: "
+
+_SAMPLE = re.compile(
+    rf"{PREFIX}(the (?:sample|batch) that failed .{{1,300}})|in <(loading samples? [^>]{{1,300}})>",
+)
+_EXITING = "exiting on "
+
+
+def failed_sample(lookups: Sequence[str]) -> str:
+    """Return the exception note for a sample that failed to load. `lookups` are like `dataset[3]`, outermost first."""
+    return f"the sample that failed is {', which is '.join(lookups)}"
+
+
+def failed_batch(indices: str) -> str:
+    """Return the exception note for a batch that failed as a whole, as it does in `collate_fn`."""
+    return f"the batch that failed holds the samples {indices}"
+
+
+def loading_frame_name(index: str, *, batch: bool) -> str:
+    """Return the function name that identifies a sample, or a batch, in the stack dump of a crashed worker."""
+    return f"<loading {'samples' if batch else 'sample'} {index}>"
+
+
+def read_failed_sample(line: str) -> str | None:
+    """If a log line has one of the three texts above, return a sentence that names the sample."""
+    if not (found := _SAMPLE.search(line)):
+        return None
+    return f"{found[1][0].upper()}{found[1][1:]}." if found[1] else f"It was {found[2]}."
+
+
+def saved_and_exiting(step: int, signal_name: str) -> str:
+    """Return the line that a job prints when it has saved a checkpoint and exits because of a signal."""
+    return f"{PREFIX}step {step} is saved; {_EXITING}{signal_name}"
+
+
+def read_exit_signal(line: str) -> str | None:
+    """If a log line is from `saved_and_exiting`, return the name of the signal."""
+    found = re.search(rf"{PREFIX}.*{_EXITING}(SIG\w+)", line) if _EXITING in line else None
+    return found[1] if found else None
