@@ -12,7 +12,8 @@ from torchward.findings import Fix
 Resource = Literal["disk", "inodes", "shm", "descriptors", "cgroup-memory", "machine-memory", "address-space", "gpu"]
 """The names of the measurements in `record.gauges`."""
 
-Inspection = Literal["file", "disk", "folder", "shared-memory", "memory", "descriptors", "threads"]
+Inspection = Literal["file", "checkpoint", "disk", "folder", "shared-memory", "memory", "descriptors", "threads"]
+"""`checkpoint` is the file in the error, or its folder if that file is missing."""
 
 
 class Trait(Flag):

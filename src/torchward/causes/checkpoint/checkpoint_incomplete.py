@@ -73,6 +73,6 @@ CAUSE = Cause(
     restart_helps=False,
     traits=Trait.DAMAGED_FILE,
     later_errors=WITHOUT_THE_CHECKPOINT,
-    inspect="file",
+    inspect="checkpoint",
     load_caveat="has no RNG state",
 )
