@@ -1,0 +1,133 @@
+"""Find the values that follow secret names in command lines, reprs, JSON, YAML, headers, URLs and tables."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from torchward.record.masking.names import JUDGED_CHARACTERS, SecretKind, is_secret, kind_of_name
+
+_QUOTE = r"""\\{0,7}["']"""  # Text inside a JSON string has its quotes escaped, perhaps several times.
+_NAME = re.compile(
+    rf"""(?<![\w.-])(?=[\w.-]*?(?i:pass|pw|secret|token|key|auth|cred|cookie|hook|bearer|jwt|psk|pat|sig|sas|sid|sess))
+    (?P<name>[\w.-]+)
+    (?:
+        # {{"name": "PASSWORD", "value": X}}, and the same in YAML
+        (?:{_QUOTE})?[,:]?\s{{1,80}}(?:\{{\s*)?(?:{_QUOTE})?[Vv]alue(?:{_QUOTE})?[ ]?[:=][ ]*
+      | :[ ](?:str|Optional\[str\]|str[ ]\|[ ]None)[ ]=[ ]
+      | (?:{_QUOTE})?\]?[ \t]*(?:=>|:=|==(?=[ ]?["'])|=(?!=)|%3[Dd]|(?P<colon>:)(?!:))
+        (?:\n[ ]+(?=["'])|[ \t]*)
+      | [ ]\.{{3,}}[ ]|[ ]+[|│][ ]+          # a table's row
+      | >(?=[^<\n]{{1,200}}</)               # XML
+      | (?P<comma>{_QUOTE},\s*)(?=b?{_QUOTE})
+      | (?P<space>[ \t]+(?:(?:is|was|to):?[ ]|\\\n\s*)?)
+    )""",
+    re.VERBOSE,
+)
+_PREVIOUS_WORD = re.compile(r"[A-Za-z]+ $")
+_OPTION = re.compile(r"-[\w.-]{1,200}")
+_ARGUMENT = re.compile(r"(?:-[\w-]{1,64}=|\+\+?)??(?P<name>[\w.-]{1,200})=(?P<value>.*)", re.DOTALL)
+_SCRIPT_OPTION = re.compile(r"-[a-z]{0,3}c|--wrap|--command")  # Its argument is a whole command line.
+_SWITCH = re.compile(r"-+(?:use|no|ask|with|without|skip|enable|disable|require|add)[_-]")
+_NEXT_OPTION = re.compile(r"""["']?(?:--[a-z]|-[A-Za-z](?![^\s"']))""")
+
+# Each pattern for a value has a group `value`, and matches at the latest at the end of the line.
+_QUOTED = re.compile(
+    rf"""[bruf]?(?P<quote>{_QUOTE})
+    (?P<value>(?:'"'"'|'\\''|(?P=quote)\n[ ]+(?P=quote)|\\+.?|.)*?)  # also the shell's quotes, pprint's line breaks
+    (?:(?P=quote)(?!\n[ ]+(?P=quote))(?=(?:{_QUOTE})?(?:[\s,;)\]}}>&/.]|\\n|$))|$)""",
+    re.VERBOSE | re.MULTILINE,
+)
+_COLLECTION = re.compile(  # ('bob', 'X'), [X, Y], {'a': {'b': 'X'}}, SecretStr('X'), or ODBC's {X}
+    rf"""(?:(?:[A-Z]\w{{0,40}})?[(\[{{]\s{{0,80}}(?=b?{_QUOTE})|[\[{{](?=[\w:+/= .-]{{1,80}},[ ])
+    |(?<==)\{{(?=[^}}\n]{{1,200}}\}};))
+    (?P<value>(?:"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|(?<=,)\n
+    |[(\[{{][^()\[\]{{}}\n]*[)\]}}]|[^)\]}}\n])*)""",
+    re.VERBOSE,
+)
+_YAML_BLOCK = re.compile(r"[|>][+-]?\n(?P<indent> +)(?P<value>.*(?:\n(?P=indent).*)*)")
+
+# An unquoted value may contain any punctuation. It ends where the next field starts or the enclosing text closes.
+_END = r"""[,;&] ?["']?[\w.-]{1,64}["']?(?:=|: )|;[A-Za-z ]{1,32}=|</[\w.-]{1,64}>|\\?["'][,)\]}]|[,;)\]}"']{0,4}\r?$"""
+_WORD = re.compile(rf"""(?P<value>(?:(?i:bearer|basic|token) )?.?(?:\\ |.)*?)(?={_END}|[,;)\]}}"']{{0,4}}\s)""", re.M)
+_SHELL_WORD = re.compile(r"""(?P<value>.?(?:\\ |.)*?)(?=\\?["'][,)\]}]|[;)\]"'`]{0,4}(?:\s|$))""")
+_PHRASE = re.compile(
+    rf"""(?P<value>.?.*?)(?={_END}|["';)] |,? (?:["']?[\w.-]{{1,64}}["']?(?:=|: )|--?[A-Za-z]|&& |# |[|│](?: |$)))""",
+    re.M,
+)
+_REST_OF_HEADER = re.compile(
+    r"""(?P<value>(?:="[^"\n]{0,4096}"|.)*?)(?=\\?["'](?:[\s,)\]}]|$)|\\r\\n|\r?$)""", re.MULTILINE
+)
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,14}[.:!]?|\[Errno")
+_LETTERS_AND_DIGITS = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^(]{6,}")
+
+
+def assigned_secrets(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each value in `text` that its name marks as secret."""
+    position = 0
+    while match := _NAME.search(text, position):
+        position = match.end()
+        name = match["name"][-JUDGED_CHARACTERS:]
+        before = text[max(0, match.start() - 16) : match.start()]
+        if (kind := _kind_in_context(match, name, before)) is None:
+            continue
+        value = _read_value(text, position, position + JUDGED_CHARACTERS, kind, name)["value"]
+        if is_secret(kind, value) and not _is_prose(match, kind, before, value):
+            start, position = _read_value(text, position, len(text), kind, name).span("value")
+            yield start, position
+
+
+def secret_arguments(command: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """Yield the index of each argument that ends in a named secret, and the offset at which the secret starts."""
+    for index, (previous, argument) in enumerate(pairwise(["", *command])):
+        match = None if _SCRIPT_OPTION.fullmatch(previous) else _ARGUMENT.fullmatch(argument)
+        if _OPTION.fullmatch(previous) and is_secret(_kind_of_option(previous, argument, 0), argument):
+            yield index, 0
+        elif match and is_secret(kind_of_name(match["name"]), match["value"].strip("\"',)")):
+            yield index, match.start("value")
+
+
+def _kind_of_option(name: str, text: str, position: int) -> SecretKind | None:
+    """Judge an option that is followed by a separate word, at `position` in `text`. The option may take no value."""
+    kind = None if _NEXT_OPTION.match(text, position) else kind_of_name(name)
+    return SecretKind.AMBIGUOUS if kind and _SWITCH.match(name) else kind
+
+
+def _kind_in_context(match: re.Match[str], name: str, before: str) -> SecretKind | None:
+    kind = kind_of_name(name)
+    if kind is None or (name.startswith("-") and match["colon"]):  # argparse's "argument --password: expected ..."
+        return None
+    if name.startswith("-"):
+        return _kind_of_option(name, match.string, match.end()) if match["space"] or match["comma"] else kind
+    if name in ("key", "sig") and before.endswith(("?", "&")):  # In a URL's query.
+        return SecretKind.TOKEN
+    if name.isalpha() and (previous := _PREVIOUS_WORD.search(before)):  # "API key", "time per token"
+        kind = kind_of_name(previous[0] + name)
+    if match["comma"] and not before.rstrip("\\\"'b").endswith("("):  # A list of names, and no (name, value) pair.
+        return kind and SecretKind.AMBIGUOUS
+    if match["space"] and kind not in (SecretKind.PASSWORD, SecretKind.TOKEN):
+        return kind and SecretKind.AMBIGUOUS
+    return kind
+
+
+def _is_prose(match: re.Match[str], kind: SecretKind, before: str, value: str) -> bool:
+    """Recognise sentences such as "the password is wrong" and "Invalid token: expired"."""
+    if match["name"].startswith("-") or kind is SecretKind.AMBIGUOUS:
+        return False
+    first_word = value.partition(" ")[0]
+    if match["space"]:
+        quoted_password = kind is SecretKind.PASSWORD and match.string.startswith(("'", '"'), match.end())
+        return not (quoted_password or _LETTERS_AND_DIGITS.fullmatch(first_word))
+    in_sentence = match["colon"] and match["name"].isalpha() and _PREVIOUS_WORD.search(before)
+    return bool(in_sentence and kind is SecretKind.TOKEN and _PLAIN_WORD.fullmatch(first_word))
+
+
+def _read_value(text: str, start: int, end: int, kind: SecretKind, name: str) -> re.Match[str]:
+    unquoted = _WORD
+    if name.startswith("-"):
+        unquoted = _SHELL_WORD
+    elif kind is SecretKind.HEADER:
+        unquoted = _REST_OF_HEADER
+    elif kind in (SecretKind.PASSWORD, SecretKind.SHORT_PASSWORD):
+        unquoted = _PHRASE
+    patterns = (_QUOTED, _COLLECTION, _YAML_BLOCK, unquoted)
+    return next(match for pattern in patterns if (match := pattern.match(text, start, end)))
