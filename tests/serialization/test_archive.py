@@ -17,7 +17,7 @@ from tests.serialization.objects import DENSE_DTYPES, by_torch, noise, objects, 
 from torchward.formats.zip.crc import crc32
 from torchward.serialization import archive
 from torchward.serialization.archive import Archive, Joined, Raw, can_pack, pack
-from torchward.serialization.snapshot import Buffer, Snapshot
+from torchward.serialization.snapshot import Snapshot, StagingBuffer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -88,7 +88,7 @@ def test_over_4_gib_gives_torchs_bytes():
 def test_snapshot_holds_its_parts_end_to_end(things):
     parts = [thing if isinstance(thing, Raw) else pack(thing) for thing in things]
     expected = [thing.data if isinstance(thing, Raw) else by_torch(thing) for thing in things]
-    buffer = Buffer(Joined(parts).size)
+    buffer = StagingBuffer(Joined(parts).size)
     buffer.memory[:] = b"\xff" * len(buffer.memory)
     snapshot = Snapshot(parts, buffer)
     assert [snapshot.part(index).data for index in range(len(parts) // 2)] == expected[: len(parts) // 2]
@@ -103,7 +103,7 @@ def test_snapshot_keeps_the_old_values_and_no_tensor(as_if_on_a_device, monkeypa
     expected = by_torch(obj)
     gc.collect()  # Some versions of torch.save leave the storages in a cycle.
     contents = pack(obj)
-    snapshot = Snapshot([contents], Buffer(contents.size))
+    snapshot = Snapshot([contents], StagingBuffer(contents.size))
     storage = StorageWeakRef(obj[0].zero_().untyped_storage())
     del obj, contents
     assert storage.expired()

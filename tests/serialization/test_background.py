@@ -15,6 +15,7 @@ import torchward
 from tests.serialization.objects import noise
 from tests.support.processes import run
 from torchward.serialization import background, pending
+from torchward.serialization.snapshot import gpus_among
 
 # `hold(seconds)` keeps the writer busy, so that the saves after it are still under way when the script goes on.
 PRELUDE = """
@@ -29,7 +30,7 @@ big = torch.arange(5 << 20)
 @pytest.fixture(autouse=True)
 def _fresh(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(background, "_buffers", background._Buffers())
+    monkeypatch.setattr(background, "_pool", background._BufferPool())
     yield
     pending.wait_for()
     pending.raise_uncollected()
@@ -47,8 +48,8 @@ def disk(monkeypatch):
 @pytest.fixture
 def buffers(monkeypatch):
     """The sizes that were allocated."""
-    sizes, make = [], background.Buffer
-    monkeypatch.setattr(background, "Buffer", lambda size: sizes.append(size) or make(size))
+    sizes, make = [], background.StagingBuffer
+    monkeypatch.setattr(background, "StagingBuffer", lambda size: sizes.append(size) or make(size))
     return sizes
 
 
@@ -113,7 +114,7 @@ def test_buffer_is_used_again_as_the_checkpoint_grows_a_little(buffers):
     assert len(buffers) == 1
 
 
-@pytest.mark.parametrize(("free", "most"), [(1 << 40, 2), (1 << 20, 1)])
+@pytest.mark.parametrize(("free", "most"), [(1 << 40, 2), (4 << 20, 1)])
 def test_memory_is_bounded_when_the_disk_is_slow(disk, buffers, free, most, monkeypatch):
     monkeypatch.setattr(background, "_free_memory", lambda: free)
     for index in range(most):
@@ -123,6 +124,40 @@ def test_memory_is_bounded_when_the_disk_is_slow(disk, buffers, free, most, monk
         torchward.save_async(noise(1 << 20), f"{index}.pt")
         assert disk.is_set()
     assert len(buffers) == most
+
+
+@pytest.mark.parametrize(("free", "ranks"), [(1 << 20, "1"), (8 << 20, "8")])
+def test_first_snapshot_is_not_taken_if_memory_is_short(buffers, free, ranks, monkeypatch, capsys):
+    monkeypatch.setattr(background, "_free_memory", lambda: free)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    background._explain_foreground_saves.cache_clear()
+    torchward.save_async("small enough", "a.pt")
+    for _ in range(2):
+        assert torchward.save_async(noise(1 << 20), "a.pt").done()
+    assert torch.equal(torch.load("a.pt"), noise(1 << 20))
+    assert len(buffers) == 1 and buffers[0] < 10_000
+    assert capsys.readouterr().err.count("saving in the foreground") == 1
+
+
+def test_existing_buffer_is_used_however_little_memory_is_left(disk, monkeypatch):
+    first = torchward.save_async(noise(1 << 20), "a.pt")
+    monkeypatch.setattr(background, "_free_memory", lambda: 0)
+    assert background.snapshot_fits(1 << 20) and not background.snapshot_fits(2 << 20)
+    assert not first.done()
+
+
+@pytest.mark.parametrize(
+    ("environ", "ranks"),
+    [({}, 1), ({"LOCAL_WORLD_SIZE": "8", "SLURM_NTASKS_PER_NODE": "1"}, 8), ({"SLURM_NTASKS_PER_NODE": "4(x2)"}, 1)],
+)
+def test_ranks_that_share_the_memory_are_counted(environ, ranks):
+    assert background.ranks_on_this_machine(environ) == ranks
+
+
+def test_snapshot_uses_only_the_gpus_that_hold_its_tensors():
+    devices = map(torch.device, ["cpu", "cuda:3", "mps", "cuda:1", "cuda:3"])
+    assert gpus_among(devices) == [torch.device("cuda:3"), torch.device("cuda:1")]
+    assert gpus_among([torch.device("cpu")]) == []
 
 
 def test_saves_from_many_threads_are_all_whole():
@@ -267,7 +302,7 @@ def test_save_is_done_at_once_where_no_thread_can_start(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(pending, "_queue", pending._Queue())
+    monkeypatch.setattr(pending, "_queue", pending._SaveQueue())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert torchward.save_async(torch.arange(5 << 20), "a.pt").done()
     assert is_big("a.pt")

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ import torch
 
 from torchward.serialization import internals
 from torchward.serialization.gc_pause import collector_paused
-from torchward.serialization.layout import Layout
+from torchward.serialization.layout import ZipLayout
 from torchward.storage.stream import Write
 
 DEFAULT_NAME = "archive"
@@ -21,6 +21,7 @@ DEFAULT_PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 CPU = torch.device("cpu")
 
 _CHUNK = 1 << 20  # Stays in the processor's cache from its copy, through its CRC, to its write.
+_GPU_CHUNK = 16 << 20
 _BATCH = 128 << 10
 _LARGEST_ALIGNMENT = 1 << 15  # The padding has to fit in a zip header.
 
@@ -38,7 +39,7 @@ class Contents(Protocol):
 class Archive:
     """A pickled object. Its storages are still the live ones, and are read when it is written."""
 
-    layout: Layout
+    layout: ZipLayout
     storages: Sequence[torch.UntypedStorage]
     sizes: Sequence[int]
 
@@ -124,16 +125,26 @@ def _pack(obj: object, name: str, protocol: int | None) -> Archive:
     with collector_paused():
         pickled, storages = internals.pickle_apart(obj, protocol)
     sizes = [storage.nbytes() for storage in storages]
-    return Archive(Layout(name, pickled, sizes, internals.storage_alignment()), storages, sizes)
+    return Archive(ZipLayout(name, pickled, sizes, internals.storage_alignment()), storages, sizes)
 
 
 def _chunks(storage: torch.UntypedStorage, size: int) -> Iterable[bytes]:
-    """Copies, so that a CRC is that of the bytes written even while another process trains a shared tensor."""
+    """Return copies of the storage's bytes, so that the CRC matches what is written even if another process writes."""
     if storage.device != CPU:
+        if storage.device.type == "cuda" and size > _GPU_CHUNK:
+            return _chunks_from_gpu(storage, size)
         storage = storage.cpu()
     if 0 < size <= _CHUNK:
         return (ctypes.string_at(host_address(storage, size), size),)
     return (ctypes.string_at(host_address(storage, size) + at, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
+
+
+def _chunks_from_gpu(storage: torch.UntypedStorage, size: int) -> Iterator[bytes]:
+    """Copy through one small host buffer, so that a large tensor needs no host memory of its own size."""
+    staging = torch.UntypedStorage(_GPU_CHUNK)
+    for start in range(0, size, _GPU_CHUNK):
+        length = min(_GPU_CHUNK, size - start)
+        yield from _chunks(staging[:length].copy_(storage[start : start + length]), length)
 
 
 @functools.cache

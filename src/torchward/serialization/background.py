@@ -1,44 +1,50 @@
-"""`torchward.save_async`: wait for a snapshot, and leave the writing to a thread."""
+"""`torchward.save_async`: take a snapshot in memory, and write it on a background thread."""
 
+import functools
 import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
+from torchward.findings.units import format_size
 from torchward.host.cgroups import cgroup_memory, find_cgroup
 from torchward.host.memory import machine_memory
 from torchward.serialization import pending
 from torchward.serialization.archive import DEFAULT_PROTOCOL, Archive, Raw, pack, saved_by_torch
 from torchward.serialization.gc_pause import collector_paused
 from torchward.serialization.saving import Options, absolute, name_inside, reported, store
-from torchward.serialization.snapshot import Buffer, Snapshot
+from torchward.serialization.snapshot import Snapshot, StagingBuffer
 from torchward.storage.failure import save_error
 
-_MOST_BUFFERS = 2
-_SECOND_BUFFER_SHARE = 16  # It may take this fraction of the free memory: eight ranks may be deciding the same.
-_DEFAULTS = Options()
+_MAX_BUFFERS = 2
+# The share of the free memory that a new buffer may take. Buffers are kept, so the job needs the rest from then on.
+_FIRST_BUFFER_SHARE = 1 / 2
+_SECOND_BUFFER_SHARE = 1 / 16
+_LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_DEFAULT_OPTIONS = Options()
 
 
-class _Buffers:
+class _BufferPool:
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # Re-entrant, since a signal handler may save.
-        self.idle: list[Buffer] = []
+        self.lock = threading.RLock()  # Re-entrant, because a signal handler may save during a save.
+        self.idle: list[StagingBuffer] = []
+        self.largest = 0  # The size of the largest buffer, idle or in use.
 
 
-_buffers = _Buffers()
+_pool = _BufferPool()
 
 
-def _start_afresh() -> None:
-    global _buffers
-    _buffers = _Buffers()
+def _reset_after_fork() -> None:
+    global _pool
+    _pool = _BufferPool()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 def save_async(
@@ -49,11 +55,32 @@ def save_async(
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
 ) -> Future[None]:
-    """`save` to a path or URL in the background. Returns as soon as `obj` may be changed again.
+    """Save `obj` like `torchward.save`, but write the file in the background.
 
-    The future's `result()` waits until the file is durable, and raises what `save` would. Saves land in the order of
-    their calls, and the process waits for them before it exits. A failure that nobody collects is raised by the next
-    `save` or `save_async`, once that has done its own part, or else makes the exit code 1.
+    The call returns once `obj` has been copied to host memory, so training may change it straight away. Saves finish
+    in the order of their calls, and the process waits for them before it exits. If there is too little free memory
+    for the copy, the file is written before the call returns.
+
+    Args:
+        obj: The object to save.
+        f: A path or an fsspec URL.
+        pickle_module: As in `torch.save`.
+        pickle_protocol: As in `torch.save`.
+        _use_new_zipfile_serialization: As in `torch.save`.
+        _disable_byteorder_record: As in `torch.save`.
+
+    Returns:
+        A future. Its `result()` waits until the file is durable, and raises what `torchward.save` would.
+
+    Raises:
+        SaveError: An earlier background save failed and nobody called its `result()` or `exception()`. This save has
+            still been started. If no later save raises such a failure, it makes the process exit with code 1.
+        TypeError: `f` is not a path or a URL.
+
+    Example:
+        >>> future = torchward.save_async(model.state_dict(), "model.pt")
+        >>> train_one_epoch()
+        >>> future.result()
     """
     if not isinstance(f, str | os.PathLike):
         raise TypeError(f"save_async takes a path or a URL, not {type(f).__name__}")
@@ -61,26 +88,60 @@ def save_async(
     return save_then(obj, os.fsdecode(f), lambda: None, options)
 
 
-def save_then(obj: object, path: str, then: Callable[[], object], options: Options = _DEFAULTS) -> Future[None]:
-    """`save_async`, and once the file is durable, `then()` on the writer thread. Its error is the future's."""
+def save_then(obj: object, path: str, then: Callable[[], object], options: Options = _DEFAULT_OPTIONS) -> Future[None]:
+    """Like `save_async`, and call `then()` on the writing thread once the file is durable. Its error fails the save."""
     target = absolute(path)
 
-    def write(snapshot: Snapshot) -> None:
+    def write(contents: Snapshot | Archive | Raw) -> None:
         with reported(target) as report:
-            report.size = store(target, snapshot, asked_for=path)
+            report.size = store(target, contents, asked_for=path)
         then()
 
     if options.packable:
-        return in_background(path, [pack(obj, name_inside(path), options.pickle_protocol)], write)
-    return in_background(path, [saved_by_torch(obj, **vars(options))], write)
+        contents = pack(obj, name_inside(path), options.pickle_protocol)
+    else:
+        contents = saved_by_torch(obj, **vars(options))
+    if snapshot_fits(contents.size):
+        return in_background(path, [contents], write)
+    future = pending.run_now(target, functools.partial(write, contents))
+    pending.raise_uncollected(but=future)
+    return future
+
+
+def snapshot_fits(size: int) -> bool:
+    """Return whether there is memory for a snapshot of `size` bytes. If not, save in the foreground.
+
+    Allocating the buffer would succeed either way, and the kernel would kill the job while it was being filled.
+    """
+    if size <= _pool.largest:
+        return True
+    free = _free_memory() // ranks_on_this_machine(os.environ) + _pool.largest  # A new buffer replaces the old one.
+    if size <= free * _FIRST_BUFFER_SHARE:
+        return True
+    _explain_foreground_saves(format_size(size))
+    return False
+
+
+def ranks_on_this_machine(environ: Mapping[str, str]) -> int:
+    """Return how many processes may be claiming the same free memory at this moment."""
+    counts = (environ.get(name, "") for name in _LOCAL_RANK_COUNTS)
+    return next((max(1, int(count)) for count in counts if count.isdecimal()), 1)
+
+
+@functools.cache
+def _explain_foreground_saves(size: str) -> None:
+    pending.print_to_stderr(f"saving in the foreground, because a copy of {size} would leave too little free memory")
 
 
 def in_background(path: str, parts: Sequence[Archive | Raw], job: Callable[[Snapshot], object]) -> Future[None]:
-    """Take a snapshot of `parts`, and queue `job`, which saves it to `path` and keeps nothing of it."""
-    buffers, size = _buffers, sum(part.size for part in parts)
-    with buffers.lock:
+    """Take a snapshot of `parts`, and queue `job` to save it to `path`. Ask `snapshot_fits` first.
+
+    `job` must not keep the snapshot, because its memory is reused.
+    """
+    pool, size = _pool, sum(part.size for part in parts)
+    with pool.lock:
         try:
-            buffer = _take_buffer(buffers.idle, size)
+            buffer = _take_buffer(pool, size)
         except OSError as error:
             raise save_error(error, path, needed=size) from None
         with collector_paused():
@@ -90,27 +151,30 @@ def in_background(path: str, parts: Sequence[Archive | Raw], job: Callable[[Snap
             try:
                 job(snapshot)
             finally:
-                buffers.idle.append(buffer)
+                pool.idle.append(buffer)
 
         future = pending.submit(absolute(path), run)
     pending.raise_uncollected(but=future)
     return future
 
 
-def _take_buffer(idle: list[Buffer], size: int) -> Buffer:
-    """The smallest that will do. Rather than let memory grow, wait for a save to give its own back."""
+def _take_buffer(pool: _BufferPool, size: int) -> StagingBuffer:
+    """Return the smallest idle buffer that fits, or a new one. If memory is short, wait for a save to release one."""
     while True:
-        saves = pending.under_way()
-        if fitting := [buffer for buffer in idle if len(buffer.memory) >= size]:
-            idle.remove(buffer := min(fitting, key=lambda buffer: len(buffer.memory)))
+        saves = pending.unfinished()
+        if fitting := [buffer for buffer in pool.idle if len(buffer.memory) >= size]:
+            pool.idle.remove(buffer := min(fitting, key=lambda buffer: len(buffer.memory)))
             return buffer
-        if not saves or (len(saves) < _MOST_BUFFERS and size * _SECOND_BUFFER_SHARE <= _free_memory()):
-            idle.clear()
-            return Buffer(size)
+        if not saves or (len(saves) < _MAX_BUFFERS and size <= _free_memory() * _SECOND_BUFFER_SHARE):
+            pool.idle.clear()
+            buffer = StagingBuffer(size)
+            pool.largest = max(len(buffer.memory), pool.largest if saves else 0)
+            return buffer
         futures.wait(saves[:1])
 
 
 def _free_memory() -> int:
+    """Return the bytes that this process can still use, within the machine's memory and its cgroup's limit."""
     machine = machine_memory()
     free = machine.total if machine.available is None else machine.available
     if (cgroup := find_cgroup("memory")) and (memory := cgroup_memory(cgroup)) and memory.limit is not None:

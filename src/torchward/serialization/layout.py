@@ -33,7 +33,7 @@ _VERSION = b"3\n"
 _ID_LENGTH = 40
 
 
-class Layout:
+class ZipLayout:
     """The archive `name` around storages of the given `sizes`. It is `size` bytes long, with them at `offsets`."""
 
     def __init__(self, name: str, pickled: bytes, sizes: Sequence[int], alignment: int) -> None:

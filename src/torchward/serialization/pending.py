@@ -1,4 +1,4 @@
-"""The saves that are still being written: their order, the wait for them at exit, and failures that nobody saw."""
+"""The queue of background saves: their order, the wait for them at exit, and failures that nobody has looked at."""
 
 import ctypes
 import multiprocessing
@@ -12,12 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from torchward.findings import SaveError, printable
+from torchward.findings.debug import debug
 
-_EXIT_CODE = 1
+_EXIT_CODE_FAILED = 1
+_EXIT_CODE_INTERRUPTED = 130
 
 
-class _Save(Future[None]):
-    """A future that knows whether anyone has looked at its outcome."""
+class _SaveFuture(Future[None]):
+    """A future that cannot be cancelled, and that records whether anyone has collected its outcome."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
@@ -36,58 +38,71 @@ class _Save(Future[None]):
         super().result()
 
 
-class _Queue:
+class _SaveQueue:
     def __init__(self) -> None:
         self.writer: ThreadPoolExecutor | None = None
-        self.saves: dict[_Save, None] = {}  # In order: those under way, and those that failed unseen.
-        self.writing = threading.local()
+        self.saves: dict[_SaveFuture, None] = {}  # An ordered set of the unfinished saves and uncollected failures.
+        self.this_thread = threading.local()
 
 
-_queue = _Queue()
+_queue = _SaveQueue()
 
 
-def _start_afresh() -> None:
-    """A forked child has no writer thread, and its parent's saves are none of its business."""
+def _reset_after_fork() -> None:
+    """A forked child has no writer thread, and must not wait for its parent's saves or report their failures."""
     global _queue
-    _queue = _Queue()
+    _queue = _SaveQueue()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 def submit(path: str, job: Callable[[], object]) -> Future[None]:
-    """Run `job` after those submitted before it. Where no thread can be had, as at exit, it runs and raises here."""
-    save, queue = _Save(path), _queue
-    if (writer := queue.writer or _start_writer()) is not None:
-        with suppress(RuntimeError):
-            writer.submit(_run, save, job)
-            queue.saves[save] = None
-            return save
+    """Queue `job`, which saves to `path`. If no thread can be started, as in an exit handler, use `run_now`."""
+    save, queue = _SaveFuture(path), _queue
+    try:
+        (queue.writer or _start_writer()).submit(_run, save, job)
+    except RuntimeError as error:
+        debug("saving %s in the foreground: %s", path, error)
+    else:
+        queue.saves[save] = None
+        return save
+    return run_now(path, job)
+
+
+def run_now(path: str, job: Callable[[], object]) -> Future[None]:
+    """Run `job` on this thread once the queued saves have finished. Its error is raised here."""
     wait_for()
     job()
+    save = _SaveFuture(path)
     save.set_result(None)
     return save
 
 
-def under_way() -> list[_Save]:
-    """The unfinished saves, oldest first. None on the writer thread, whose callbacks would wait for themselves."""
-    if getattr(_queue.writing, "here", False):
+def unfinished() -> list[_SaveFuture]:
+    """Return the unfinished saves, oldest first. The writer thread sees none, or a callback would wait for itself."""
+    if getattr(_queue.this_thread, "is_writer", False):
         return []
     return [save for save in list(_queue.saves) if not save.done()]
 
 
 def wait_for(path: str | None = None) -> None:
-    """Wait for the saves to `path`, under any of its names, or for all."""
-    if saves := under_way():
+    """Wait for the saves to `path`, under any of its names. With no path, wait for all saves."""
+    if saves := unfinished():
         futures.wait([save for save in saves if path is None or _same_file(path, save.path)])
 
 
 def raise_uncollected(but: Future[None] | None = None) -> None:
-    """Raise the oldest failure that nobody has seen."""
-    for save in _uncollected():
+    """Raise the oldest failure that nobody has collected, other than that of `but`."""
+    for save in _uncollected_failures():
         if save is not but:
             save.result()
+
+
+def print_to_stderr(text: str) -> None:
+    with suppress(Exception):  # Standard error may be closed, or on the disk that is full.
+        print(f"torchward: {text}", file=sys.stderr, flush=True)
 
 
 def _same_file(path: str, other: str) -> bool:
@@ -97,7 +112,8 @@ def _same_file(path: str, other: str) -> bool:
     return os.path.realpath(path) == os.path.realpath(other)
 
 
-def _uncollected() -> list[_Save]:
+def _uncollected_failures() -> list[_SaveFuture]:
+    """Return the failed saves that nobody has collected, and forget the other finished ones."""
     saves = _queue.saves
     finished = [save for save in list(saves) if save.done()]
     for save in finished:
@@ -106,19 +122,16 @@ def _uncollected() -> list[_Save]:
     return [save for save in finished if save in saves]
 
 
-def _start_writer() -> ThreadPoolExecutor | None:
-    try:
-        # Unlike atexit, this also runs in a multiprocessing child, and while executors (fsspec's too) still take work.
-        threading._register_atexit(_finish)  # type: ignore[attr-defined]
-        writer = ThreadPoolExecutor(1, "torchward-save")
-        writer.submit(setattr, _queue.writing, "here", True)
-    except RuntimeError:
-        return None
+def _start_writer() -> ThreadPoolExecutor:
+    # Unlike `atexit`, this also runs in a multiprocessing child, and while executors (fsspec's too) still accept work.
+    threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+    writer = ThreadPoolExecutor(1, "torchward-save")
+    writer.submit(setattr, _queue.this_thread, "is_writer", True)
     _queue.writer = writer
     return writer
 
 
-def _run(save: _Save, job: Callable[[], object]) -> None:
+def _run(save: _SaveFuture, job: Callable[[], object]) -> None:
     try:
         job()
     except BaseException as error:
@@ -128,29 +141,32 @@ def _run(save: _Save, job: Callable[[], object]) -> None:
         save.set_result(None)
 
 
-def _finish() -> None:
+def _wait_at_exit() -> None:
     try:
         wait_for()
     except KeyboardInterrupt:
-        _say("torchward: interrupted while waiting for a background save, which is abandoned")
-        _exit_now(130)
-    if failed := _uncollected():
-        for save in failed:
+        print_to_stderr("interrupted while waiting for a background save, which is abandoned")
+        _exit_now(_EXIT_CODE_INTERRUPTED)
+    if failures := _uncollected_failures():
+        for save in failures:
             error = save.exception()
-            shown = traceback.format_exception_only if isinstance(error, SaveError) else traceback.format_exception
-            _say(f"torchward: the background save of {printable(save.path)} failed\n{''.join(shown(error)).rstrip()}")
-        _fail_at_exit()
+            show = traceback.format_exception_only if isinstance(error, SaveError) else traceback.format_exception
+            print_to_stderr(f"the background save of {printable(save.path)} failed\n{''.join(show(error)).rstrip()}")
+        _set_failing_exit_code()
 
 
-def _fail_at_exit() -> None:
-    """Python lets no exit handler set the exit code. C's run last, after the job's own, with its files closed."""
+def _set_failing_exit_code() -> None:
+    """Make the process exit with code 1, if possible after its own exit handlers have run and its files are closed.
+
+    A Python exit handler cannot change the exit code, so this registers a C one, which runs after them all.
+    """
     if sys.platform != "win32" and multiprocessing.parent_process() is None:
         with suppress(OSError, AttributeError):
             libc = ctypes.CDLL(None)
-            libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_EXIT_CODE), None)
+            libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_EXIT_CODE_FAILED), None)
             libc["__cxa_atexit"](libc.fflush, None, None)
             return
-    _exit_now(_EXIT_CODE)
+    _exit_now(_EXIT_CODE_FAILED)
 
 
 def _exit_now(code: int) -> None:
@@ -158,8 +174,3 @@ def _exit_now(code: int) -> None:
         with suppress(Exception):
             output.flush()
     os._exit(code)
-
-
-def _say(text: str) -> None:
-    with suppress(Exception):  # Standard error may be closed, or on the disk that is full.
-        print(text, file=sys.stderr, flush=True)

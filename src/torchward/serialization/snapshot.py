@@ -1,66 +1,79 @@
-"""A private copy of what is being saved, laid out as its file will be, in memory that is used again.
+"""A copy of a checkpoint in host memory, laid out exactly as its file will be.
 
-The caller waits only for the storages to be copied to their places. The headers and CRCs between them are filled in
-later, and the file is written straight from that memory.
+The caller waits only while the storages are copied into place. The zip headers and CRCs between them are filled in
+later, on the writer thread, and the file is then written straight from this memory.
 """
 
 import ctypes
 import itertools
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from torchward.findings.debug import debug
 from torchward.serialization.archive import CPU, Archive, Raw, host_address
-from torchward.serialization.layout import Layout
+from torchward.serialization.layout import ZipLayout
 from torchward.storage.stream import Write, address_of, allocate
 from torchward.storage.thread_pool import ThreadPool, cores
 
-_SMALL = 32 << 10  # Copied without letting go of the GIL, which can take longer to win back.
-_SHARE = 16 << 20  # What one thread copies at a time.
-_SLACK = 64  # A buffer has this fraction to spare, since a checkpoint grows a little as its counters and lists do.
-_CUDA_HOST_REGISTER_PORTABLE = 1
-
-_Copy = tuple[int, int, int]
+_SMALL_STORAGE = 32 << 10  # Copied while holding the GIL, because taking it back can cost more than the copy.
+_BYTES_PER_TASK = 16 << 20
+_HEADROOM = 1 / 64  # A checkpoint grows a little as its counters and lists do, and should still fit its buffer.
+_CUDA_HOST_REGISTER_PORTABLE = 1  # The memory counts as pinned for every GPU, not only the current one.
 
 
-class Buffer:
+class StagingBuffer:
+    """Host memory that holds one snapshot at a time, and is reused by later saves."""
+
     def __init__(self, size: int) -> None:
-        self.memory = allocate(size + size // _SLACK + 1)
-        self._pinned = False
+        self.memory = allocate(size + int(size * _HEADROOM) + 1)
+        self._tried_to_pin = False
 
-    def pin(self) -> None:
-        """Let CUDA copy into it directly. torch's pinned allocator would round its size up to a power of two."""
-        if self._pinned:
+    def pin(self, gpu: torch.device) -> None:
+        """Page-lock the buffer, so that CUDA copies into it directly.
+
+        torch's pinned allocator is not used because it rounds sizes up to a power of two. Registering memory creates
+        a CUDA context on the current device, so `gpu` must be a device that this process already uses.
+        """
+        if self._tried_to_pin:
             return
-        self._pinned = True
+        self._tried_to_pin = True
         runtime: Any = torch.cuda.cudart()
-        if int(runtime.cudaHostRegister(address_of(self.memory), len(self.memory), _CUDA_HOST_REGISTER_PORTABLE)) == 0:
-            weakref.finalize(self, _unpin, runtime, self.memory, os.getpid()).atexit = False
+        with torch.cuda.device(gpu):
+            status = runtime.cudaHostRegister(address_of(self.memory), len(self.memory), _CUDA_HOST_REGISTER_PORTABLE)
+        if int(status) == 0:
+            weakref.finalize(self, _unpin, runtime, self.memory, gpu, os.getpid()).atexit = False
             return
-        with suppress(
-            RuntimeError
-        ):  # Copies are only slower. But CUDA reports the refusal at the next kernel's launch.
-            torch.ones(1, device="cuda")
+        debug("cudaHostRegister failed with %s, so snapshots are copied to pageable memory", status)
+        # CUDA reports the error again at the next kernel launch. Launch one here, so that the job's own does not fail.
+        with suppress(RuntimeError):
+            torch.ones(1, device=gpu)
 
 
-def _unpin(runtime: Any, memory: memoryview, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child may not call CUDA.
-        runtime.cudaHostUnregister(address_of(memory))
+def _unpin(runtime: Any, memory: memoryview, gpu: torch.device, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A forked child must not call CUDA.
+        with torch.cuda.device(gpu):
+            runtime.cudaHostUnregister(address_of(memory))
+
+
+def gpus_among(devices: Iterable[torch.device]) -> list[torch.device]:
+    """Return the distinct CUDA devices, in order of first use. A snapshot touches these GPUs and no other."""
+    return [device for device in dict.fromkeys(devices) if device.type == "cuda"]
 
 
 class Snapshot:
-    """`parts` end to end, as they are now. It is good for as long as nothing else is given its `buffer`."""
+    """The current contents of `parts`, end to end. It stays valid until `buffer` is given to another snapshot."""
 
-    def __init__(self, parts: Sequence[Archive | Raw], buffer: Buffer) -> None:
+    def __init__(self, parts: Sequence[Archive | Raw], buffer: StagingBuffer) -> None:
         self._bounds = list(itertools.accumulate((part.size for part in parts), initial=0))
         self.size = self._bounds[-1]
         self._memory = buffer.memory
         self._archives = {i: (part.layout, part.sizes) for i, part in enumerate(parts) if isinstance(part, Archive)}
-        self._unframed = set(self._archives)
+        self._without_headers = set(self._archives)
         storages: list[tuple[int, torch.UntypedStorage, int]] = []
         for start, part in zip(self._bounds, parts, strict=False):
             if isinstance(part, Raw):
@@ -70,76 +83,89 @@ class Snapshot:
         _copy_storages(storages, buffer)
 
     def storages(self, index: int) -> list[memoryview]:
-        """The bytes of each storage of an archive."""
+        """Return the bytes of each storage of the archive at `index`."""
         layout, sizes = self._archives[index]
-        image = self._image(index)
-        return [image[at : at + size] for at, size in zip(layout.offsets, sizes, strict=True)]
+        memory = self._memory_of(index)
+        return [memory[offset : offset + size] for offset, size in zip(layout.offsets, sizes, strict=True)]
 
     def part(self, index: int) -> Raw:
-        if index in self._unframed:
-            _frame(self._image(index), self._archives[index][0], self.storages(index))
-            self._unframed.remove(index)
-        return Raw(self._image(index))
+        """Return the finished bytes of the part at `index`."""
+        if index in self._without_headers:
+            _fill_in_headers(self._memory_of(index), self._archives[index][0], self.storages(index))
+            self._without_headers.remove(index)
+        return Raw(self._memory_of(index))
 
     def write_to(self, write: Write) -> None:
         for index in self._archives:
             self.part(index)
         write(self._memory[: self.size])
 
-    def _image(self, index: int) -> memoryview:
+    def _memory_of(self, index: int) -> memoryview:
         return self._memory[self._bounds[index] : self._bounds[index + 1]]
 
 
-def _frame(image: memoryview, layout: Layout, storages: list[memoryview]) -> None:
-    """Fill in all that lies between the storages."""
-    at = 0
+def _fill_in_headers(memory: memoryview, layout: ZipLayout, storages: list[memoryview]) -> None:
+    """Write everything that lies between the storages, which are already in place."""
+    offset = 0
     for piece in layout.pieces(zip(storages)):
         if isinstance(piece, bytes):
-            image[at : at + len(piece)] = piece
-        at += len(piece)
+            memory[offset : offset + len(piece)] = piece
+        offset += len(piece)
 
 
-def _copy_storages(storages: Sequence[tuple[int, torch.UntypedStorage, int]], buffer: Buffer) -> None:
+class _HostCopy(NamedTuple):
+    """The arguments of one `memmove`."""
+
+    target: int
+    source: int
+    size: int
+
+
+def _copy_storages(storages: Sequence[tuple[int, torch.UntypedStorage, int]], buffer: StagingBuffer) -> None:
+    """Copy each `(offset, storage, size)` into `buffer`. Copies from GPUs overlap with those on the host.
+
+    As in `torch.save`, a GPU's copies are queued on its current stream, after the work that is already there.
+    """
     base = address_of(buffer.memory)
     on_host, on_devices = [], []
-    for at, storage, size in storages:
+    for offset, storage, size in storages:
         if not size:
             continue
         if storage.device != CPU:
-            on_devices.append((buffer.memory[at : at + size], storage))
-        elif size <= _SMALL:
-            buffer.memory[at : at + size] = ctypes.string_at(host_address(storage, size), size)
+            on_devices.append((buffer.memory[offset : offset + size], storage))
+        elif size <= _SMALL_STORAGE:
+            buffer.memory[offset : offset + size] = ctypes.string_at(host_address(storage, size), size)
         else:
-            on_host.append((base + at, host_address(storage, size), size))
-    gpus = {storage.device for _, storage in on_devices if storage.device.type == "cuda"}
-    if gpus:
-        buffer.pin()
+            on_host.append(_HostCopy(base + offset, host_address(storage, size), size))
+    if gpus := gpus_among(storage.device for _, storage in on_devices):
+        buffer.pin(gpus[0])
     try:
-        for place, storage in on_devices:
-            target = torch.frombuffer(place, dtype=torch.uint8).untyped_storage()
+        for memory, storage in on_devices:
+            target = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
             target.copy_(storage, non_blocking=storage.device in gpus)
-        shares = list(_shares(on_host))
-        with ThreadPool(cores() if len(shares) > 1 else 0) as crew:
-            for copied in [crew.submit(_copy, share) for share in shares]:
-                copied.result()
+        tasks = list(_split_into_tasks(on_host))
+        with ThreadPool(cores() if len(tasks) > 1 else 0) as pool:
+            for future in [pool.submit(_copy, task) for task in tasks]:
+                future.result()
     finally:
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
 
 
-def _shares(copies: Sequence[_Copy]) -> Iterator[list[_Copy]]:
-    share, room = [], _SHARE
+def _split_into_tasks(copies: Sequence[_HostCopy]) -> Iterator[list[_HostCopy]]:
+    """Group small copies and split large ones, so that each task moves `_BYTES_PER_TASK`."""
+    task, room = [], _BYTES_PER_TASK
     for target, source, size in copies:
         while size >= room:
-            share.append((target, source, room))
-            yield share
+            task.append(_HostCopy(target, source, room))
+            yield task
             target, source, size = target + room, source + room, size - room
-            share, room = [], _SHARE
-        share.append((target, source, size))
+            task, room = [], _BYTES_PER_TASK
+        task.append(_HostCopy(target, source, size))
         room -= size
-    yield share
+    yield task
 
 
-def _copy(share: list[_Copy]) -> None:
-    for target, source, size in share:
-        ctypes.memmove(target, source, size)
+def _copy(task: list[_HostCopy]) -> None:
+    for copy in task:
+        ctypes.memmove(*copy)
