@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint dev
+.PHONY: demo test test-gpu lint dev
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -9,6 +9,14 @@ demo: .venv/demo.installed
 test: dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
+
+# Uses $(PYTHON) as it is, and installs nothing. It needs a CUDA build of torch, torchward's dependencies, pytest,
+# pytest-timeout, torchdata and nvidia-ml-py.
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "This torch sees no GPU.")'
+	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(PYTEST_OPTIONS)
+	$(PYTHON) benchmarks/saving.py --rounds 3 cuda
 
 lint: dev
 	$(BIN)/ruff check .

@@ -17,7 +17,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from timing import print_ratios, race
@@ -98,7 +97,7 @@ def saves(title, state, folder, rounds, flat, dcp_rounds):
         "torchward.save_async, stall": lambda path: torchward.save_async(state, path),
     }
     if flat:
-        contenders["safetensors + fsync"] = lambda path: (safetensors.torch.save_file(state, path), fsync(path))
+        contenders["safetensors + fsync"] = lambda path: write_safetensors(state, path)
     slow = {
         "dcp.save": lambda path: dcp.save(state, checkpoint_id=path, no_dist=True),
         "dcp.async_save, stall": lambda path: dcp.async_save(state, checkpoint_id=path, no_dist=True),
@@ -159,11 +158,22 @@ def extra_memory(action):
     return status("VmHWM") - before
 
 
+def write_safetensors(state, path):
+    from safetensors.torch import save_file
+
+    save_file(state, path)
+    fsync(path)
+
+
 def read_safetensors(path):
-    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    from safetensors.torch import load_file
+
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
 
 def time_load(load, path):
+    if torch.cuda.is_available():
+        torch.ones(1, device="cuda")  # Creating the CUDA context is no part of the load.
     gc.collect()  # Touches each object, so that the load does not pay for the fork.
     started = time.perf_counter()
     state = load(path)
@@ -190,8 +200,7 @@ def loads(title, state, folder, rounds, flat):
         "torchward.load, verified": in_new_process(torchward.load, path),
     }
     if flat:
-        safetensors.torch.save_file(state, other := folder / "model.safetensors")
-        fsync(other)
+        write_safetensors(state, other := folder / "model.safetensors")
         contenders["safetensors, read into memory"] = in_new_process(read_safetensors, other)
     print_ratios(f"{title}: loading from the page cache", race(contenders, rounds), "torch.load")
     empty(folder)
@@ -200,11 +209,19 @@ def loads(title, state, folder, rounds, flat):
 def compare(title, make, *, flat=True, dcp_rounds):
     def part(folder, rounds):
         state = make()
-        saves(title, state, folder, rounds, flat, dcp_rounds)
+        saves(title, state, folder, rounds, flat=flat, dcp_rounds=dcp_rounds)
         overwrites(title, state, folder, min(rounds, 3))
         loads(title, state, folder, rounds, flat)
 
     return part
+
+
+def cuda(folder, rounds):
+    """Tensors on the GPU: 1 GiB in 300 of them, and loaded back to the GPU."""
+    state = {name: tensor.cuda() for name, tensor in large().items()}
+    title = f"1 GiB in 300 tensors on {torch.cuda.get_device_name()}, torch {torch.__version__}"
+    saves(title, state, folder, rounds, flat=False, dcp_rounds=1)
+    loads(title, state, folder, rounds, flat=False)
 
 
 def training(folder, rounds):
@@ -257,6 +274,8 @@ PARTS = {
     "training": training,
     "scaling": scaling,
 }
+if torch.cuda.device_count():
+    PARTS["cuda"] = cuda
 
 
 def main():
