@@ -6,14 +6,11 @@ import threading
 import time
 from pathlib import Path
 
-import torch
-
 
 def save(folder, size, keep):
     Path(folder).mkdir(parents=True, exist_ok=True)
     for step in range(int(keep) + 2):
-        with open(f"{folder}/step-{step}.pt", "wb") as file:  # Given a path, torch would lose the errno.
-            torch.save(torch.zeros(int(size) - 4096, dtype=torch.uint8), file)
+        Path(f"{folder}/step-{step}.pt").write_bytes(bytes(int(size)))
         Path(f"{folder}/step-{step - int(keep)}.pt").unlink(missing_ok=True)
 
 
@@ -25,6 +22,8 @@ class Batches:
         return 30
 
     def __getitem__(self, index):
+        import torch
+
         return torch.zeros(self.size, dtype=torch.uint8)
 
 
@@ -36,6 +35,8 @@ def die_with_the_feeder(error, batch):
 
 def load(workers, size):
     import multiprocessing.queues
+
+    import torch  # Saving does without it, which makes those tests several times faster.
 
     multiprocessing.queues.Queue._on_queue_feeder_error = staticmethod(die_with_the_feeder)
     threading.excepthook = lambda raised: die_with_the_feeder(raised.exc_value, None)

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchward.doctor.checkup import examine
-from torchward.doctor.folder import Folder
-from torchward.doctor.footprint import Footprint
-from torchward.doctor.job import Job
-from torchward.doctor.machine import Machine
+from torchward.doctor.checkup import run_checks
+from torchward.doctor.facts.checkpoint_size import CheckpointSize
+from torchward.doctor.facts.folder import FolderFacts
+from torchward.doctor.facts.job import Job
+from torchward.doctor.facts.machine import MachineFacts
 from torchward.findings import as_text
 from torchward.host.cgroups import CgroupMemory
 from torchward.host.gpus import Gpu
@@ -20,16 +20,16 @@ from torchward.host.limits import Limit
 from torchward.host.memory import Memory
 from torchward.host.mounts import Mount, Space
 from torchward.host.packages import Environment
-from torchward.host.quota import Allowance, Quota
+from torchward.host.quota import Quota, QuotaLimit
 from torchward.host.tasks import TaskLimit
 
 GB = 10**9
-NO_LIMIT = Allowance(0, None, None)
+NO_LIMIT = QuotaLimit(0, None, None)
 
 
 def folder(path="/data/ckpt", point="/data", type="ext4", root="/", free=500 * GB, **facts):
     mount = Mount(2, 1, root, point, type, "source", frozenset())
-    return Folder(path, path, Space(point, free, free, 10**6, 10**6), mount, type, **facts)
+    return FolderFacts(path, path, Space(point, free, free, 10**6, 10**6), mount, type, **facts)
 
 
 def python(version=(3, 11, 7), **packages):
@@ -40,7 +40,7 @@ def cgroup(limit, working_set=0, swap=0):
     return CgroupMemory(limit, limit, working_set, None, swap, 0, "/sys/fs/cgroup/memory.max")
 
 
-HEALTHY = Machine(
+HEALTHY = MachineFacts(
     python(numpy="2.1.0", matplotlib="3.9.0", safetensors="0.8.0"),
     Memory(64 * GB, 60 * GB, 0),
     temp_dir=folder("/tmp", "/"),
@@ -56,7 +56,7 @@ DOCKERS_SHM = folder("/dev/shm", "/dev/shm", "tmpfs", free=64 << 20)
 
 def findings(on="", job=None, **facts):
     job = Job(frozenset(on.split()), "/data/ckpt", **(job or {}))
-    return examine(job, replace(HEALTHY, **facts)).findings
+    return run_checks(job, replace(HEALTHY, **facts)).findings
 
 
 def verdicts(*arguments, **facts):
@@ -71,7 +71,9 @@ def text(*arguments, **facts):
 def test_a_healthy_machine_has_no_finding(on):
     assert verdicts(on) == []
     assert (
-        verdicts(on, {"keep": 3, "workers": 32, "batch_bytes": 150_000_000}, footprint=Footprint(20 * GB, 20 * GB))
+        verdicts(
+            on, {"keep": 3, "workers": 32, "batch_bytes": 150_000_000}, checkpoint=CheckpointSize(20 * GB, 20 * GB)
+        )
         == []
     )
 
@@ -137,22 +139,24 @@ def test_a_folder_that_lasts_is_left_in_peace(on, place):
 
 def test_the_checkpoints_that_are_there_count_toward_those_kept():
     small, job = folder(free=25 * GB), {"keep": 3}
-    assert verdicts(job=job, checkpoints=small, footprint=Footprint(20 * GB, GB, present=(20 * GB,) * 5)) == []
-    assert "need 40.0 GB" in text(job=job, checkpoints=small, footprint=Footprint(20 * GB, GB, present=(20 * GB,) * 2))
+    assert verdicts(job=job, checkpoints=small, checkpoint=CheckpointSize(20 * GB, GB, present=(20 * GB,) * 5)) == []
+    assert "need 40.0 GB" in text(
+        job=job, checkpoints=small, checkpoint=CheckpointSize(20 * GB, GB, present=(20 * GB,) * 2)
+    )
 
 
 def test_without_keep_room_for_one_checkpoint_is_a_warning_and_for_none_an_error():
-    assert verdicts(checkpoints=folder(free=30 * GB), footprint=Footprint(20 * GB, GB)) == ["warning disk-full"]
-    assert verdicts(checkpoints=folder(free=19 * GB), footprint=Footprint(20 * GB, GB)) == ["error disk-full"]
+    assert verdicts(checkpoints=folder(free=30 * GB), checkpoint=CheckpointSize(20 * GB, GB)) == ["warning disk-full"]
+    assert verdicts(checkpoints=folder(free=19 * GB), checkpoint=CheckpointSize(20 * GB, GB)) == ["error disk-full"]
 
 
 def test_a_mount_that_reports_no_size_is_not_called_full():
-    assert verdicts(checkpoints=folder(type="fuse.gcsfuse", free=0), footprint=Footprint(GB, GB)) == []
+    assert verdicts(checkpoints=folder(type="fuse.gcsfuse", free=0), checkpoint=CheckpointSize(GB, GB)) == []
 
 
 def test_a_full_disk_is_one_finding_with_the_numbers():
-    full = replace(folder(refusal=errno.ENOSPC), space=Space("/data", 9 * GB, 0, 99, 50))
-    [finding] = findings(checkpoints=full, footprint=Footprint(GB, GB))
+    full = replace(folder(write_errno=errno.ENOSPC), space=Space("/data", 9 * GB, 0, 99, 50))
+    [finding] = findings(checkpoints=full, checkpoint=CheckpointSize(GB, GB))
     assert (finding.cause, finding.confidence) == ("disk-full", "certain")
     assert "need 2.0 GB" in as_text(finding)
 
@@ -160,31 +164,31 @@ def test_a_full_disk_is_one_finding_with_the_numbers():
 @pytest.mark.parametrize(
     ("quota", "expected"),
     [
-        (Quota("user", Allowance(45 * GB, None, 50 * GB), NO_LIMIT), ["error disk-quota"]),
-        (Quota("user", Allowance(45 * GB, 50 * GB, 100 * GB), NO_LIMIT), ["warning disk-quota"]),
-        (Quota("group", NO_LIMIT, Allowance(995, None, 1000)), ["error disk-quota"]),
-        (Quota("user", Allowance(GB, 50 * GB, 60 * GB), Allowance(5, 100, 200)), []),
+        (Quota("user", QuotaLimit(45 * GB, None, 50 * GB), NO_LIMIT), ["error disk-quota"]),
+        (Quota("user", QuotaLimit(45 * GB, 50 * GB, 100 * GB), NO_LIMIT), ["warning disk-quota"]),
+        (Quota("group", NO_LIMIT, QuotaLimit(995, None, 1000)), ["error disk-quota"]),
+        (Quota("user", QuotaLimit(GB, 50 * GB, 60 * GB), QuotaLimit(5, 100, 200)), []),
     ],
 )
 def test_a_quota_binds_however_empty_the_disk(quota, expected):
-    assert verdicts("slurm", {"keep": 2}, quotas=[quota], footprint=Footprint(4 * GB, GB, files=6)) == expected
+    assert verdicts("slurm", {"keep": 2}, quotas=[quota], checkpoint=CheckpointSize(4 * GB, GB, files=6)) == expected
 
 
 def test_fat32_takes_shards_but_no_large_file_and_ulimit_is_not_blamed():
     stick = folder(type="vfat", largest_file=2**32 - 1)
-    assert verdicts(checkpoints=stick, footprint=Footprint(9 * GB, 3 * GB, files=4)) == []
-    assert verdicts(checkpoints=stick, footprint=Footprint(5 * GB, 5 * GB)) == ["error file-too-large"]
-    assert "ulimit" not in text(checkpoints=stick, footprint=Footprint(5 * GB, 5 * GB))
+    assert verdicts(checkpoints=stick, checkpoint=CheckpointSize(9 * GB, 3 * GB, files=4)) == []
+    assert verdicts(checkpoints=stick, checkpoint=CheckpointSize(5 * GB, 5 * GB)) == ["error file-too-large"]
+    assert "ulimit" not in text(checkpoints=stick, checkpoint=CheckpointSize(5 * GB, 5 * GB))
 
 
 def test_lightning_needs_room_for_a_checkpoint_in_tmpdir():
-    facts = {"temp_dir": folder("/tmp", "/", free=GB), "footprint": Footprint(2 * GB, 2 * GB)}
+    facts = {"temp_dir": folder("/tmp", "/", free=GB), "checkpoint": CheckpointSize(2 * GB, 2 * GB)}
     assert verdicts(**facts) == []
     assert verdicts(python=python(lightning="2.6.6"), **facts) == ["warning disk-full"]
 
 
 def test_an_unusable_tmpdir_is_an_error_only_if_python_has_no_other():
-    closed = folder("/tmp", "/", refusal=errno.EROFS)
+    closed = folder("/tmp", "/", write_errno=errno.EROFS)
     assert verdicts(temp_dir=closed) == ["warning read-only-filesystem"]
     assert verdicts(temp_dir=closed, python=replace(python(), temp_dir=None)) == ["error read-only-filesystem"]
 
@@ -207,12 +211,16 @@ def test_memory_that_swap_or_a_neighbours_exit_could_supply_is_no_error():
 
 
 def test_checkpoints_on_a_tmpfs_count_as_memory():
-    facts = {"checkpoints": folder(type="tmpfs"), "footprint": Footprint(2 * GB, 2 * GB), "cgroup": cgroup(6 * GB)}
+    facts = {
+        "checkpoints": folder(type="tmpfs"),
+        "checkpoint": CheckpointSize(2 * GB, 2 * GB),
+        "cgroup": cgroup(6 * GB),
+    }
     assert verdicts(job={"keep": 3}, **facts) == ["error oom-killed", "warning ephemeral-storage"]
 
 
 def test_a_checkpoint_must_fit_the_address_space_unless_it_may_be_on_a_gpu():
-    facts = {"address_space": Limit(8 * GB), "footprint": Footprint(9 * GB, 9 * GB)}
+    facts = {"address_space": Limit(8 * GB), "checkpoint": CheckpointSize(9 * GB, 9 * GB)}
     assert verdicts(**facts) == ["error host-oom"]
     assert verdicts(has_gpu=True, **facts) == ["warning host-oom"]
     assert verdicts(address_space=Limit(100 * GB)) == []
@@ -294,6 +302,6 @@ def test_no_upgrade_is_offered_that_this_python_cannot_install():
 )
 def test_any_job_gets_findings_with_evidence_and_a_fix_errors_first(on, size, free, keep, workers, batch):
     job = {"keep": keep, "workers": workers, "batch_bytes": batch}
-    found = findings(on, job, footprint=Footprint(size, size), checkpoints=folder(free=free), cgroup=cgroup(free))
+    found = findings(on, job, checkpoint=CheckpointSize(size, size), checkpoints=folder(free=free), cgroup=cgroup(free))
     assert all(finding.evidence and finding.fixes for finding in found)
     assert [finding.severity for finding in found] == sorted(finding.severity for finding in found)

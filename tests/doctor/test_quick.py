@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from tests.host.trees import write_tree
-from torchward.doctor import folder, quick_checks
+from torchward.doctor import quick_checks
+from torchward.doctor.facts import folder
 
 SCRIPT = """
 import json, sys
@@ -75,5 +76,5 @@ def test_an_old_numpy_is_told_only_where_its_bug_bites(warnings, tmp_path):
 
 def test_a_check_that_breaks_never_stops_the_job(tmp_path, monkeypatch):
     assert quick_checks("a\0b", "x" * 5000, []) == []
-    monkeypatch.setattr(folder, "look_at", lambda path: 1 / 0)
+    monkeypatch.setattr(folder, "read_folder", lambda path: 1 / 0)
     assert quick_checks(str(tmp_path), None, ["python"]) == []

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.host.trees import write_tree
-from torchward.host.mounts import mount_holding, nearest_existing, read_mounts
+from torchward.host.mounts import is_within, mount_holding, nearest_existing, read_mounts
 
 MOUNTINFO = """\
 26 32 0:24 / /proc rw,relatime - proc proc rw
@@ -64,3 +64,8 @@ print(in_memory(sys.argv[1]), space.mount, space.total, space.free_inodes)
 """
     result = mounts.run(sys.executable, "-c", script, tmp_path / "a disk/not/yet")
     assert result.stdout == f"True {tmp_path / 'a disk'} {2 << 20} 9\n"
+
+
+def test_a_folder_holds_its_contents_but_not_a_sibling_whose_name_starts_the_same():
+    assert all(is_within(path, folder) for path in ("/data", "/data/a") for folder in ("/", "/data", "/data/"))
+    assert not is_within("/data2/a", "/data")

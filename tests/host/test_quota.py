@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchward.host.mounts import Mount
-from torchward.host.quota import Allowance, Quota, parse_quota, read_quotas
+from torchward.host.quota import Quota, QuotaLimit, parse_quota, read_quotas
 
 HEADER = """\
 Disk quotas for user ada (uid 1000):
@@ -17,14 +17,14 @@ Disk quotas for user ada (uid 1000):
 def test_a_user_over_the_soft_limit_on_nfs():
     output = HEADER + "10.0.0.5:/home2    1200*   1000    2000 1798761600      31       0       0       0\n"
     assert parse_quota("user", output) == Quota(
-        "user", Allowance(1200 << 10, 1000 << 10, 2000 << 10), Allowance(31, None, None)
+        "user", QuotaLimit(1200 << 10, 1000 << 10, 2000 << 10), QuotaLimit(31, None, None)
     )
 
 
 def test_lustre_wraps_a_long_name_and_brackets_an_unsure_total():
     output = "/lustre/scratch/projects\n      [512]     0    4096     -     99*     90     100 6d23h59m\nSome errors\n"
     assert parse_quota("group", output) == Quota(
-        "group", Allowance(512 << 10, None, 4096 << 10), Allowance(99, 90, 100)
+        "group", QuotaLimit(512 << 10, None, 4096 << 10), QuotaLimit(99, 90, 100)
     )
 
 

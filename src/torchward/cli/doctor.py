@@ -1,14 +1,14 @@
-"""`torchward doctor`."""
+"""`torchward doctor`: check whether a job will survive on this machine."""
 
 import os
 
 import click
 
 from torchward.cli.options import SIZE, json_option
-from torchward.doctor.checkup import examine
-from torchward.doctor.job import Job
-from torchward.doctor.machine import survey
-from torchward.host.interpreter import UnusablePython, ask, ask_default
+from torchward.doctor.checkup import run_checks
+from torchward.doctor.facts.job import Job
+from torchward.doctor.facts.machine import gather_facts
+from torchward.host.interpreter import UnusablePython, query_default_python, query_python
 from torchward.host.platforms import current_platforms
 from torchward.render.checkup import print_checkup, print_checkup_json
 
@@ -40,19 +40,19 @@ def command(
 ) -> int:
     """Check whether a job will survive on this machine.
 
-    Run it where the job will run: in the same container, allocation and shell. Exits with 1 if it finds an error.
+    Run it where the job will run: in the same container, allocation and shell. Exits with 1 if it with_finding an error.
     """
     for flag, value in (("--checkpoint-dir", checkpoint_dir), ("--python", python)):
         if value == "":
             raise click.UsageError(f"{flag} is empty; is a variable not set?")
     if checkpoint_size == 0:
         raise click.UsageError("--checkpoint-size must be more than 0")
-    checkpoint_dir = checkpoint_dir and os.path.expanduser(checkpoint_dir)  # A shell leaves the ~ in --flag=~/x.
+    checkpoint_dir = checkpoint_dir and os.path.expanduser(checkpoint_dir)  # Shells keep the ~ in --flag=~/x.
     try:
-        interpreter = ask(os.path.expanduser(python)) if python else ask_default()
+        interpreter = query_python(os.path.expanduser(python)) if python else query_default_python()
     except UnusablePython as error:
         raise click.UsageError(f"--python: {error}") from None
     job = Job(current_platforms(), checkpoint_dir, checkpoint_size, keep, workers, prefetch, batch_bytes)
-    checkup = examine(job, survey(job, interpreter))
+    checkup = run_checks(job, gather_facts(job, interpreter))
     (print_checkup_json if as_json else print_checkup)(checkup)
     return int(any(finding.severity == "error" for finding in checkup.findings))

@@ -1,4 +1,4 @@
-"""Preflight checks: host facts in, findings out."""
+"""`torchward doctor`: `facts/` measures the machine, `checks/` judges the facts, `checkup.py` runs every check."""
 
 from torchward.doctor.quick import quick_checks
 

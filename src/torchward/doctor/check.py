@@ -1,4 +1,4 @@
-"""One check's outcome: the fact that was measured, and the finding if the job will not get past it."""
+"""The result of one check, and the grading that the checks share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,24 +6,31 @@ from typing import Literal
 
 from torchward import causes
 from torchward.causes import Situation
+from torchward.doctor.facts.job import Job
 from torchward.findings import Confidence, Evidence, Finding, Fix, Severity
+from torchward.findings.units import count
 from torchward.host.limits import Limit
 
 Grade = tuple[Severity, Confidence]
 
 FAILED: Grade = ("error", "certain")
-"""It was tried, and it failed."""
+"""The operation was tried and failed."""
 WILL_FAIL: Grade = ("error", "likely")
 """The job, as the user described it, needs more than there is."""
 AT_RISK: Grade = ("warning", "likely")
-"""The danger is real, but it takes some further event, or it costs work without ending the job."""
+"""The job is harmed only after a further event, or it loses work without failing."""
 MAY_FAIL: Grade = ("warning", "possible")
-"""It depends on something that is not known of the job."""
+"""The outcome depends on something that the user did not say about the job."""
 
 
 @dataclass(frozen=True)
 class Check:
-    """`source` is the command or file in which the user can see `fact`. A `skipped` check's fact is the reason."""
+    """What one check measured, with a finding if that is a problem.
+
+    Attributes:
+        fact: The measurement as a phrase or, for a skipped check, the reason for skipping it.
+        source: The command or file that shows the user the same measurement.
+    """
 
     name: str
     fact: str
@@ -37,7 +44,7 @@ class Check:
             return self.finding.severity
         return "skipped" if self.skipped else "ok"
 
-    def finds(
+    def with_finding(
         self,
         cause: str,
         grade: Grade,
@@ -48,7 +55,7 @@ class Check:
         fixes: Iterable[Fix] = (),
         catalogue_fixes: bool = True,
     ) -> "Check":
-        """This check, with a finding whose evidence is its fact."""
+        """Return a copy with a finding. The fact becomes its evidence."""
         finding = causes.finding(
             cause,
             summary,
@@ -71,12 +78,12 @@ def skipped(name: str, reason: str) -> Check:
 
 
 def worst(checks: Iterable[Check]) -> Check:
-    """The first error, else the first warning, else the first."""
+    """Return the first error, else the first warning, else the first check."""
     return max(checks, key=lambda check: (check.status == "error", check.status == "warning"))
 
 
 def hard_limit_note(rlimit: Limit, needed: int) -> list[str]:
-    """Why pasting a `ulimit` command may be refused. A plain `ulimit -n 64` lowers the hard limit too."""
+    """Warn if the suggested `ulimit` command will be refused. A plain `ulimit -n 64` also lowers the hard limit."""
     if rlimit.hard is None or rlimit.hard >= needed:
         return []
     return [
@@ -84,8 +91,32 @@ def hard_limit_note(rlimit: Limit, needed: int) -> list[str]:
     ]
 
 
-def grade_of(available: int, *, least: int, ample: int) -> Grade | None:
-    """An error below what the job is sure to need, a warning below what it may need, else nothing."""
-    if available < least:
+def grade_of(available: int, *, required: int, recommended: int) -> Grade | None:
+    """Grade `available` as an error below `required`, and as a warning below `recommended`."""
+    if available < required:
         return WILL_FAIL
-    return MAY_FAIL if available < ample else None
+    return MAY_FAIL if available < recommended else None
+
+
+def check_count_limit(
+    job: Job,
+    check: Check,
+    cause: str,
+    things: str,
+    limit: int,
+    *,
+    required: int,
+    recommended: int,
+    used: int = 0,
+    details: Iterable[str] = (),
+) -> Check:
+    """Add a finding to `check` if a limit on `things`, such as open files, leaves too few for the workers."""
+    free = max(0, limit - used)
+    if (grade := grade_of(free, required=required, recommended=recommended)) is None:
+        return check
+    if grade == MAY_FAIL:
+        need = f"With {count(job.assumed_loader.workers, 'worker')}, a job may need {recommended:,}"
+    else:
+        need = f"With {count(job.stated_loader.workers, 'worker')}, the job needs at least {required:,}"
+    situation = Situation(job.platforms, needed=used + recommended, available=limit)
+    return check.with_finding(cause, grade, f"{need} {things}, and it can have {free:,}.", situation, details=details)

@@ -1,14 +1,22 @@
-"""Every check, in the order that they are shown."""
+"""Run every check, in the order in which they are shown."""
 
 from dataclasses import dataclass
 
-from torchward.doctor import loading, memory, storage
 from torchward.doctor.check import Check, skipped
-from torchward.doctor.job import Job
-from torchward.doctor.lifetime import check_lifetime
-from torchward.doctor.machine import Machine
-from torchward.doctor.temp_dir import check_temp_dir
-from torchward.doctor.versions import check_versions
+from torchward.doctor.checks.address_space import check_address_space
+from torchward.doctor.checks.checkpoint_folder import check_folder
+from torchward.doctor.checks.commit_limit import check_commit
+from torchward.doctor.checks.gpus import check_gpus
+from torchward.doctor.checks.lifetime import check_lifetime
+from torchward.doctor.checks.memory import check_memory
+from torchward.doctor.checks.memory_maps import check_memory_maps
+from torchward.doctor.checks.open_files import check_open_files
+from torchward.doctor.checks.processes import check_processes
+from torchward.doctor.checks.shared_memory import check_shared_memory
+from torchward.doctor.checks.temp_dir import check_temp_dir
+from torchward.doctor.checks.versions import check_versions
+from torchward.doctor.facts.job import Job
+from torchward.doctor.facts.machine import MachineFacts
 from torchward.findings import Finding
 
 _CONFIDENCES = ("certain", "likely", "possible")
@@ -24,12 +32,12 @@ class Checkup:
 
     @property
     def findings(self) -> list[Finding]:
-        """Errors first, and the surest first among them."""
+        """The findings, with errors first and then by confidence."""
         findings = [check.finding for check in self.checks if check.finding]
         return sorted(findings, key=lambda f: (f.severity != "error", _CONFIDENCES.index(f.confidence)))
 
 
-def examine(job: Job, machine: Machine) -> Checkup:
+def run_checks(job: Job, machine: MachineFacts) -> Checkup:
     return Checkup(
         {
             "Storage": _storage(job, machine),
@@ -40,40 +48,38 @@ def examine(job: Job, machine: Machine) -> Checkup:
     )
 
 
-def _storage(job: Job, machine: Machine) -> list[Check]:
-    folder, footprint = machine.checkpoints, machine.footprint
-    temp_dir = check_temp_dir(job, machine.temp_dir, machine.python, footprint)
+def _storage(job: Job, machine: MachineFacts) -> list[Check]:
+    folder, checkpoint = machine.checkpoints, machine.checkpoint
+    temp_dir = check_temp_dir(job, machine.temp_dir, machine.python, checkpoint)
     if folder is None:
         return [skipped("write", "object storage is not contacted"), temp_dir]
-    checks = storage.check_folder(job, folder, footprint, machine.file_size, machine.quotas)
+    checks = check_folder(job, folder, checkpoint, machine.file_size, machine.quotas)
     checks.append(check_lifetime(job, folder))
-    if job.checkpoint_dir is None and job.checkpoint_size is None:  # The job may well save somewhere else.
+    if job.checkpoint_dir is None and job.checkpoint_size is None:  # The job may save somewhere else.
         checks = [check.as_warning() for check in checks]
     return [*checks, temp_dir]
 
 
-def _loading(job: Job, machine: Machine) -> list[Check]:
+def _loading(job: Job, machine: MachineFacts) -> list[Check]:
     return [
-        loading.check_shared_memory(job, machine.shm, machine.file_size),
-        loading.check_open_files(job, machine.open_files),
-        loading.check_processes(job, machine.tasks, machine.cpus),
-        loading.check_memory_maps(job, machine.memory_maps),
+        check_shared_memory(job, machine.shm, machine.file_size),
+        check_open_files(job, machine.open_files),
+        check_processes(job, machine.tasks, machine.cpus),
+        check_memory_maps(job, machine.memory_maps),
     ]
 
 
-def _memory(job: Job, machine: Machine) -> list[Check]:
-    footprint, has_gpu = machine.footprint, machine.has_gpu
+def _memory(job: Job, machine: MachineFacts) -> list[Check]:
+    checkpoint, has_gpu = machine.checkpoint, machine.has_gpu
     return [
-        memory.check_memory(job, machine.memory, machine.cgroup, machine.checkpoints, footprint),
-        memory.check_address_space(
-            job, machine.address_space, machine.data, machine.memory, footprint, has_gpu=has_gpu
-        ),
-        memory.check_commit(job, machine.memory, has_gpu=has_gpu),
-        memory.check_gpus(job, machine.gpus, machine.visible_gpus, has_gpu=has_gpu),
+        check_memory(job, machine.memory, machine.cgroup, machine.checkpoints, checkpoint),
+        check_address_space(job, machine.address_space, machine.data, machine.memory, checkpoint, has_gpu=has_gpu),
+        check_commit(job, machine.memory, has_gpu=has_gpu),
+        check_gpus(job, machine.gpus, machine.visible_gpus, has_gpu=has_gpu),
     ]
 
 
-def _versions(job: Job, machine: Machine) -> list[Check]:
+def _versions(job: Job, machine: MachineFacts) -> list[Check]:
     environment = machine.python.environment
     torch = environment.packages.get("torch")
     version = ".".join(map(str, environment.version))

@@ -1,7 +1,7 @@
-"""The checks that `run` makes before each job. They write nothing and start nothing.
+"""The checks that `run` makes before each job. They write nothing and start no process.
 
-They are seen on every start, so they tell only of a real danger that the guard will not remove by itself. Each step
-imports its checks once it knows that they apply: most starts need none.
+Users see them on every start, so they report only real dangers that the guard does not remove. To keep the start
+fast, each step imports its checks only when they apply.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torchward.host.mounts import SHM, nearest_existing, space_at
 
 if TYPE_CHECKING:
     from torchward.doctor.check import Check
-    from torchward.doctor.job import Job
+    from torchward.doctor.facts.job import Job
 
 DOCKER_DEFAULT_SHM = 64 << 20
 FEW_OPEN_FILES = 128
@@ -27,7 +27,7 @@ FEW_OPEN_FILES = 128
 def quick_checks(
     checkpoint_dir: str | None, spill_dir: str | None, command: Sequence[str], without: Collection[str] = ()
 ) -> list[Finding]:
-    """Warnings only. `without` names the protections that are off. Never raises: a step that fails is left out."""
+    """Return warnings for a job. `without` names the disabled protections. A step that raises is skipped."""
     spill_dir = None if "saves" in without else spill_dir
     findings = []
     for step in (
@@ -44,12 +44,12 @@ def quick_checks(
 def _checkpoint_dir(path: str | None, *, can_spill: bool) -> Iterator[Check]:
     if not _is_local(path):
         return
-    from torchward.doctor.folder import look_at
-    from torchward.doctor.footprint import footprint_of
-    from torchward.doctor.storage import check_folder
+    from torchward.doctor.checks.checkpoint_folder import check_folder
+    from torchward.doctor.facts.checkpoint_size import measure_checkpoints
+    from torchward.doctor.facts.folder import read_folder
 
     job = _job(path)
-    for check in check_folder(job, look_at(path), footprint_of(job), rlimit("FSIZE")):
+    for check in check_folder(job, read_folder(path), measure_checkpoints(job), rlimit("FSIZE")):
         if check.status == "error" and not (can_spill and check.name == "space"):
             yield check
 
@@ -57,13 +57,14 @@ def _checkpoint_dir(path: str | None, *, can_spill: bool) -> Iterator[Check]:
 def _spill_dir(path: str | None, checkpoint_dir: str | None) -> Iterator[Check]:
     if not _is_local(path):
         return
-    from torchward.doctor.folder import look_at
-    from torchward.doctor.storage import check_write, same_disk
+    from torchward.doctor.checks.spill_dir import warn_of_same_disk
+    from torchward.doctor.checks.write import check_write
+    from torchward.doctor.facts.folder import read_folder
 
-    job, spill = _job(checkpoint_dir), look_at(path)
+    job, spill = _job(checkpoint_dir), read_folder(path)
     yield check_write(job, spill)
     if _is_local(checkpoint_dir) and _disk(path) == _disk(checkpoint_dir):
-        yield same_disk(job, spill)
+        yield warn_of_same_disk(job, spill)
 
 
 def _loading(*, guarded: bool) -> Iterator[Check]:
@@ -73,23 +74,23 @@ def _loading(*, guarded: bool) -> Iterator[Check]:
     if guarded:
         open_files = Limit(open_files.hard, open_files.hard)
     if open_files.soft is not None and open_files.soft < FEW_OPEN_FILES:
-        from torchward.doctor.loading import check_open_files
+        from torchward.doctor.checks.open_files import check_open_files
 
         yield check_open_files(_job(), open_files)
     if not guarded:
-        from torchward.doctor.folder import look_at
-        from torchward.doctor.loading import check_shared_memory
+        from torchward.doctor.checks.shared_memory import check_shared_memory
+        from torchward.doctor.facts.folder import read_folder
 
-        shm = look_at(SHM)
-        if shm.refusal or not shm.exists or shm.space.free <= DOCKER_DEFAULT_SHM:
+        shm = read_folder(SHM)
+        if shm.write_errno or not shm.exists or shm.space.free <= DOCKER_DEFAULT_SHM:
             yield check_shared_memory(_job(), shm, rlimit("FSIZE"))
 
 
 def _versions(command: Sequence[str]) -> Iterator[Check]:
     limited = bool(rlimit("AS").soft or rlimit("DATA").soft)
-    if not limited and sys.platform != "darwin":  # Anywhere else, the known bugs are a mere possibility.
+    if not limited and sys.platform != "darwin":  # Otherwise the known bugs are only possibilities.
         return
-    from torchward.doctor.versions import check_versions
+    from torchward.doctor.checks.versions import check_versions
     from torchward.host.packages import environment_of
 
     if environment := environment_of(command[0]):
@@ -99,7 +100,7 @@ def _versions(command: Sequence[str]) -> Iterator[Check]:
 
 
 def _job(checkpoint_dir: str | None = None) -> Job:
-    from torchward.doctor.job import Job
+    from torchward.doctor.facts.job import Job
     from torchward.host.platforms import current_platforms
 
     return Job(current_platforms(), checkpoint_dir)
@@ -114,5 +115,5 @@ def _is_local(path: str | None) -> TypeGuard[str]:
 
 
 def _disk(path: str) -> tuple[int, int]:
-    """On one device, folders with quotas of their own still report different sizes."""
+    """Identify the disk of `path`. Folders with separate quotas share a device but report different sizes."""
     return os.stat(nearest_existing(path)).st_dev, space_at(path).total

@@ -1,1 +1,1 @@
-"""Facts of a machine: mounts, memory and cgroups, limits, GPUs, package versions."""
+"""Facts about the machine: mounts, memory, cgroups, limits, GPUs and package versions."""

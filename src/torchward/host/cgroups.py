@@ -1,6 +1,6 @@
-"""Control groups, v1 and v2: the limits that a container or a scheduler puts on a process, and its use of them.
+"""Read cgroups v1 and v2: the limits that a container or a scheduler sets, and the usage against them.
 
-Find a process's group once, with `find_cgroup`; reading it is cheap, and still works after the process has died.
+Call `find_cgroup` once for a process. Reading the group is then cheap, and still works after the process has died.
 """
 
 import os
@@ -16,7 +16,7 @@ _UNLIMITED = 1 << 62
 
 @dataclass(frozen=True)
 class Cgroup:
-    """`folders` holds the process's own group, then each parent as far up as this namespace shows."""
+    """`folders` lists the process's own group, then each parent that is visible in this namespace."""
 
     version: Literal[1, 2]
     folders: tuple[str, ...]
@@ -24,11 +24,14 @@ class Cgroup:
 
 @dataclass(frozen=True)
 class CgroupMemory:
-    """The use of the group with the tightest limit, which may be a parent; of the process's own if none has one.
+    """Memory of the group with the tightest limit, which may be a parent, or of the process's own if none is limited.
 
-    `usage` counts the file cache, which the kernel drops before it kills. `working_set` is the rest, tmpfs included.
-    `peak` is the most `usage` in the group's life. `swap` is what it may swap out beyond `limit`; None for no limit.
-    `oom_kills` counts the kills among the process's own group, whichever limit caused them, the machine's included.
+    Attributes:
+        usage: Includes the file cache, which the kernel drops before it kills a process.
+        working_set: Usage without the file cache. It includes tmpfs.
+        peak: The highest `usage` since the group was created.
+        swap: How much the group may swap out beyond `limit`. None means no limit.
+        oom_kills: Kills in the process's own group, caused by any limit, including the machine's memory.
     """
 
     limit: int | None
@@ -50,7 +53,7 @@ class CgroupTasks:
 
 
 def find_cgroup(controller: Literal["memory", "pids"], pid: int | None = None, root: str = "/") -> Cgroup | None:
-    """The group of process `pid`, or of this one. None where there are no cgroups, or its own is out of sight."""
+    """Find the group of process `pid` (default: this one). Return None if there is none or it is not visible."""
     lines = (line.split(":", 2) for line in read_text(root, f"proc/{pid or 'self'}/cgroup").split("\n"))
     paths = {name: fields[2] for fields in lines if len(fields) == 3 for name in fields[1].split(",")}
     version: Literal[1, 2] = 1 if controller in paths else 2
@@ -72,12 +75,12 @@ def find_cgroup(controller: Literal["memory", "pids"], pid: int | None = None, r
 
 
 def cgroup_memory(cgroup: Cgroup) -> CgroupMemory | None:
-    """None where no group accounts for memory, as in the root group of v2."""
+    """Return None if no group has memory accounting, as in the root group of v2."""
     return _memory_v1(cgroup.folders) if cgroup.version == 1 else _memory_v2(cgroup.folders)
 
 
 def cgroup_tasks(cgroup: Cgroup) -> CgroupTasks | None:
-    """None where no group limits them."""
+    """Return None if no group limits the number of tasks."""
     limits = [
         CgroupTasks(limit, read_number(folder, "pids.current") or 0, os.path.join(folder, "pids.max"))
         for folder, limit in _numbers(cgroup.folders, "pids.max").items()
@@ -112,7 +115,7 @@ def _memory_v1(folders: tuple[str, ...]) -> CgroupMemory | None:
     folder = _tightest(limits) or own
     stat = read_table(folder, "memory.stat")
     usage = usages.get(folder, 0)
-    # These two also take in the parents that a container cannot see.
+    # These two also cover parent groups that are not visible in a container.
     inherited = stat.get("hierarchical_memory_limit", _UNLIMITED)
     with_swap = stat.get("hierarchical_memsw_limit", _UNLIMITED)
     limit = min(limits.get(folder, _UNLIMITED), inherited)
@@ -130,11 +133,11 @@ def _memory_v1(folders: tuple[str, ...]) -> CgroupMemory | None:
 
 
 def _numbers(folders: tuple[str, ...], name: str) -> dict[str, int]:
-    """The file `name` in each folder that has it, innermost first, leaving out those that say "no limit"."""
+    """Read the file `name` in each folder, innermost first. Omit missing files and "no limit"."""
     numbers = ((folder, read_number(folder, name)) for folder in folders)
     return {folder: number for folder, number in numbers if number is not None and number < _UNLIMITED}
 
 
 def _tightest(limits: dict[str, int]) -> str | None:
-    """Of equal limits the outermost, since it holds the most and fills first."""
+    """Return the folder with the lowest limit. In a tie, the outermost group fills first."""
     return min(reversed(limits), key=limits.__getitem__, default=None)

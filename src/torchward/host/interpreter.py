@@ -1,4 +1,4 @@
-"""What a job's Python says of itself. It may be as old as 3.6, and need not have torchward."""
+"""Query the job's Python interpreter, which may be as old as 3.6 and need not have torchward."""
 
 import ast
 import os
@@ -17,10 +17,10 @@ OLDEST_PYTHON = (3, 6)
 TIMEOUT_SECONDS = 10
 _QUOTED_CHARACTERS = 200
 
-# DataLoader workers hand over their batches through such a listener. Whether TMPDIR can hold its socket depends on the
+# DataLoader workers send their batches through a `Listener`. Whether TMPDIR can hold its socket depends on the
 # file system, the length of the path and Python's patch release, so the interpreter itself has to try.
 # The first line does nothing in Python, and stops a shell that was named by mistake before it runs the rest.
-_QUESTION = """\
+_QUERY_SCRIPT = """\
 ()
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
@@ -39,35 +39,35 @@ _ANSWER = re.compile(r"^torchward:(\(\(\d+, \d+, \d+\), \[.*\))\r?$", re.MULTILI
 
 
 class UnusablePython(Exception):
-    """A program gave no answer as a Python would. The message is one line, and names it."""
+    """The program did not answer like a supported Python. The message is one line and names the program."""
 
 
 @dataclass(frozen=True)
 class Interpreter:
-    """`temp_dir` is the folder that `tempfile` settles on, if any; `socket_error` is why it took no socket."""
+    """`temp_dir` is the folder that `tempfile` chose, if any. `socket_error` is why no socket can be made there."""
 
     environment: Environment
     temp_dir: str | None
     socket_error: str | None
 
 
-def ask_default() -> Interpreter:
-    """Our own interpreter if it has torch. Under pipx it has not, and the job's is the one on the PATH."""
+def query_default_python() -> Interpreter:
+    """Query this interpreter if it has torch. Otherwise, as under pipx, query the `python` on the PATH."""
     on_path = [] if find_spec("torch") else filter(None, map(shutil.which, ("python", "python3")))
     for python in (*on_path, sys.executable):
         with suppress(UnusablePython):
-            return ask(python)
-    # No process can be started: the very thing that a check is about to say.
+            return query_python(python)
+    # No process can be started, which the `processes` check will report.
     own = Environment(sys.executable, sys.version_info[:3], installed(sys.path))
     return Interpreter(own, tempfile.gettempdir(), None)
 
 
-def ask(python: str, timeout: float = TIMEOUT_SECONDS) -> Interpreter:
-    """Start `python` once. It imports none of its packages, and writes no bytecode."""
+def query_python(python: str, timeout: float = TIMEOUT_SECONDS) -> Interpreter:
+    """Start `python` once, without importing its packages or writing bytecode."""
     if os.path.isdir(python) and not shutil.which(python):
         raise UnusablePython(f"{python} is a folder; name the Python program in it")
     try:
-        output = output_of([python, "-B", "-c", _QUESTION], timeout)
+        output = output_of([python, "-B", "-c", _QUERY_SCRIPT], timeout)
     except OSError as error:
         raise UnusablePython(f"{python}: {error.strerror or error}") from None
     try:

@@ -1,23 +1,23 @@
-"""Resource limits: what `ulimit` shows."""
+"""RlimitName limits, as shown by `ulimit`."""
 
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-Resource = Literal["AS", "DATA", "FSIZE", "NOFILE", "NPROC"]
+RlimitName = Literal["AS", "DATA", "FSIZE", "NOFILE", "NPROC"]
 
 
 @dataclass(frozen=True)
 class Limit:
-    """None is unlimited. A process may raise its own `soft` limit as far as `hard`."""
+    """None means unlimited. A process may raise its `soft` limit up to `hard`."""
 
     soft: int | None = None
     hard: int | None = None
 
 
-def rlimit(name: Resource, pid: int | None = None) -> Limit:
-    """RLIMIT_`name` of process `pid`. Where that cannot be read, this process's own, which its children inherit."""
+def rlimit(name: RlimitName, pid: int | None = None) -> Limit:
+    """Read RLIMIT_`name` of process `pid`, or else this process's limit, which its children inherit."""
     if sys.platform == "win32":
         return Limit()
     import resource

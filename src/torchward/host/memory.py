@@ -1,4 +1,4 @@
-"""The machine's memory, apart from any cgroup's limit."""
+"""The machine's memory, regardless of cgroup limits."""
 
 import os
 import sys
@@ -11,10 +11,13 @@ _STRICT_OVERCOMMIT = 2
 
 @dataclass(frozen=True)
 class Memory:
-    """`available` can be had without swapping. It and `swap_free` are None where the system does not say.
+    """Sizes in bytes. None means that the system does not report the value.
 
-    `commit_limit` and `commit_free` are set only where allocations are refused beyond them, whether or not their pages
-    are ever touched: on Windows (memory plus the page file), and on Linux with `vm.overcommit_memory=2`.
+    Attributes:
+        available: What can be allocated without swapping.
+        commit_limit: Set only if allocations beyond it fail even when their pages are never touched: on Windows
+            (memory plus the page file), and on Linux with `vm.overcommit_memory=2`.
+        commit_free: What is left of `commit_limit`.
     """
 
     total: int
@@ -35,7 +38,7 @@ def machine_memory(root: str = "/") -> Memory:
 
 
 def machine_oom_kills(root: str = "/") -> int | None:
-    """How many processes Linux has killed for memory since it booted, in all cgroups. None before Linux 4.13."""
+    """Count the out-of-memory kills since boot, in all cgroups. None before Linux 4.13."""
     return read_table(root, "proc/vmstat").get("oom_kill")
 
 

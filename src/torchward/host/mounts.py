@@ -1,4 +1,4 @@
-"""File systems: which one holds a path, what kind it is, and how much room it has."""
+"""File systems: which one holds a path, its type, and its free space."""
 
 import os
 import re
@@ -34,9 +34,10 @@ class Mount:
 
 @dataclass(frozen=True)
 class Space:
-    """The room on one file system, for a user who is not root. Inodes are None where it has no fixed number.
+    """The space and inodes that an ordinary user can use on one file system.
 
-    `total` is 0, and `free` means nothing, where it reports no size: ramfs, an unlimited tmpfs, many FUSE mounts.
+    Inodes are None if their number is not fixed. If the file system reports no size (ramfs, an unlimited tmpfs, many
+    FUSE mounts), `total` is 0 and `free` is meaningless.
     """
 
     mount: str
@@ -47,7 +48,7 @@ class Space:
 
 
 def read_mounts(root: str = "/") -> list[Mount]:
-    """This process's mounts; none on other systems than Linux."""
+    """List this process's mounts. The list is empty on systems other than Linux."""
     return [
         Mount(
             int(number),
@@ -65,33 +66,34 @@ def read_mounts(root: str = "/") -> list[Mount]:
 
 
 def mount_holding(real_path: str, mounts: Iterable[Mount]) -> Mount | None:
-    """The mount that a look-up of `real_path` ends in: not one that a later mount has covered."""
-    on_the_way = sorted((mount for mount in mounts if is_within(real_path, mount.point)), key=lambda m: len(m.point))
-    ids = {mount.id for mount in on_the_way}
-    found = next((m for m in on_the_way if m.parent_id not in ids - {m.id}), None)
-    while found and (inner := next((m for m in on_the_way if m.parent_id == found.id != m.id), None)):
+    """Find the mount that holds `real_path`, ignoring mounts that a later mount hides."""
+    ancestors = sorted((mount for mount in mounts if is_within(real_path, mount.point)), key=lambda m: len(m.point))
+    ids = {mount.id for mount in ancestors}
+    found = next((m for m in ancestors if m.parent_id not in ids - {m.id}), None)
+    while found and (inner := next((m for m in ancestors if m.parent_id == found.id != m.id), None)):
         found = inner
     return found
 
 
 def mount_at(path: str) -> Mount | None:
-    """The mount where `path` is, or would be. None on other systems than Linux."""
+    """Find the mount that holds `path`, which need not exist. None on systems other than Linux."""
     return mount_holding(nearest_existing(path), read_mounts())
 
 
 def in_memory(path: str) -> bool:
-    """Whether a file at `path` takes memory, and is gone after a reboot."""
+    """Whether a file at `path` would use memory and be lost on reboot."""
     mount = mount_at(path)
     return mount is not None and mount.in_memory
 
 
 def is_within(path: str, folder: str) -> bool:
-    """Whether the absolute POSIX `path` is `folder` or lies under it."""
+    """Whether `path` is `folder` or is inside it. Both are absolute. /data2 is not inside /data."""
+    path, folder = (os.path.normcase(name).replace(os.sep, "/") for name in (path, folder))
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def nearest_existing(path: str) -> str:
-    """The real path of `path` or, if it is not there yet, of its nearest parent that is."""
+    """Return the real path of `path` or, if it does not exist, of its nearest existing parent."""
     path = os.path.realpath(path)
     while not os.path.exists(path) and path != os.path.dirname(path):
         path = os.path.dirname(path)
@@ -99,7 +101,7 @@ def nearest_existing(path: str) -> str:
 
 
 def space_at(path: str) -> Space:
-    """The room where `path` is, or would be."""
+    """Measure the file system that holds `path`, which need not exist."""
     mount = path = nearest_existing(path)
     while not os.path.ismount(mount) and mount != os.path.dirname(mount):
         mount = os.path.dirname(mount)

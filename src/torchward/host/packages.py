@@ -1,4 +1,4 @@
-"""The package versions in a Python environment, read from the names of its folders: nothing is imported or run."""
+"""Read the package versions of a Python environment from folder names, without importing or running anything."""
 
 import os
 import re
@@ -26,13 +26,13 @@ class Environment:
 
 
 def release(version: str) -> tuple[int, ...]:
-    """The numbers that a version starts with: `(1, 23, 0)` for `1.23.0rc1`."""
+    """Return the leading numbers of a version: `(1, 23, 0)` for `1.23.0rc1`."""
     match = _RELEASE.match(version)
     return tuple(map(int, match[0].split("."))) if match else ()
 
 
 def installed(search_path: Iterable[str]) -> dict[str, str]:
-    """What `import` would find on `search_path`. `importlib.metadata` takes longer to import than `run` can spare."""
+    """List the packages on `search_path`. This avoids `importlib.metadata`, whose import would delay `run`."""
     packages: dict[str, str] = {}
     for folder in search_path:
         packages = _installed_in(folder) | packages
@@ -40,12 +40,12 @@ def installed(search_path: Iterable[str]) -> dict[str, str]:
 
 
 def environment_of(program: str) -> Environment | None:
-    """The virtual, conda or pyenv environment that `program` is the Python or a launcher of; None if it is unclear."""
+    """Find the virtual, conda or pyenv environment of `program`, a Python or a launcher. None if it is unclear."""
     path = shutil.which(program) if _LAUNCHER.fullmatch(os.path.basename(program)) else None
     if path is None:
         return None
     prefix = os.path.realpath(os.path.join(os.path.dirname(path), ".."))
-    if prefix == "/usr":  # Each distribution has a search path of its own making.
+    if prefix == "/usr":  # Each Linux distribution changes the search path.
         return None
     libraries = {os.path.realpath(os.path.join(prefix, "lib", name)) for name in _python_libraries(prefix)}
     if len(libraries) != 1 or not (match := _LIBRARY.fullmatch(os.path.basename(library := libraries.pop()))):

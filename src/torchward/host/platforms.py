@@ -1,4 +1,4 @@
-"""Where this process runs, so that a fix can be worded for it."""
+"""Detect the container, scheduler, notebook and operating system, so that fixes can be worded for them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def current_platforms() -> frozenset[Platform]:
 
 
 def platforms_of(environ: Mapping[str, str], system: str, root: str = "/") -> frozenset[Platform]:
-    """Podman counts as Docker, whose flags it takes. Compose leaves no sign inside its containers."""
+    """Podman counts as Docker, because it takes the same flags. Compose cannot be detected from inside."""
 
     def exists(*paths: str) -> bool:
         return any(os.path.exists(os.path.join(root, path)) for path in paths)
@@ -32,7 +32,7 @@ def platforms_of(environ: Mapping[str, str], system: str, root: str = "/") -> fr
     }
     # Kaggle's image is built on Colab's, and keeps its variables.
     signs["colab"] = "COLAB_RELEASE_TAG" in environ and not signs["kaggle"]
-    # On these, somebody else starts the container, so Docker's flags would be of no use.
+    # On hosted platforms the user does not start the container, so Docker's flags would not help.
     hosted = signs["kubernetes"] or signs["colab"] or signs["kaggle"]
     signs["docker"] = not hosted and exists(".dockerenv", "run/.containerenv")
     return frozenset(name for name, seen in signs.items() if seen)

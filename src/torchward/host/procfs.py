@@ -1,10 +1,10 @@
-"""The kernel's small text files. One that is missing or closed to us is simply no fact."""
+"""Read the small text files in /proc and /sys. A missing or unreadable file reads as empty."""
 
 import os
 
 
 def read_text(*parts: str) -> str:
-    """The text of the file that `parts` name together, or "" if it cannot be read."""
+    """Read the file at the joined `parts`, or return "" if that fails."""
     try:
         with open(os.path.join(*parts), "rb", buffering=0) as file:
             return os.fsdecode(file.readall())
@@ -13,13 +13,13 @@ def read_text(*parts: str) -> str:
 
 
 def read_number(*parts: str) -> int | None:
-    """The number that a file holds. None for anything else, such as a cgroup's `max`."""
+    """Read a file that holds one number. Return None for anything else, such as a cgroup's `max`."""
     text = read_text(*parts).strip()
     return int(text) if text.isdecimal() else None
 
 
 def read_table(*parts: str) -> dict[str, int]:
-    """A file of `name 12` or `Name: 12 kB` lines, with sizes in bytes."""
+    """Read a file of `name 12` or `Name: 12 kB` lines. Sizes are converted to bytes."""
     rows = (line.split() for line in read_text(*parts).split("\n"))
     return {
         row[0].rstrip(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1)

@@ -1,4 +1,4 @@
-"""Asking another program a question, when it may hang, flood us, or be something else than its name says."""
+"""Capture the output of a program that may hang or print without end."""
 
 import os
 import signal
@@ -10,14 +10,14 @@ from contextlib import suppress
 
 MAX_OUTPUT_BYTES = 1 << 20
 
-# How long a program has to clear up after itself, once we no longer wait for its answer.
-_PARTING_SECONDS = 0.5
+# How long a program gets to clean up before it is killed.
+_GRACE_SECONDS = 0.5
 
 
 def output_of(command: Sequence[str], timeout: float) -> str:
-    """What `command` prints on both streams. Raises `OSError`, and `TimeoutError` if it does not end in time.
+    """Run `command` and return both of its output streams. Kill it and its children before returning.
 
-    Neither it nor a process that it started outlives the call.
+    Raises `OSError` if it cannot start, and `TimeoutError` if it does not exit in time.
     """
     output = bytearray()
     pipe, writer = os.pipe()
@@ -27,7 +27,7 @@ def output_of(command: Sequence[str], timeout: float) -> str:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer, start_new_session=True
         )
-    except RuntimeError as error:  # How Python says that it can have no more threads.
+    except RuntimeError as error:  # No thread can be started.
         os.close(pipe)
         raise BlockingIOError(str(error)) from None
     finally:
@@ -37,8 +37,8 @@ def output_of(command: Sequence[str], timeout: float) -> str:
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"no answer in {timeout:g} seconds") from None
     finally:
-        _end(process)
-    reader.join(_PARTING_SECONDS)
+        _kill(process)
+    reader.join(_GRACE_SECONDS)
     return os.fsdecode(bytes(output))
 
 
@@ -48,13 +48,13 @@ def _read(pipe: int, output: bytearray) -> None:
             output += chunk
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _kill(process: "subprocess.Popen[bytes]") -> None:
     with suppress(subprocess.TimeoutExpired):
-        process.wait(_PARTING_SECONDS)
+        process.wait(_GRACE_SECONDS)
     if sys.platform == "win32":
         process.kill()
     else:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
-    with suppress(subprocess.TimeoutExpired):  # One that is stuck on a dead mount may outlast even that.
-        process.wait(_PARTING_SECONDS)
+    with suppress(subprocess.TimeoutExpired):  # A process stuck on a dead mount survives SIGKILL.
+        process.wait(_GRACE_SECONDS)

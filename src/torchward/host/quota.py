@@ -1,6 +1,6 @@
-"""This user's disk quota, from the system's own tools: `lfs quota` on Lustre, and `quota` for local disks and NFS.
+"""Read disk quotas with the system's tools: `lfs quota` on Lustre, and `quota` for local disks and NFS.
 
-Quotas on a folder (XFS and ext4 projects, CephFS, ZFS datasets) need nothing here: they show as the file system's size.
+Folder quotas (XFS and ext4 projects, CephFS, ZFS datasets) need no tool: they appear as the file system's size.
 """
 
 import os
@@ -14,14 +14,14 @@ from torchward.host.programs import output_of
 TIMEOUT_SECONDS = 1
 
 # Both tools print "used, soft limit, hard limit, grace" for kilobytes, then for files. A star marks an excess, and
-# Lustre's brackets a total to which some server did not answer.
+# Lustre's brackets mark a total that is incomplete because a server did not answer.
 _ALLOWANCE = r"\s+\[?(\d+)[\]*]*\s+(\d+)\s+(\d+)\s+\S+"
 _ROW = re.compile(_ALLOWANCE * 2 + r"[ \t]*$", re.MULTILINE | re.ASCII)
 
 
 @dataclass(frozen=True)
-class Allowance:
-    """None is no limit. `soft` may be passed for a grace period; `hard` never."""
+class QuotaLimit:
+    """None means no limit. `soft` may be exceeded for a grace period; `hard` cannot be exceeded."""
 
     used: int
     soft: int | None
@@ -31,28 +31,20 @@ class Allowance:
 @dataclass(frozen=True)
 class Quota:
     owner: str
-    bytes: Allowance
-    files: Allowance
+    bytes: QuotaLimit
+    files: QuotaLimit
 
 
 def read_quotas(mount: Mount, group: int) -> list[Quota]:
-    """The quotas on `mount` of this user, and of the `group` that will own new files. Empty without the tool."""
+    """Read the quotas of this user and of the `group` that will own new files. Empty if the tool is missing."""
     if sys.platform == "win32" or mount.in_memory:
         return []
     quotas = []
-    for owner, flag, number in (("user", "-u", os.geteuid()), ("group", "-g", group)):
+    for owner, flag, number in (("user", "-u", str(os.geteuid())), ("group", "-g", str(group))):
         if mount.type == "lustre":
-            command = ["lfs", "quota", "-q", flag, str(number), mount.point]
+            command = ["lfs", "quota", "-q", flag, number, mount.point]
         else:
-            command = [
-                "quota",
-                "--verbose",
-                "--no-wrap",
-                "--raw-grace",
-                f"--filesystem={mount.point}",
-                flag,
-                str(number),
-            ]
+            command = ["quota", "--verbose", "--no-wrap", "--raw-grace", f"--filesystem={mount.point}", flag, number]
         try:
             quota = parse_quota(owner, output_of(command, TIMEOUT_SECONDS))
         except OSError:
@@ -63,7 +55,7 @@ def read_quotas(mount: Mount, group: int) -> list[Quota]:
 
 
 def parse_quota(owner: str, output: str) -> Quota | None:
-    """None unless `output` has a row that sets a limit."""
+    """Return None unless `output` has a row that sets a limit."""
     if not (row := _ROW.search(output)):
         return None
     used, soft, hard, files, soft_files, hard_files = map(int, row.groups())
@@ -71,6 +63,6 @@ def parse_quota(owner: str, output: str) -> Quota | None:
         return None
     return Quota(
         owner,
-        Allowance(used * 1024, soft * 1024 or None, hard * 1024 or None),
-        Allowance(files, soft_files or None, hard_files or None),
+        QuotaLimit(used * 1024, soft * 1024 or None, hard * 1024 or None),
+        QuotaLimit(files, soft_files or None, hard_files or None),
     )

@@ -1,4 +1,4 @@
-"""How many more processes and threads this process may start, under each limit that there is."""
+"""Limits on the number of processes and threads."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from torchward.host.procfs import read_number, read_text
 
 @dataclass(frozen=True)
 class TaskLimit:
-    """`source` is the command or the file that shows it."""
+    """`source` is the command or file that shows the limit."""
 
     source: str
     limit: int
@@ -25,7 +25,7 @@ class TaskLimit:
 
 
 def tightest_task_limit(root: str = "/") -> TaskLimit | None:
-    """Of the user's, the cgroup's and the kernel's limits, the one with the least room."""
+    """Return whichever of the user's, the cgroup's and the kernel's limits has the least room left."""
     limits = [*_user_limit(), *_kernel_limits(root)]
     if (cgroup := find_cgroup("pids", root=root)) and (tasks := cgroup_tasks(cgroup)):
         limits.append(TaskLimit(tasks.limit_file, tasks.limit, tasks.current))
@@ -35,7 +35,7 @@ def tightest_task_limit(root: str = "/") -> TaskLimit | None:
 def _user_limit() -> list[TaskLimit]:
     if sys.platform == "win32":
         return []
-    if (limit := rlimit("NPROC").soft) is None or os.getuid() == 0:  # The kernel does not hold root to it.
+    if (limit := rlimit("NPROC").soft) is None or os.getuid() == 0:  # The kernel exempts root.
         return []
     processes = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
     threads = [info["num_threads"] or 1 for info in processes if info["uids"] and info["uids"].real == os.getuid()]

@@ -1,4 +1,4 @@
-"""The test write: a few kilobytes, by the route that a save takes, to a file that is never published."""
+"""Write a few kilobytes the way a save does, to a temporary file that is then discarded."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import psutil
 
-from torchward.doctor.folder import Folder, look_at
+from torchward.doctor.facts.folder import FolderFacts, read_folder
 from torchward.host.limits import rlimit
 from torchward.host.mounts import nearest_existing
 from torchward.storage import tempfiles
@@ -23,31 +23,31 @@ _FAT_LARGEST_FILE = (4 << 30) - 1
 _BEYOND_ANY_FILE = 1 << 62
 
 
-class _Abandon(Exception):
-    """Leaves `commit` without publishing the draft."""
+class _DiscardFile(Exception):
+    """Exits `commit` without publishing the file."""
 
 
-def write_in(path: str) -> Folder:
-    """The facts of `path`, with what a write found. If it is not there, no folder is made: its parent is tried."""
-    folder = look_at(path)
+def try_writing_in(path: str) -> FolderFacts:
+    """Gather the facts of `path` with a real write. If it does not exist, write in its nearest parent."""
+    folder = read_folder(path)
     kind = folder.type or _type_by_psutil(folder.space.mount)
-    folder = replace(folder, type=kind, refusal=None, largest_file=_FAT_LARGEST_FILE if kind in _FAT else None)
+    folder = replace(folder, type=kind, write_errno=None, largest_file=_FAT_LARGEST_FILE if kind in _FAT else None)
     try:
         with commit(tempfiles.temporary_path(nearest_existing(path))) as draft:
             draft.write(os.urandom(TEST_WRITE_BYTES)[: rlimit("FSIZE").soft])  # That limit has its own check.
             sync_file(draft.fd)  # NFS reports a full disk or an exceeded quota only now.
-            folder = replace(folder, largest_file=folder.largest_file or _furthest_offset(draft.fd))
-            raise _Abandon
-    except _Abandon:
-        if folder.space.free_inodes == 0:  # Yet it took a file: some FUSE mounts do not count them.
+            folder = replace(folder, largest_file=folder.largest_file or _largest_seekable_offset(draft.fd))
+            raise _DiscardFile
+    except _DiscardFile:
+        if folder.space.free_inodes == 0:  # The write worked, so this is a FUSE mount that counts no inodes.
             return replace(folder, space=replace(folder.space, total_inodes=None, free_inodes=None))
         return folder
     except OSError as error:
-        return replace(folder, refusal=error.errno or errno.EIO)
+        return replace(folder, write_errno=error.errno or errno.EIO)
 
 
-def _furthest_offset(fd: int) -> int | None:
-    """Linux refuses a seek past a file system's largest file. Unlike a sparse file, a seek costs nothing anywhere."""
+def _largest_seekable_offset(fd: int) -> int | None:
+    """Find the file system's size limit. Linux refuses a seek past it, and a seek allocates nothing."""
 
     def can_seek(offset: int) -> bool:
         with suppress(OSError):

@@ -1,33 +1,33 @@
-"""Will the checkpoint folder still be there when the job needs it?"""
+"""Will the checkpoint folder outlive the container, the node or a reboot?"""
 
 import re
 from dataclasses import replace
 
 from torchward.doctor.check import AT_RISK, Check
-from torchward.doctor.folder import Folder, situation_at
-from torchward.doctor.job import Job
+from torchward.doctor.facts.folder import FolderFacts, situation_at
+from torchward.doctor.facts.job import Job
 from torchward.host.mounts import Mount, is_within
 
 _LAYERED = frozenset({"overlay", "aufs", "fuse-overlayfs", "fuse.fuse-overlayfs"})
-# What other storage drivers and sandboxes give a container as its root. Outside one, these are ordinary disks.
+# Container roots under other storage drivers and sandboxes. Outside a container these are ordinary disks.
 _CONTAINER_ROOTS = frozenset({"btrfs", "zfs", "9p", "virtiofs"})
 _LOCAL_DISKS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs"})
 _NODE_SCRATCH = ("/tmp", "/var/tmp", "/local", "/localscratch", "/lscratch")
 _ANONYMOUS_VOLUME = re.compile(r"/volumes/[0-9a-f]{64}/_data(/|$)")
 
 
-def check_lifetime(job: Job, folder: Folder) -> Check:
-    if folder.mount is None or (doom := _doom(job, folder.real_path, folder.mount)) is None:
+def check_lifetime(job: Job, folder: FolderFacts) -> Check:
+    if folder.mount is None or (location := _temporary_location(job, folder.real_path, folder.mount)) is None:
         return Check("lifetime", f"no sign that {folder.path} is temporary")
-    place, end = doom
+    place, end = location
     situation = situation_at(job, replace(folder, path=folder.real_path))  # A volume is mounted by its full path.
-    return Check("lifetime", f"{folder.path} is {place}", "findmnt").finds(
+    return Check("lifetime", f"{folder.path} is {place}", "findmnt").with_finding(
         "ephemeral-storage", AT_RISK, f"The checkpoints in {folder.path} will be lost {end}.", situation
     )
 
 
-def _doom(job: Job, path: str, mount: Mount) -> tuple[str, str] | None:
-    """Where the folder really is, and what ends it."""
+def _temporary_location(job: Job, path: str, mount: Mount) -> tuple[str, str] | None:
+    """If the folder is temporary, return phrases for where it is and when it will be lost."""
     in_container = bool(job.platforms & {"docker", "compose", "kubernetes"})
     if mount.in_memory:
         return (

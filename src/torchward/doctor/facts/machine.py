@@ -1,4 +1,4 @@
-"""Gathering all that the checks decide from."""
+"""Gather every fact that the checks need."""
 
 import os
 import shutil
@@ -8,10 +8,10 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from torchward.doctor.folder import Folder, look_at
-from torchward.doctor.footprint import Footprint, footprint_of
-from torchward.doctor.job import Job
-from torchward.doctor.trial import write_in
+from torchward.doctor.facts.checkpoint_size import CheckpointSize, measure_checkpoints
+from torchward.doctor.facts.folder import FolderFacts, read_folder
+from torchward.doctor.facts.job import Job
+from torchward.doctor.facts.write_test import try_writing_in
 from torchward.host.cgroups import CgroupMemory, cgroup_memory, find_cgroup
 from torchward.host.gpus import Gpu, read_gpus, visible_gpus
 from torchward.host.interpreter import Interpreter
@@ -27,16 +27,16 @@ MOUNT_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Machine:
-    """None is a thing that this system does not have; for `checkpoints`, a URL."""
+class MachineFacts:
+    """A fact is None if this system has no such thing. `checkpoints` is None for a URL."""
 
     python: Interpreter
     memory: Memory
-    temp_dir: Folder
-    checkpoints: Folder | None = None
-    footprint: Footprint | None = None
+    temp_dir: FolderFacts
+    checkpoints: FolderFacts | None = None
+    checkpoint: CheckpointSize | None = None
     quotas: list[Quota] = field(default_factory=list)
-    shm: Folder | None = None
+    shm: FolderFacts | None = None
     file_size: Limit = field(default_factory=Limit)
     open_files: Limit = field(default_factory=Limit)
     address_space: Limit = field(default_factory=Limit)
@@ -50,20 +50,20 @@ class Machine:
     visible_gpus: list[Gpu] = field(default_factory=list)
 
 
-def survey(job: Job, python: Interpreter) -> Machine:
-    """Raises `OSError` for a path that is no valid name, or on a mount that does not answer."""
+def gather_facts(job: Job, python: Interpreter) -> MachineFacts:
+    """Measure the machine. Raises `OSError` for an invalid path or a file system that does not respond."""
     path = job.checkpoint_dir or "."
-    checkpoints = None if is_url(path) else _write_in_live(path)
+    checkpoints = None if is_url(path) else _try_writing_with_timeout(path)
     cgroup = find_cgroup("memory")
     gpus = read_gpus()
-    return Machine(
+    return MachineFacts(
         python=python,
         memory=machine_memory(),
-        temp_dir=_write_in_live(_named_temp_dir()),
+        temp_dir=_try_writing_with_timeout(_named_temp_dir()),
         checkpoints=checkpoints,
-        footprint=footprint_of(job),
+        checkpoint=measure_checkpoints(job),
         quotas=_quotas(checkpoints) if checkpoints else [],
-        shm=write_in(SHM) if sys.platform == "linux" else None,
+        shm=try_writing_in(SHM) if sys.platform == "linux" else None,
         file_size=rlimit("FSIZE"),
         open_files=rlimit("NOFILE"),
         address_space=rlimit("AS"),
@@ -72,26 +72,26 @@ def survey(job: Job, python: Interpreter) -> Machine:
         memory_maps=read_number("/proc/sys/vm/max_map_count"),
         cpus=_cpus(),
         cgroup=cgroup_memory(cgroup) if cgroup else None,
-        has_gpu=bool(gpus or shutil.which("nvidia-smi")) or os.path.exists("/dev/kfd"),  # The last is AMD's.
+        has_gpu=bool(gpus or shutil.which("nvidia-smi")) or os.path.exists("/dev/kfd"),  # /dev/kfd is AMD's.
         gpus=gpus,
         visible_gpus=visible_gpus(gpus, os.environ),
     )
 
 
-def _write_in_live(path: str) -> Folder:
-    """A dead NFS server blocks every call for ever, so a thread that can be left behind goes first. It only reads."""
+def _try_writing_with_timeout(path: str) -> FolderFacts:
+    """Read the folder in a daemon thread before writing, because a dead NFS server blocks every call forever."""
 
-    def knock() -> None:
+    def read() -> None:
         with suppress(OSError):
-            look_at(path)
+            read_folder(path)
 
-    scout = threading.Thread(target=knock, daemon=True)
-    with suppress(RuntimeError):  # Out of threads, as another check will say.
-        scout.start()
-        scout.join(MOUNT_TIMEOUT_SECONDS)
-    if scout.is_alive():
+    thread = threading.Thread(target=read, daemon=True)
+    with suppress(RuntimeError):  # No thread can be started. The `processes` check reports that.
+        thread.start()
+        thread.join(MOUNT_TIMEOUT_SECONDS)
+    if thread.is_alive():
         raise TimeoutError(f"{path}: its file system has not answered in {MOUNT_TIMEOUT_SECONDS} seconds")
-    return write_in(path)
+    return try_writing_in(path)
 
 
 def _named_temp_dir() -> str:
@@ -104,7 +104,7 @@ def _cpus() -> int:
     return os.cpu_count() or 1
 
 
-def _quotas(folder: Folder) -> list[Quota]:
+def _quotas(folder: FolderFacts) -> list[Quota]:
     if sys.platform == "win32" or folder.mount is None:
         return []
     info = os.stat(nearest_existing(folder.path))

@@ -1,15 +1,20 @@
-"""The job that a machine is checked for, and what is assumed where the user says nothing."""
+"""The job as the user describes it, and the defaults that fill the gaps."""
 
 from dataclasses import dataclass
 
 from torchward.causes import Platform
 
+TORCH_MEMORY = 150_000_000  # A little less than `import torch` takes with the CPU build of 2.13.
+
+ASSUMED_MEMORY = 1_000_000_000  # The main process of a small job.
+ASSUMED_LOADERS = 2  # One for training and one for validation.
+ASSUMED_TENSORS_PER_BATCH = 4
 ASSUMED_WORKERS = 4
 ASSUMED_BATCH_BYTES = 40_000_000  # 64 images of 3 x 224 x 224 floats.
 
 
 @dataclass(frozen=True)
-class Loader:
+class LoaderSettings:
     """The DataLoader workers on this machine, over all ranks."""
 
     workers: int
@@ -18,7 +23,7 @@ class Loader:
 
     @property
     def batches(self) -> int:
-        """How many exist at once: those that each worker has ready, and the one being trained on."""
+        """The number of batches that exist at once: every worker's prefetched ones, and the one in use."""
         return self.workers * self.prefetch + 1
 
     @property
@@ -28,7 +33,7 @@ class Loader:
 
 @dataclass(frozen=True)
 class Job:
-    """None is what the user did not say. Only what they did say can lead to an error."""
+    """The options of `doctor`. None means not given. Only given values can lead to an error."""
 
     platforms: frozenset[Platform] = frozenset()
     checkpoint_dir: str | None = None
@@ -39,15 +44,15 @@ class Job:
     batch_bytes: int | None = None
 
     @property
-    def stated_loader(self) -> Loader:
-        """The least that fits what the user said. The size of a batch is worth giving only for a worker."""
+    def stated_loader(self) -> LoaderSettings:
+        """The smallest loader that matches the options. A batch size implies at least one worker."""
         workers = (1 if self.batch_bytes else 0) if self.workers is None else self.workers
-        return Loader(workers, self.prefetch, self.batch_bytes or 0)
+        return LoaderSettings(workers, self.prefetch, self.batch_bytes or 0)
 
     @property
-    def assumed_loader(self) -> Loader:
-        """What the user said, and an ordinary job's numbers for the rest."""
-        return Loader(
+    def assumed_loader(self) -> LoaderSettings:
+        """The loader from the options, with a typical job's values for the missing ones."""
+        return LoaderSettings(
             ASSUMED_WORKERS if self.workers is None else self.workers,
             self.prefetch,
             ASSUMED_BATCH_BYTES if self.batch_bytes is None else self.batch_bytes,
