@@ -1,4 +1,4 @@
-"""The `torchward` command. Each subcommand is the `command` of the file named for it, imported only when used."""
+"""The `torchward` command. Each subcommand is `command` in the module of that name, imported on use."""
 
 import gc
 import io
@@ -46,6 +46,6 @@ def main() -> None:
     except OSError as error:
         message, code = f"{error.filename}: {error.strerror}" if error.filename else str(error), 2
     finally:
-        gc.freeze()  # Spares the collector a last walk over every module, a tenth of a short command's time.
+        gc.freeze()  # Skips the garbage collection at exit, which takes a tenth of a short command's time.
     click.echo(f"torchward: {printable(message)}", err=True)
     sys.exit(code)

@@ -40,7 +40,7 @@ def command(
 ) -> int:
     """Check whether a job will survive on this machine.
 
-    Run it where the job will run: in the same container, allocation and shell. Exits with 1 if it with_finding an error.
+    Run it where the job will run: in the same container, allocation and shell. Exits with 1 if it finds an error.
     """
     for flag, value in (("--checkpoint-dir", checkpoint_dir), ("--python", python)):
         if value == "":

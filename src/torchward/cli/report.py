@@ -1,3 +1,5 @@
+"""`torchward report`: show a recorded run."""
+
 import os
 
 import click
@@ -35,7 +37,7 @@ def _write_page(run: Run, output: str) -> None:
     from torchward.storage.commit import commit
 
     if os.path.isfile(output) and not output.lower().endswith((".html", ".htm")) and os.path.getsize(output):
-        raise click.UsageError(f"{output} is there already, and only a .html file is replaced")
+        raise click.UsageError(f"{output} already exists, and only a .html file is replaced")
     page = run_as_html(run).encode()
     try:
         with commit(output) as draft:

@@ -1,4 +1,4 @@
-"""What `doctor` prints: every check on one line, then the findings, then the verdict."""
+"""The output of `doctor`: one line per check, then the findings, then the verdict."""
 
 import click
 

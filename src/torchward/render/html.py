@@ -1,4 +1,4 @@
-"""A run as one HTML page. It has no script, and asks the network for nothing."""
+"""Render a run as one HTML page, with no script and no network request."""
 
 from importlib.resources import files
 
@@ -8,17 +8,17 @@ from markupsafe import Markup
 from torchward.findings import printable, root_cause
 from torchward.findings.text import place_of
 from torchward.record.reader import Run
-from torchward.render import plots, story
+from torchward.render import plots, run_summary
 
-_MOMENTS = 200
+_MAX_EVENTS = 200
 
 
 def run_as_html(run: Run) -> str:
-    earlier = story.earlier_failures(run)
+    earlier = run_summary.earlier_failures(run)
     findings = [*run.findings, *(finding for _, finding in earlier)]
-    resources = story.resources(run)
-    culprit = story.culprit(findings, resources)
-    tone, outcome = story.outcome(run)
+    resources = run_summary.resources(run)
+    lead = run_summary.exhausted_resource(run, findings, resources)
+    tone, outcome = run_summary.outcome(run)
     saves = run.of_kind("checkpoint")
     quoted = {evidence.text.strip() for finding in findings for evidence in finding.evidence} - {""}
     return _template().render(
@@ -27,18 +27,18 @@ def run_as_html(run: Run) -> str:
         outcome=outcome,
         root=root_cause(run.findings) if run.exit_code else None,
         earlier=earlier,
-        explanation=story.explanation(run),
-        exception=story.exception_lines(run),
-        command=story.command_line(run),
-        started=story.start_time(run),
+        explanation=run_summary.explanation(run),
+        exception=run_summary.exception_lines(run),
+        command=run_summary.command_line(run),
+        started=run_summary.start_time(run),
         attempts=max((entry["attempt"] for entry in run.of_kind("attempt-started")), default=0),
-        saves=story.saves(run),
-        last_save=story.save_text(run, saves[-1]) if saves else None,
-        lead_plot=plots.plot(run, culprit) if culprit else None,
-        plots=[plots.plot(run, resource) for resource in resources if resource is not culprit],
+        saves=run_summary.saves(run),
+        last_save=run_summary.save_text(run, saves[-1]) if saves else None,
+        lead_plot=plots.plot(run, lead) if lead else None,
+        plots=[plots.plot(run, resource) for resource in resources if resource is not lead],
         ticks=plots.time_ticks(run),
         marks=plots.marks(run),
-        timeline=list(story.timeline(run))[-_MOMENTS:],
+        timeline=list(run_summary.timeline(run))[-_MAX_EVENTS:],
         log=[(line, any(text in line for text in quoted)) for line in run.log],
         stacks=[(entry["time"] - run.started, entry["text"].split("\n")) for entry in run.of_kind("stacks")],
     )
@@ -54,6 +54,6 @@ def _template() -> jinja2.Template:
     )
     folder = files("torchward.render") / "page"
     environment.globals.update(
-        clock=story.clock, place_of=place_of, style=Markup((folder / "report.css").read_text(encoding="utf-8"))
+        clock=run_summary.clock, place_of=place_of, style=Markup((folder / "report.css").read_text(encoding="utf-8"))
     )
     return environment.from_string((folder / "report.html").read_text(encoding="utf-8"))

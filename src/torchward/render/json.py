@@ -1,4 +1,4 @@
-"""What `--json` prints."""
+"""The output of `--json`."""
 
 import json
 
@@ -8,5 +8,5 @@ SCHEMA = 1
 
 
 def print_json(**keys: object) -> None:
-    """Print one document. It is ASCII, so no character of a log or a file name can act on a terminal."""
+    """Print one document. It is ASCII, so a log or a file name cannot send control codes to a terminal."""
     click.echo(json.dumps({"schema": SCHEMA, **keys}, indent=2))

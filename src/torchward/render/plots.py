@@ -1,4 +1,4 @@
-"""The geometry of the page's plots. Positions are percentages from the top left, so that a plot takes any size."""
+"""The geometry of the HTML page's plots. Positions are percentages from the top left, so plots can be resized."""
 
 import math
 from bisect import bisect_right
@@ -9,24 +9,24 @@ from typing import NamedTuple
 
 from torchward.record import gauges
 from torchward.record.reader import Run
-from torchward.render import story
-from torchward.render.story import Resource
+from torchward.render import run_summary
+from torchward.render.run_summary import ResourceUsage
 
 _HEADROOM = 1.12
-_OFF_SCALE = 0.15  # Below this part of its limit a curve would be a flat line, so the limit is left out.
+_OFF_SCALE = 0.15  # Below this fraction of its limit a curve would look flat, so the limit is not drawn.
 _MARK_GAP = 1.5  # Marks of one kind that are closer than this are drawn as the last of them.
-_MOST_TIME_TICKS = 5
+_MAX_TIME_TICKS = 5
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
 _DAY = 86400
 _OUTLIVE_THE_JOB = (gauges.DISK, gauges.INODES)
 
 
-class Tick(NamedTuple):
+class AxisTick(NamedTuple):
     position: float
     label: str
 
 
-class Mark(NamedTuple):
+class PlotMark(NamedTuple):
     """`kind` is `checkpoint`, `warning`, `restart` or `failure`."""
 
     position: float
@@ -38,14 +38,14 @@ class Mark(NamedTuple):
 class Plot:
     """`line` and `area` are SVG paths. `limit` is None where the limit is far off the scale."""
 
-    resource: Resource
+    resource: ResourceUsage
     line: str
     area: str
-    limit: Tick | None
-    levels: list[Tick]
+    limit: AxisTick | None
+    levels: list[AxisTick]
 
 
-def plot(run: Run, resource: Resource) -> Plot:
+def plot(run: Run, resource: ResourceUsage) -> Plot:
     peak = resource.peak
     on_scale = peak.share >= _OFF_SCALE
     top = max(peak) * _HEADROOM if on_scale else max(peak.used, 1) * 1.45
@@ -58,7 +58,7 @@ def plot(run: Run, resource: Resource) -> Plot:
     )
     line = area = ""
     for _, readings in groupby(resource.readings, key=lambda pair: bisect_right(starts, pair[0])):
-        points = [(_across(run, time), height(reading.used)) for time, reading in readings]
+        points = [(_x_position(run, time), height(reading.used)) for time, reading in readings]
         if resource.kind in _OUTLIVE_THE_JOB:
             points = list(_stepped(points))
         path = "M" + "L".join(f"{x:g} {y:g}" for x, y in (points * 2 if len(points) == 1 else points))
@@ -71,31 +71,36 @@ def plot(run: Run, resource: Resource) -> Plot:
         resource,
         line,
         area,
-        Tick(height(peak.limit), resource.amount(peak.limit)) if on_scale else None,
-        [Tick(100, "0"), *(Tick(height(level), resource.amount(level).replace(".0 ", " ")) for level in levels)],
+        AxisTick(height(peak.limit), resource.amount(peak.limit)) if on_scale else None,
+        [
+            AxisTick(100, "0"),
+            *(AxisTick(height(level), resource.amount(level).replace(".0 ", " ")) for level in levels),
+        ],
     )
 
 
-def time_ticks(run: Run) -> list[Tick]:
+def time_ticks(run: Run) -> list[AxisTick]:
     seconds = run.ended - run.started
-    least = seconds / _MOST_TIME_TICKS
+    least = seconds / _MAX_TIME_TICKS
     step = next((step for step in _TIME_STEPS if step >= least), None) or math.ceil(least / _DAY) * _DAY
-    return [Tick(_across(run, time), _time_label(time)) for time in range(0, int(seconds * 0.97) + 1, step)]
+    return [AxisTick(_x_position(run, time), _time_label(time)) for time in range(0, int(seconds * 0.97) + 1, step)]
 
 
-def marks(run: Run) -> list[Mark]:
+def marks(run: Run) -> list[PlotMark]:
     found = [
-        Mark(_across(run, save["time"] - run.started), "checkpoint", f"Saved {story.save_text(run, save)}")
+        PlotMark(
+            _x_position(run, save["time"] - run.started), "checkpoint", f"Saved {run_summary.save_text(run, save)}"
+        )
         for save in run.of_kind("checkpoint")
     ]
     started = False
-    for seconds, kind, tone, text in story.timeline(run):
+    for seconds, kind, tone, text in run_summary.timeline(run):
         if kind == "attempt-started":
-            found += [Mark(_across(run, seconds), "restart", text)] if started else []
+            found += [PlotMark(_x_position(run, seconds), "restart", text)] if started else []
             started = True
         elif tone in ("error", "warning"):
             failed = kind in ("attempt-ended", "save-failed")
-            found.append(Mark(_across(run, seconds), "failure" if failed else "warning", text))
+            found.append(PlotMark(_x_position(run, seconds), "failure" if failed else "warning", text))
     spaced = []
     latest: dict[str, float] = {}
     for mark in reversed(found):
@@ -105,12 +110,12 @@ def marks(run: Run) -> list[Mark]:
     return spaced[::-1]
 
 
-def _across(run: Run, seconds: float) -> float:
+def _x_position(run: Run, seconds: float) -> float:
     return round(100 * seconds / (run.ended - run.started or 1), 2)
 
 
 def _stepped(points: list[tuple[float, float]]) -> Iterator[tuple[float, float]]:
-    """A disk keeps its level until the next save, and to the end of the run."""
+    """Draw steps, because disk usage stays constant between saves and after the last one."""
     level = points[0][1]
     for x, y in points:
         if y != level:

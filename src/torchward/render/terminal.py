@@ -1,4 +1,4 @@
-"""Findings and progress at a terminal: colour where it is wanted, plain text into a pipe."""
+"""Print findings and progress bars: in colour on a terminal, as plain text into a pipe."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ def print_findings(findings: Iterable[Finding], *, err: bool = False) -> None:
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Yield `update(bytes_done, bytes_total)`. A bar appears on standard error once the work has proved long."""
+    """Yield `update(bytes_done, bytes_total)`. A bar appears on standard error after half a second."""
     shown_from = monotonic() + _PROGRESS_DELAY_SECONDS if sys.stderr.isatty() else float("inf")
     with ExitStack() as stack:
         bar: Callable[[int, int | None], None] | None = None

@@ -4,15 +4,7 @@ import errno
 import os
 
 from torchward.causes import Situation
-from torchward.doctor.check import (
-    AT_RISK,
-    FAILED,
-    WILL_FAIL,
-    Check,
-    grade_of,
-    hard_limit_note,
-    skipped,
-)
+from torchward.doctor.check import AT_RISK, FAILED, WILL_FAIL, Check, grade_of, hard_limit_note, skipped
 from torchward.doctor.facts.folder import FolderFacts
 from torchward.doctor.facts.job import Job
 from torchward.findings import Fix

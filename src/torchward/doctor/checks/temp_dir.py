@@ -15,7 +15,7 @@ from torchward.host.interpreter import Interpreter
 
 LOW_SPACE = 50_000_000
 
-_WRITE_CHECKPOINTS_TO_TMPDIR = frozenset({"lightning", "pytorch_lightning"})
+_LIGHTNING_PACKAGES = frozenset({"lightning", "pytorch_lightning"})
 
 
 def check_temp_dir(job: Job, folder: FolderFacts, python: Interpreter, checkpoint: CheckpointSize | None) -> Check:
@@ -26,32 +26,27 @@ def check_temp_dir(job: Job, folder: FolderFacts, python: Interpreter, checkpoin
         fact = f"{path}: {os.strerror(write_errno)}"
         cause = cause_of_write_error(folder, write_errno)
         if python.temp_dir is None:
-            return _with_finding(
-                job, fact, cause, FAILED, "Python with_finding no temporary folder that it can write in."
-            )
-        return _with_finding(job, fact, cause, AT_RISK, f"Temporary files will go to {python.temp_dir}, not to {path}.")
+            return _problem(job, fact, cause, FAILED, "Python finds no temporary folder that it can write in.")
+        return _problem(job, fact, cause, AT_RISK, f"Temporary files will go to {python.temp_dir}, not to {path}.")
     if python.socket_error is not None and job.workers != 0 and not job.platforms & {"macos", "windows"}:
         summary = f"DataLoader workers cannot hand over their batches: no socket can be made in {path}."
         grade = FAILED if job.stated_loader.workers else AT_RISK
-        return _with_finding(job, f"{path}: {python.socket_error}", "loader-timeout", grade, summary)
+        return _problem(job, f"{path}: {python.socket_error}", "loader-timeout", grade, summary)
     if not folder.space.total:
         return Check("temp-dir", f"{path} is writable")
     fact = f"{path} is writable, with {format_size(free)} free"
-    if (
-        checkpoint
-        and free < checkpoint.largest_file
-        and _WRITE_CHECKPOINTS_TO_TMPDIR & python.environment.packages.keys()
-    ):
-        summary = f"Lightning writes each checkpoint in {path} first, and {format_size(checkpoint.largest_file)} will not fit."
-        return _with_finding(job, fact, "disk-full", MAY_FAIL, summary)
+    if checkpoint and free < checkpoint.largest_file and _LIGHTNING_PACKAGES & python.environment.packages.keys():
+        size = format_size(checkpoint.largest_file)
+        summary = f"Lightning writes each checkpoint in {path} first, and {size} will not fit."
+        return _problem(job, fact, "disk-full", MAY_FAIL, summary)
     if free < LOW_SPACE:
-        return _with_finding(
+        return _problem(
             job, fact, "disk-full", MAY_FAIL, f"Only {format_size(free)} is left for temporary files in {path}."
         )
     return Check("temp-dir", fact)
 
 
-def _with_finding(job: Job, fact: str, cause: str, grade: Grade, summary: str) -> Check:
+def _problem(job: Job, fact: str, cause: str, grade: Grade, summary: str) -> Check:
     """Suggest another TMPDIR for every cause. The catalogue's fixes are about checkpoint folders."""
     command = (
         r"mkdir C:\tmp; $env:TMPDIR='C:\tmp'" if "windows" in job.platforms else "mkdir -p ~/tmp && export TMPDIR=~/tmp"

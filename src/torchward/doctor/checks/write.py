@@ -4,10 +4,7 @@ import errno
 import os
 
 from torchward import causes
-from torchward.doctor.check import (
-    FAILED,
-    Check,
-)
+from torchward.doctor.check import FAILED, Check
 from torchward.doctor.facts.folder import FolderFacts, situation_at
 from torchward.doctor.facts.job import Job
 from torchward.findings import Fix

@@ -1,4 +1,4 @@
-"""The disks that a job writes to."""
+"""Track the disks that a job writes to."""
 
 import os
 from collections.abc import Iterable
@@ -7,19 +7,19 @@ from contextlib import suppress
 from torchward.host.mounts import Space, nearest_existing, space_at
 from torchward.record.gauges import DISK, INODES, Reading
 
-_MOST_DISKS = 6
+_MAX_DISKS = 6
 _REMEMBERED_FOLDERS = 1024
 
 
 class Disks:
-    """Each is watched once, under the first mount point that it is met by."""
+    """A disk that is mounted in several places is tracked once, under the first mount point seen."""
 
     def __init__(self) -> None:
         self._mounts: dict[str, str | None] = {}
         self._watched: dict[int, tuple[str, str]] = {}  # A device's mount point, and a folder on it.
 
     def watch(self, folder: str) -> str | None:
-        """The mount point of `folder`. None for a URL, and for a disk that is not watched."""
+        """Start tracking the disk of `folder` and return its name. None for a URL or an untracked disk."""
         if folder not in self._mounts:
             if len(self._mounts) >= _REMEMBERED_FOLDERS:
                 self._mounts.clear()
@@ -38,7 +38,7 @@ class Disks:
 
     def _add(self, folder: str) -> str | None:
         device = os.stat(nearest_existing(folder)).st_dev
-        if device not in self._watched and len(self._watched) < _MOST_DISKS:
+        if device not in self._watched and len(self._watched) < _MAX_DISKS:
             self._watched[device] = space_at(folder).mount, os.path.abspath(folder)
         return self._watched[device][0] if device in self._watched else None
 

@@ -1,4 +1,4 @@
-"""Warnings of what will run out, each given once."""
+"""Warn, once for each resource, before the job runs out of it."""
 
 import os
 from collections import defaultdict
@@ -8,66 +8,68 @@ from dataclasses import dataclass
 from torchward import causes
 from torchward.findings import Finding, Fix
 from torchward.findings.units import count, format_size, format_time
-from torchward.host.mounts import Space
+from torchward.host.mounts import Space, space_at
 from torchward.host.platforms import current_platforms
 from torchward.record import gauges
 from torchward.record.gauges import Reading, format_amount, split_name
 from torchward.supervisor.watch.sampler import Sample
-from torchward.supervisor.watch.saves import Outlook, Save, SaveHistory
-from torchward.supervisor.watch.trend import Growth, History, Proof
+from torchward.supervisor.watch.saves import DiskForecast, Save, SaveHistory
+from torchward.supervisor.watch.trend import GaugeHistory, LeakThreshold, SteadyGrowth
 
-_SURE_AFTER_CHECKPOINTS = 6
-_SURE_AFTER_SECONDS = 600
-_JOBS_PART = 0.5  # Of the growth of the machine's memory, for the job to be blamed.
+_LIKELY_AFTER_CHECKPOINTS = 6
+_LIKELY_AFTER_SECONDS = 600
+_MIN_JOB_SHARE = 0.5  # The job is blamed if it caused this fraction of the growth of the machine's memory.
 
 # Jobs are given about as much memory as they need, so filling most of it at start-up is normal. Ulimits are looser.
-_SLOW_TO_BLAME = (Proof(seconds=600, share=0.75), Proof(seconds=5, share=0.9))
-_QUICK_TO_BLAME = (Proof(seconds=600, share=0.5), Proof(seconds=3, share=0.75))
+_STRICT_THRESHOLDS = (LeakThreshold(seconds=600, share=0.75), LeakThreshold(seconds=5, share=0.9))
+_EARLY_THRESHOLDS = (LeakThreshold(seconds=600, share=0.5), LeakThreshold(seconds=3, share=0.75))
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _LeakKind:
     cause: str
     event: str
-    proofs: tuple[Proof, ...] = _SLOW_TO_BLAME
+    thresholds: tuple[LeakThreshold, ...] = _STRICT_THRESHOLDS
 
 
-_KINDS = {
-    gauges.CGROUP_MEMORY: _Kind("oom-killed", "the job reaches its memory limit"),
-    gauges.MACHINE_MEMORY: _Kind("oom-killed", "the machine's memory is full"),
-    gauges.ADDRESS_SPACE: _Kind("host-oom", "{which} reaches its memory limit (ulimit -v)", _QUICK_TO_BLAME),
-    gauges.DESCRIPTORS: _Kind("fd-exhausted", "{which} can open no more files", _QUICK_TO_BLAME),
-    gauges.SHM: _Kind("shm-exhausted", "/dev/shm is full"),
-    gauges.DISK: _Kind("disk-full", "{which} is full"),
-    gauges.INODES: _Kind("inodes-exhausted", "{which} runs out of inodes"),
+_LEAK_KINDS = {
+    gauges.CGROUP_MEMORY: _LeakKind("oom-killed", "the job reaches its memory limit"),
+    gauges.MACHINE_MEMORY: _LeakKind("oom-killed", "the machine's memory is full"),
+    gauges.ADDRESS_SPACE: _LeakKind("host-oom", "{which} reaches its memory limit (ulimit -v)", _EARLY_THRESHOLDS),
+    gauges.DESCRIPTORS: _LeakKind("fd-exhausted", "{which} can open no more files", _EARLY_THRESHOLDS),
+    gauges.SHM: _LeakKind("shm-exhausted", "/dev/shm is full"),
+    gauges.DISK: _LeakKind("disk-full", "{which} is full"),
+    gauges.INODES: _LeakKind("inodes-exhausted", "{which} runs out of inodes"),
 }
 
 
 class Forecaster:
     def __init__(self) -> None:
-        self._histories: dict[str, History] = defaultdict(History)
+        self._histories: dict[str, GaugeHistory] = defaultdict(GaugeHistory)
         self._saves: dict[str, SaveHistory] = defaultdict(SaveHistory)
         self._warned: set[tuple[str, str]] = set()
 
     @property
     def undecided(self) -> bool:
-        """Whether another look at the disks may bring a warning."""
+        """Whether measuring the disks again may produce a warning."""
         return any(history.undecided for history in self._saves.values())
 
     def restart(self) -> None:
-        """A new attempt begins with new processes, but on the same disks."""
+        """Forget the trends for a new attempt. The history of saves stays, because the disks are the same."""
         self._histories.clear()
 
     def from_disks(self, saves: Iterable[tuple[str, Save]], spaces: Mapping[str, Space], now: float) -> list[Finding]:
-        """`saves` are the new ones, each with its mount point."""
+        """Return new warnings. `saves` holds the saves since the last call, each with the name of its disk."""
         for mount, save in saves:
             self._saves[mount].add(save)
         warnings = []
         for mount, history in self._saves.items():
             wanted = mount in spaces and ("disk-full", mount) not in self._warned
-            if wanted and (outlook := history.observe(spaces[mount].free, now)):
+            if wanted and (forecast := history.observe(spaces[mount].free, now)):
                 self._warned.add(("disk-full", mount))
-                warnings.append(checkpoint_warning(mount, history.last_path, outlook))
+                # The disk's name may be another mount point of it than the one that holds the checkpoints.
+                place = space_at(os.path.dirname(history.last_path)).mount
+                warnings.append(checkpoint_warning(place, history.last_path, forecast))
         return warnings
 
     def from_sample(self, sample: Sample) -> list[Finding]:
@@ -78,29 +80,31 @@ class Forecaster:
     def _leaks(self, sample: Sample) -> Iterator[Finding]:
         for name, reading in sample.gauges.items():
             resource, which = split_name(name)
-            if (kind := _KINDS.get(resource)) is None or (kind.cause, which) in self._warned:
+            if (kind := _LEAK_KINDS.get(resource)) is None or (kind.cause, which) in self._warned:
                 continue
             if resource == gauges.DISK and which in self._saves and self._saves[which].growing:
-                continue  # It is judged by its checkpoints, which may yet be rotated.
-            growth = self._histories[name].leak(reading.limit, kind.proofs)
-            if growth and (resource != gauges.MACHINE_MEMORY or self._is_the_jobs(growth)):
+                continue  # `from_disks` judges this disk, because the job may still delete old checkpoints.
+            growth = self._histories[name].leak(reading.limit, kind.thresholds)
+            if growth and (resource != gauges.MACHINE_MEMORY or self._job_caused(growth)):
                 self._warned.add((kind.cause, which))
                 yield leak_warning(resource, str(sample.holders.get(name, which)), reading, growth)
 
-    def _is_the_jobs(self, growth: Growth) -> bool:
+    def _job_caused(self, growth: SteadyGrowth) -> bool:
         job = self._histories.get(gauges.JOB_MEMORY)
-        return job is not None and job.rise_since(growth.since.time) >= _JOBS_PART * growth.per_second * growth.seconds
+        return (
+            job is not None and job.rise_since(growth.since.time) >= _MIN_JOB_SHARE * growth.per_second * growth.seconds
+        )
 
 
-def checkpoint_warning(mount: str, path: str, outlook: Outlook) -> Finding:
-    time_left = format_time((outlook.fits + 1) * outlook.seconds)
-    if outlook.fits:
-        summary = f"At this rate {mount} is full after {count(outlook.fits, 'more checkpoint')}, in about {time_left}."
+def checkpoint_warning(mount: str, path: str, forecast: DiskForecast) -> Finding:
+    time_left = format_time((forecast.fits + 1) * forecast.seconds)
+    if forecast.fits:
+        summary = f"At this rate {mount} is full after {count(forecast.fits, 'more checkpoint')}, in about {time_left}."
     else:
         summary = f"At this rate {mount} has no room for the next checkpoint, in about {time_left}."
-    sure = outlook.kept >= _SURE_AFTER_CHECKPOINTS
-    details = [f"the last {outlook.kept} took {format_size(outlook.step)} each; {format_size(outlook.free)} is free"]
-    if not sure and outlook.fits:
+    sure = forecast.kept >= _LIKELY_AFTER_CHECKPOINTS
+    details = [f"the last {forecast.kept} took {format_size(forecast.step)} each; {format_size(forecast.free)} is free"]
+    if not sure and forecast.fits:
         details.append("No space has been freed so far. If the job is about to delete old checkpoints, all is well.")
     folder = os.path.dirname(path)
     return causes.finding(
@@ -117,14 +121,14 @@ def checkpoint_warning(mount: str, path: str, outlook: Outlook) -> Finding:
     )
 
 
-def leak_warning(resource: str, which: str, reading: Reading, growth: Growth) -> Finding:
-    kind = _KINDS[resource]
+def leak_warning(resource: str, which: str, reading: Reading, growth: SteadyGrowth) -> Finding:
+    kind = _LEAK_KINDS[resource]
     before, used, limit = (format_amount(resource, amount) for amount in (growth.since.low, *reading))
     mount = which if resource in (gauges.DISK, gauges.INODES) else None
     return causes.finding(
         kind.cause,
         f"At this rate {kind.event.format(which=which)} in about {format_time(growth.seconds_left)}.",
-        confidence="likely" if growth.seconds >= _SURE_AFTER_SECONDS else "possible",
+        confidence="likely" if growth.seconds >= _LIKELY_AFTER_SECONDS else "possible",
         severity="warning",
         situation=causes.Situation(current_platforms(), mount=mount),
         details=[f"use has grown steadily for {format_time(growth.seconds)}, from {before} to {used} of {limit}"],

@@ -1,10 +1,10 @@
-"""Holding repeated work to a share of one core, whatever each round of it costs."""
+"""Limit repeated work to a fraction of one core, however much each round costs."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SAVED_UP_SECONDS = 15.0  # How much idle time may be spent in one burst.
+_BURST_SECONDS = 15.0  # The budget that was left unused in this much time can be spent at once.
 
 
 class Pace:
@@ -17,10 +17,10 @@ class Pace:
 
     @contextmanager
     def charging(self) -> Iterator[None]:
-        """Count this thread's processor time in the block."""
+        """Charge this thread's CPU time inside the block against the budget."""
         started = time.thread_time()
         try:
             yield
         finally:
             rest = (time.thread_time() - started) / self._share
-            self._free_from = max(self._free_from, time.monotonic() - _SAVED_UP_SECONDS) + rest
+            self._free_from = max(self._free_from, time.monotonic() - _BURST_SECONDS) + rest

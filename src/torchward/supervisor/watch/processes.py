@@ -1,4 +1,4 @@
-"""The job's processes: who they are, and what they use."""
+"""Find the job's processes and measure their memory and file descriptors."""
 
 import sys
 from collections import deque
@@ -17,7 +17,7 @@ _SHARING_CORE_SHARE = 0.001
 
 @dataclass(frozen=True)
 class Process:
-    """`own` is its `resident` memory, with a page that N processes share counted as 1/N."""
+    """`own` is `resident` memory with a page that N processes share counted as 1/N."""
 
     pid: int
     name: str
@@ -31,32 +31,32 @@ class Process:
 
 
 @dataclass
-class _Member:
+class _TrackedProcess:
     handle: psutil.Process
     name: str
     resident: int = 0
-    borrowed: int = 0  # The part of `resident` that counts toward other processes.
+    shared: int = 0  # The part of `resident` that counts toward other processes.
 
 
 class ProcessTree:
-    """A process and its descendants. One that is orphaned stays in, once it has been seen."""
+    """A process and its descendants, including those that were orphaned after they were first seen."""
 
     def __init__(self, pid: int) -> None:
-        self._members: dict[int, _Member] = {}
+        self._members: dict[int, _TrackedProcess] = {}
         self._seen: set[int] = set()
         self._sharing_queue: deque[int] = deque()
         self._sharing_pace = Pace(_SHARING_CORE_SHARE)
-        self._admit(pid, parent=None)
+        self._track(pid, parent=None)
 
     def read(self) -> list[Process]:
         self._discover()
         return [process for pid in list(self._members) if (process := self._read(pid))]
 
     def measure_sharing(self) -> None:
-        """Learn how much some more of the processes share.
+        """Measure the shared memory of the next few processes.
 
-        Summed resident sizes would count a forked trainer once for each worker. The kernel's answer takes a walk of the
-        page tables, about 10 ms a gigabyte, so the processes take turns.
+        Adding up resident sizes would count a forked trainer once per worker. The kernel has to walk the page tables
+        to report sharing, about 10 ms per gigabyte, so the processes take turns.
         """
         if len(self._members) == 1 or sys.platform != "linux":
             return
@@ -66,10 +66,10 @@ class ProcessTree:
                 with self._sharing_pace.charging():
                     sizes = read_table(f"/proc/{pid}/smaps_rollup")
                 if "Pss" in sizes:
-                    member.borrowed = sizes["Rss"] - sizes["Pss"]
+                    member.shared = sizes["Rss"] - sizes["Pss"]
 
     def _discover(self) -> None:
-        """Only a process that is new since the last look is asked for its parent."""
+        """Track new descendants. Only processes that appeared since the last call are examined."""
         pids = set(psutil.pids())
         children: dict[int, list[int]] = {}
         for pid in pids - self._seen:
@@ -78,14 +78,14 @@ class ProcessTree:
         self._seen = pids
         parents = list(self._members)
         for parent in parents:
-            parents += [pid for pid in children.pop(parent, ()) if self._admit(pid, self._members[parent])]
+            parents += [pid for pid in children.pop(parent, ()) if self._track(pid, self._members[parent])]
 
-    def _admit(self, pid: int, parent: _Member | None) -> bool:
+    def _track(self, pid: int, parent: _TrackedProcess | None) -> bool:
         try:
             handle = psutil.Process(pid)
-            member = _Member(handle, handle.name(), handle.memory_info().rss)
+            member = _TrackedProcess(handle, handle.name(), handle.memory_info().rss)
             if parent is not None and handle.cmdline() == parent.handle.cmdline():
-                member.borrowed = member.resident  # A fork: taken to share everything, until it is measured.
+                member.shared = member.resident  # Assume that a fork shares everything until it is measured.
         except psutil.Error:
             return False
         self._members[pid] = member
@@ -103,15 +103,15 @@ class ProcessTree:
             del self._members[pid]
             return None
         member.resident = memory.rss
-        borrowed = member.borrowed if len(self._members) > 1 else 0
-        most_bytes = rlimit("AS", pid).soft
-        address_space = Reading(memory.vms, most_bytes) if most_bytes and sys.platform == "linux" else None
-        own = max(0, memory.rss - borrowed)
+        shared = member.shared if len(self._members) > 1 else 0
+        limit = rlimit("AS", pid).soft
+        address_space = Reading(memory.vms, limit) if limit and sys.platform == "linux" else None
+        own = max(0, memory.rss - shared)
         return Process(pid, member.name, memory.rss, own, _descriptors(member.handle), address_space)
 
 
 def _descriptors(handle: psutil.Process) -> Reading | None:
-    if sys.platform != "linux":  # No other system tells of another process's limit.
+    if sys.platform != "linux":  # Only Linux reports another process's limit.
         return None
     try:
         limit = rlimit("NOFILE", handle.pid).soft

@@ -1,4 +1,4 @@
-"""One look at a job's processes, its memory limits and its GPUs."""
+"""Take one sample of a job's processes, memory limits and GPUs."""
 
 import os
 import time
@@ -19,7 +19,7 @@ from torchward.supervisor.watch.processes import Process, ProcessTree
 
 @dataclass(frozen=True)
 class KillCounts:
-    """How many processes the kernel has killed for memory. None where it does not say."""
+    """Counts of out-of-memory kills. None if the kernel does not report one."""
 
     cgroup: int | None
     machine: int | None
@@ -27,7 +27,7 @@ class KillCounts:
 
 @dataclass(frozen=True)
 class Sample:
-    """`holders` names, for each limit that is a process's own, the process that is nearest to it."""
+    """`holders` maps each per-process limit to the process that is closest to it."""
 
     time: float
     gauges: Mapping[str, Reading]
@@ -37,7 +37,7 @@ class Sample:
 
 
 class Sampler:
-    """Samples one attempt. `root` is where /proc and /sys are found, for the memory's limits."""
+    """Samples one attempt. Memory limits are read from /proc and /sys under `root`."""
 
     def __init__(self, pid: int, root: str) -> None:
         self.tree = ProcessTree(pid)

@@ -1,7 +1,7 @@
-"""How many more checkpoints a disk will take, judged by what the earlier ones did to its free space.
+"""Forecast how many more checkpoints fit on a disk, from how earlier ones changed its free space.
 
-Until it first deletes one, a job that keeps its last N checkpoints looks like a job that keeps them all. So the
-warning comes as late as is still of use, and only after the job has had the time to delete.
+Until its first deletion, a job that keeps its last N checkpoints looks like a job that keeps them all. So the
+warning comes as late as is still useful, and only after the job has had time to delete.
 """
 
 import re
@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 _SAVES_AHEAD = 2
 _COMMON_KEEP = 3  # Up to this many checkpoints, rotation is so likely that the warning waits for one more.
-_LONG_RUN_PART, _MOST_AHEAD = 5, 100  # A long run is warned with a fifth of its checkpoints to go.
+_LONG_RUN_DIVISOR, _MAX_AHEAD = 5, 100  # A long run is warned with a fifth of its checkpoints to go.
 
-_LEAST_WAIT_SECONDS, _MOST_WAIT_SECONDS = 0.02, 30.0  # For the job to delete, after a save.
+_MIN_WAIT_SECONDS, _MAX_WAIT_SECONDS = 0.02, 30.0  # How long the job gets to delete after a save.
 _SAME_SAVE_SECONDS = 1.0
-_NOTABLE = 0.1  # A change of free space below this part of a checkpoint is none.
-_REMEMBERED = 1000
+_MIN_CHANGE = 0.1  # Changes in free space below this fraction of a checkpoint are ignored.
+_MAX_HISTORY = 1000
 
 # Numbers that tell apart the files of one checkpoint stay; the others (steps, losses, dates, hashes) are blanked.
 _NUMBER = re.compile(r"(?i)((?:rank|shard|part|worker|node|(?<![a-z])[tpmd]p)[-_=]?\d+|\d+-of-\d+)|[0-9a-f]{8,}|\d+")
@@ -31,8 +31,8 @@ class Save(NamedTuple):
     ended: float
 
 
-class Level(NamedTuple):
-    """The free space after the checkpoint with this `number`, which had `size` bytes, `largest` of them in one file."""
+class FreeSpaceLevel(NamedTuple):
+    """The free space after checkpoint `number`, which has `size` bytes in total and `largest` in one file."""
 
     number: int
     time: float
@@ -42,8 +42,8 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outlook:
-    """`kept` checkpoints have each taken `step` bytes for good, `seconds` apart, and `fits` more have room."""
+class DiskForecast:
+    """`kept` checkpoints, saved `seconds` apart, each used up `step` bytes. There is room for `fits` more."""
 
     kept: int
     step: int
@@ -53,9 +53,9 @@ class Outlook:
 
 
 class SaveHistory:
-    """The saves to one disk. The files of one step (each rank's, the model's, the optimizer's) are one checkpoint.
+    """The saves to one disk. All files of one step (ranks, model, optimizer) count as one checkpoint.
 
-    `undecided` says that a warning is due, unless the job now deletes something.
+    `undecided` means that a warning is due unless the job deletes something soon.
     """
 
     def __init__(self) -> None:
@@ -66,39 +66,39 @@ class SaveHistory:
         self._patterns: dict[str, Save] = {}
         self._ended = self._pause = 0.0
         self._measured = False
-        self._levels: deque[Level] = deque(maxlen=_REMEMBERED)
+        self._levels: deque[FreeSpaceLevel] = deque(maxlen=_MAX_HISTORY)
 
     @property
     def growing(self) -> bool:
-        """Whether the last checkpoint took space for good."""
+        """Whether the last checkpoint reduced the free space."""
         return len(self._levels) > 1 and _grew(self._levels[-2], self._levels[-1])
 
     def add(self, save: Save) -> None:
         pattern = _NUMBER.sub(lambda match: match[1] or "#", save.path)
-        if not self._number or _is_next(self._patterns.get(pattern), save) or len(self._files) >= _REMEMBERED:
+        if not self._number or _is_next(self._patterns.get(pattern), save) or len(self._files) >= _MAX_HISTORY:
             self._number += 1
             self._files, self._patterns, self._pause = {}, {}, save.began - self._ended
         self._patterns.setdefault(pattern, save)
         self._files[save.path] = save
         self.last_path, self._ended, self._measured = save.path, save.ended, False
 
-    def observe(self, free: int, now: float) -> Outlook | None:
-        """Take in the disk's free space, and return the outlook if it is time to warn."""
+    def observe(self, free: int, now: float) -> DiskForecast | None:
+        """Record the disk's free space, and return a forecast if it is time to warn."""
         if self._levels and self._levels[-1].number == self._number:
             earlier = self._levels.pop()
-            if self._measured:  # What the job deletes counts; the next checkpoint, half written, does not.
+            if self._measured:  # Count deletions, but not the half-written next checkpoint.
                 free = max(free, earlier.free)
         self._measured = True
         sizes = [save.size for save in self._files.values()]
-        self._levels.append(Level(self._number, self._ended, free, sum(sizes), max(sizes, default=0)))
+        self._levels.append(FreeSpaceLevel(self._number, self._ended, free, sum(sizes), max(sizes, default=0)))
         levels = list(self._levels)
-        outlook = _alarming_outlook(levels)
-        settled = now - self._ended >= min(max(self._pause / 2, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
-        self.undecided = outlook is not None and not settled and not _alarming_outlook(levels[:-1])
-        return None if self.undecided else outlook
+        forecast = _urgent_forecast(levels)
+        settled = now - self._ended >= min(max(self._pause / 2, _MIN_WAIT_SECONDS), _MAX_WAIT_SECONDS)
+        self.undecided = forecast is not None and not settled and not _urgent_forecast(levels[:-1])
+        return None if self.undecided else forecast
 
 
-def _alarming_outlook(levels: Sequence[Level]) -> Outlook | None:
+def _urgent_forecast(levels: Sequence[FreeSpaceLevel]) -> DiskForecast | None:
     if len(levels) < 2 or not _grew(levels[-2], levels[-1]):
         return None
     steps = _regular_steps(levels)
@@ -107,16 +107,16 @@ def _alarming_outlook(levels: Sequence[Level]) -> Outlook | None:
     last, began = levels[-1], steps[-1].start
     step = _median([step.size for step in steps])
     if any(level.free < last.free + step / 2 for level in levels if level.number < began):
-        return None  # It has been this full before, and the job cleared up.
+        return None  # The disk was this full before, and the job freed space.
     kept = 1 + sum(step.kept for step in steps)
     seconds = _median([step.seconds for step in steps])
     fits = max(0, int((last.free - max(step, last.largest)) // step) + 1)
-    ahead = min(max(_SAVES_AHEAD, kept // _LONG_RUN_PART), _MOST_AHEAD) - (kept <= _COMMON_KEEP)
-    return Outlook(kept, round(step), seconds, last.free, fits) if fits <= ahead else None
+    ahead = min(max(_SAVES_AHEAD, kept // _LONG_RUN_DIVISOR), _MAX_AHEAD) - (kept <= _COMMON_KEEP)
+    return DiskForecast(kept, round(step), seconds, last.free, fits) if fits <= ahead else None
 
 
-class _Step(NamedTuple):
-    """`kept` checkpoints that stayed, from number `start` on. Each took `size` bytes, and one came each `period`."""
+class _SpaceDrop(NamedTuple):
+    """`kept` checkpoints from number `start` on each used up `size` bytes. One in every `period` was kept."""
 
     start: int
     kept: int
@@ -125,17 +125,17 @@ class _Step(NamedTuple):
     seconds: float
 
 
-def _regular_steps(levels: Sequence[Level]) -> list[_Step]:
-    """The steps down that have come at the same pace since space was last freed, newest first."""
-    steps: list[_Step] = []
+def _regular_steps(levels: Sequence[FreeSpaceLevel]) -> list[_SpaceDrop]:
+    """List the evenly spaced drops in free space since space was last freed, newest first."""
+    steps: list[_SpaceDrop] = []
     anchor = levels[0]
     for before, after in pairwise(levels):
         if _grew(before, after):
             count = after.number - before.number
             period, seconds = (after.number - anchor.number) / count, (after.time - anchor.time) / count
-            steps.append(_Step(anchor.number, count, period, (before.free - after.free) / count, seconds))
+            steps.append(_SpaceDrop(anchor.number, count, period, (before.free - after.free) / count, seconds))
             anchor = after
-        elif after.free - before.free > _NOTABLE * after.size:
+        elif after.free - before.free > _MIN_CHANGE * after.size:
             steps, anchor = [], after
     regular = []
     for step in reversed(steps):
@@ -145,12 +145,12 @@ def _regular_steps(levels: Sequence[Level]) -> list[_Step]:
     return regular
 
 
-def _grew(before: Level, after: Level) -> bool:
-    return before.free - after.free > _NOTABLE * after.size * (after.number - before.number)
+def _grew(before: FreeSpaceLevel, after: FreeSpaceLevel) -> bool:
+    return before.free - after.free > _MIN_CHANGE * after.size * (after.number - before.number)
 
 
 def _is_next(earlier: Save | None, save: Save) -> bool:
-    """Whether `save` is the next in the series of `earlier`, and not another rank's part of the same checkpoint."""
+    """Whether `save` belongs to the checkpoint after `earlier`, rather than to another rank of the same one."""
     if earlier is None:
         return False
     return save.began - earlier.ended > (_SAME_SAVE_SECONDS if save.path == earlier.path else 0)

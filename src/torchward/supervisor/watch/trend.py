@@ -1,7 +1,7 @@
-"""Telling a leak from growth that will stop.
+"""Distinguish a leak from growth that will stop.
 
-No measurement can: a cache that is filling looks like a leak until it is full. So growth counts only once it is steady,
-still going on, and has taken most of the room that there was. The briefer it has been, the more it must have taken.
+A cache that is filling looks like a leak until it is full. So growth counts only if it is steady, continues, and has
+used most of the free room. The shorter the growth has lasted, the more of the room it must have used.
 """
 
 from bisect import bisect_right
@@ -13,36 +13,36 @@ from typing import NamedTuple
 from torchward.record.bounds import thinned
 
 _SPANS = 6
-_LEAST_RISE, _LEAST_LAST_RISE = 0.35, 0.6  # Of each span's floor, as parts of the mean rise.
-_MOST_POINTS = 600
+_MIN_RISE, _MIN_LAST_RISE = 0.35, 0.6  # The rise of each span's low, as a fraction of the mean rise.
+_MAX_POINTS = 600
 
 
-class Proof(NamedTuple):
-    """Growth is a leak once it has gone on for `seconds`, and taken `share` of the room that there was."""
+class LeakThreshold(NamedTuple):
+    """Growth is a leak once it has lasted `seconds` and used `share` of the free room."""
 
     seconds: float
     share: float
 
 
-class Point(NamedTuple):
+class GaugePoint(NamedTuple):
     time: float
     low: int
     high: int
 
 
 @dataclass(frozen=True)
-class Growth:
-    since: Point
+class SteadyGrowth:
+    since: GaugePoint
     seconds: float
     per_second: float
     seconds_left: float
 
 
-class History:
-    """One gauge over an attempt, in bounded memory."""
+class GaugeHistory:
+    """The readings of one gauge during an attempt, in bounded memory."""
 
     def __init__(self) -> None:
-        self.points: list[Point] = []
+        self.points: list[GaugePoint] = []
         self._lowest = float("inf")
         self._highest = float("-inf")
         self._at_new_high = False
@@ -50,35 +50,35 @@ class History:
     def add(self, time: float, used: int) -> None:
         self._at_new_high = used > self._highest
         self._lowest, self._highest = min(self._lowest, used), max(self._highest, used)
-        self.points.append(Point(time, used, used))
-        if len(self.points) > _MOST_POINTS:
+        self.points.append(GaugePoint(time, used, used))
+        if len(self.points) > _MAX_POINTS:
             self.points = thinned(self.points, lambda point: point.time, _merged)
 
     def rise_since(self, time: float) -> int:
         return self.points[-1].high - self._at(time).low
 
-    def leak(self, limit: int, proofs: Sequence[Proof]) -> Growth | None:
+    def leak(self, limit: int, thresholds: Sequence[LeakThreshold]) -> SteadyGrowth | None:
         now = self.points[-1]
         room = limit - now.high
         if not self._at_new_high or room <= 0:
             return None
-        for proof in proofs:
-            ceiling = limit - room / (1 - proof.share)  # The growth must have begun below this.
-            if self._lowest > ceiling or now.time - self.points[0].time < proof.seconds:
+        for threshold in thresholds:
+            ceiling = limit - room / (1 - threshold.share)  # The growth must have begun below this.
+            if self._lowest > ceiling or now.time - self.points[0].time < threshold.seconds:
                 continue
             began = next(point for point in reversed(self.points) if point.low <= ceiling)
-            seconds = max(now.time - began.time, proof.seconds)
+            seconds = max(now.time - began.time, threshold.seconds)
             for start in (self._at(now.time - seconds), self._at(now.time - 2 * seconds)):
                 if start.low <= ceiling and (rate := _steady_rate([p for p in self.points if p.time >= start.time])):
-                    return Growth(start, now.time - start.time, rate, room / rate)
+                    return SteadyGrowth(start, now.time - start.time, rate, room / rate)
         return None
 
-    def _at(self, time: float) -> Point:
+    def _at(self, time: float) -> GaugePoint:
         return self.points[max(0, bisect_right(self.points, time, key=lambda point: point.time) - 1)]
 
 
-def _steady_rate(points: list[Point]) -> float | None:
-    """How fast the floor rises, if it does so in every span and is not slowing. A sawtooth's floor is flat."""
+def _steady_rate(points: list[GaugePoint]) -> float | None:
+    """Return how fast the lows rise, if they rise in every span without slowing. A sawtooth has flat lows."""
     start, width = points[0].time, (points[-1].time - points[0].time) / _SPANS
     floors: dict[int, int] = {}
     for point in points:
@@ -88,10 +88,10 @@ def _steady_rate(points: list[Point]) -> float | None:
         return None
     rises = [later - earlier for earlier, later in pairwise(floors.values())]
     mean = sum(rises) / len(rises)
-    still_rising = points[-1].high - floors[_SPANS - 1] >= _LEAST_RISE * mean
-    steady = mean > 0 and min(rises) >= _LEAST_RISE * mean and rises[-1] >= _LEAST_LAST_RISE * mean
+    still_rising = points[-1].high - floors[_SPANS - 1] >= _MIN_RISE * mean
+    steady = mean > 0 and min(rises) >= _MIN_RISE * mean and rises[-1] >= _MIN_LAST_RISE * mean
     return mean / width if steady and still_rising else None
 
 
-def _merged(points: Sequence[Point]) -> Point:
-    return Point(points[0].time, min(point.low for point in points), max(point.high for point in points))
+def _merged(points: Sequence[GaugePoint]) -> GaugePoint:
+    return GaugePoint(points[0].time, min(point.low for point in points), max(point.high for point in points))

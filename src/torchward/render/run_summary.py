@@ -1,4 +1,4 @@
-"""A recorded run in words and figures: what the terminal and the page both tell of it."""
+"""Summarize a recorded run. The terminal report and the HTML page both use these texts and figures."""
 
 import os
 import shlex
@@ -9,9 +9,11 @@ from datetime import datetime, timezone
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from torchward.diagnosis.frames import Frame
+from torchward import causes
+from torchward.diagnosis.reader import Frame
 from torchward.findings import Finding, root_cause
 from torchward.findings.units import count, format_size, format_time
+from torchward.host.mounts import is_within
 from torchward.record import gauges
 from torchward.record.bounds import Entry
 from torchward.record.gauges import Reading, format_amount, split_name
@@ -20,8 +22,8 @@ from torchward.render.diagnosis import opinion_of
 
 Tone = Literal["ok", "warning", "error", "plain"]
 
-_MOST_RESOURCES = 64
-_NEAR, _AT = 0.8, 0.95  # Parts of a limit.
+_MAX_RESOURCES = 64
+_WARNING_SHARE, _FULL_SHARE = 0.8, 0.95  # Fractions of a limit.
 
 _TITLES = {
     gauges.JOB_MEMORY: "Memory of the job",
@@ -35,19 +37,10 @@ _TITLES = {
     gauges.DESCRIPTORS: "Open files",
 }
 _MEMORY = (gauges.CGROUP_MEMORY, gauges.MACHINE_MEMORY)
-_RESOURCES_OF_CAUSE = {
-    "disk-full": (gauges.DISK,),
-    "inodes-exhausted": (gauges.INODES,),
-    "shm-exhausted": (gauges.SHM,),
-    "fd-exhausted": (gauges.DESCRIPTORS,),
-    "oom-killed": _MEMORY,
-    "host-oom": (gauges.ADDRESS_SPACE, *_MEMORY),
-    "gpu-oom": (gauges.GPU,),
-}
 
 
 @dataclass(frozen=True)
-class Resource:
+class ResourceUsage:
     """One gauge over a run. Times are seconds from its start."""
 
     name: str
@@ -58,8 +51,19 @@ class Resource:
         return split_name(self.name)[0]
 
     @property
+    def device(self) -> str:
+        """A disk's mount point or a GPU's index."""
+        return split_name(self.name)[1]
+
+    @property
     def title(self) -> str:
-        return _TITLES[self.kind].format(split_name(self.name)[1])
+        return _TITLES[self.kind].format(self.device)
+
+    @property
+    def growth(self) -> float:
+        """The fraction of the initial free room that was in use at the peak."""
+        first = self.readings[0][1]
+        return (self.peak.used - first.used) / max(1, first.limit - first.used)
 
     @property
     def peak(self) -> Reading:
@@ -72,13 +76,15 @@ class Resource:
 
     @property
     def tone(self) -> Tone:
-        return "error" if self.peak.share >= _AT else "warning" if self.peak.share >= _NEAR else "plain"
+        return (
+            "error" if self.peak.share >= _FULL_SHARE else "warning" if self.peak.share >= _WARNING_SHARE else "plain"
+        )
 
     def amount(self, amount: float) -> str:
         return format_amount(self.kind, amount)
 
 
-class Moment(NamedTuple):
+class TimelineEvent(NamedTuple):
     """A line of the timeline, `seconds` after the start."""
 
     seconds: float
@@ -88,7 +94,7 @@ class Moment(NamedTuple):
 
 
 def outcome(run: Run) -> tuple[Tone, str]:
-    """How the run ended, in a few words."""
+    """Say in a few words how the run ended."""
     duration = format_time(run.ended - run.started)
     if run.state == "running":
         return "plain", f"Running for {duration}"
@@ -96,13 +102,13 @@ def outcome(run: Run) -> tuple[Tone, str]:
         return "warning", f"Cut off after {duration}"
     if run.exit_code == 0:
         return "ok", f"Finished after {duration}"
-    return "error", f"Failed after {duration}, with {_exit(run.exit_code)}"
+    return "error", f"Failed after {duration}, with {_exit_text(run.exit_code)}"
 
 
 def explanation(run: Run) -> str | None:
-    """What can be said of a run that no finding explains."""
+    """Describe a failed run that has no root cause."""
     if run.state == "abandoned":
-        full = [r for r in resources(run) if r.kind in _MEMORY and r.readings[-1][1].share >= _AT]
+        full = [r for r in resources(run) if r.kind in _MEMORY and r.readings[-1][1].share >= _FULL_SHARE]
         hint = " Memory was nearly full at the last sample." if full else ""
         return f"The record has no end: torchward itself was killed, or the machine went down.{hint}"
     if not run.exit_code or root_cause(run.findings):
@@ -118,7 +124,7 @@ def explanation(run: Run) -> str | None:
 
 
 def exception_lines(run: Run) -> list[str]:
-    """An ordinary bug's exception, under the user's own frame, as Python would show them."""
+    """Format an ordinary bug's exception and the user's frame as Python would."""
     if not run.report or (error := run.report["exception"]) is None:
         return []
     if (frame := error["frame"]) is None:
@@ -128,12 +134,12 @@ def exception_lines(run: Run) -> list[str]:
 
 
 def earlier_failures(run: Run) -> list[tuple[int, Finding]]:
-    """The attempts that were restarted, each with its first finding. A cause that came again is told once."""
-    told = {finding.cause for finding in run.findings if finding.severity == "error"}
+    """List the restarted attempts, each with its first finding. A repeated cause is listed once."""
+    shown = {finding.cause for finding in run.findings if finding.severity == "error"}
     failures = []
     for attempt in run.report["attempts"][:-1] if run.report else []:
-        if attempt["findings"] and (finding := Finding.from_dict(attempt["findings"][0])).cause not in told:
-            told.add(finding.cause)
+        if attempt["findings"] and (finding := Finding.from_dict(attempt["findings"][0])).cause not in shown:
+            shown.add(finding.cause)
             failures.append((attempt["attempt"], finding))
     return failures
 
@@ -156,42 +162,58 @@ def clock(seconds: float) -> str:
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
 
 
-def resources(run: Run) -> list[Resource]:
+def resources(run: Run) -> list[ResourceUsage]:
     series: dict[str, list[tuple[float, Reading]]] = {}
     for sample in run.of_kind("sample"):
         for name, reading in sample["gauges"].items():
-            if name in series or (split_name(name)[0] in _TITLES and len(series) < _MOST_RESOURCES):
+            if name in series or (split_name(name)[0] in _TITLES and len(series) < _MAX_RESOURCES):
                 series.setdefault(name, []).append((sample["time"] - run.started, Reading(*reading)))
-    found = (Resource(name, tuple(readings)) for name, readings in series.items())
+    found = (ResourceUsage(name, tuple(readings)) for name, readings in series.items())
     return sorted(found, key=lambda resource: list(_TITLES).index(resource.kind))
 
 
-def culprit(findings: list[Finding], candidates: list[Resource]) -> Resource | None:
-    """The resource that the first finding is about: one that it names, or else the fullest of its kind."""
-    if not findings:
+def exhausted_resource(run: Run, findings: list[Finding], candidates: list[ResourceUsage]) -> ResourceUsage | None:
+    """Find the resource that the first finding is about, from the recorded saves and samples."""
+    cause = causes.catalogue().get(findings[0].cause) if findings else None
+    suspects = [resource for resource in candidates if cause and resource.kind in cause.runs_out_of]
+    if not suspects:
         return None
-    words = findings[0].summary.split()
-    suspects = [r for r in candidates if r.kind in _RESOURCES_OF_CAUSE.get(findings[0].cause, ())]
-    return max(suspects, key=lambda r: (split_name(r.name)[1] in words, r.peak.share), default=None)
+    if disk := _disk_of_failed_save(run, suspects):
+        return disk
+    is_forecast = findings[0].severity == "warning"
+    return max(suspects, key=lambda resource: (resource.growth if is_forecast else 0, resource.peak.share))
+
+
+def _disk_of_failed_save(run: Run, suspects: list[ResourceUsage]) -> ResourceUsage | None:
+    """Find the disk whose mount point holds the last failed save, unless a symlink must have led elsewhere."""
+    if not (failed := run.of_kind("save-failed")):
+        return None
+    path = os.path.join(run.directory or "", failed[-1]["path"])
+    disks = [resource for resource in suspects if resource.kind == gauges.DISK and is_within(path, resource.device)]
+    if (disk := max(disks, key=lambda resource: len(resource.device), default=None)) is None:
+        return None
+    if largest_save := max((save["bytes"] for save in run.of_kind("checkpoint")), default=0):
+        return disk if disk.peak.limit - disk.peak.used <= 2 * largest_save else None
+    return None if disk.device == "/" and disk.peak.share < _WARNING_SHARE else disk
 
 
 def saves(run: Run) -> int:
     return sum(entry["count"] for entry in run.of_kind("checkpoint"))
 
 
-def timeline(run: Run) -> Iterator[Moment]:
-    """Each event, with the saves between two others told as one."""
+def timeline(run: Run) -> Iterator[TimelineEvent]:
+    """List the events. Consecutive saves are merged into one event."""
     events = [entry for entry in run.entries if entry["kind"] not in ("run", "sample", "log", "finished")]
     for are_saves, group in groupby(events, key=lambda entry: entry["kind"] == "checkpoint"):
         entries = list(group)
         if are_saves:
-            yield Moment(entries[-1]["time"] - run.started, "checkpoint", "ok", _saves_text(run, entries))
+            yield TimelineEvent(entries[-1]["time"] - run.started, "checkpoint", "ok", _saves_text(run, entries))
         else:
-            yield from (Moment(e["time"] - run.started, e["kind"], *_event_text(run, e)) for e in entries)
+            yield from (TimelineEvent(e["time"] - run.started, e["kind"], *_event_text(run, e)) for e in entries)
 
 
 def save_text(run: Run, save: Entry) -> str:
-    return f"{_short(run, save['path'])} ({format_size(save['bytes'])} in {_brief(save['seconds'])})"
+    return f"{_relative_path(run, save['path'])} ({format_size(save['bytes'])} in {_save_duration(save['seconds'])})"
 
 
 def _saves_text(run: Run, entries: list[Entry]) -> str:
@@ -207,16 +229,16 @@ def _event_text(run: Run, entry: Entry) -> tuple[Tone, str]:
             return "ok", "Finished"
         case "attempt-ended":
             cause = _cause_of_attempt(run, entry["attempt"])
-            return "error", f"Failed with {_exit(entry['exit_code'])}" + (f": {cause}" if cause else "")
+            return "error", f"Failed with {_exit_text(entry['exit_code'])}" + (f": {cause}" if cause else "")
         case "save-failed":
             rank = "" if entry.get("rank") is None else f" on rank {entry['rank']}"
-            return "error", f"Saving {_short(run, entry['path'])} failed{rank}"
+            return "error", f"Saving {_relative_path(run, entry['path'])} failed{rank}"
         case "finding":
             return entry["finding"]["severity"], entry["finding"]["summary"]
         case "signal":
             return "warning", f"Received {entry['name']}"
         case "set-aside":
-            return "warning", f"Set {_short(run, entry['path'])} aside, as {_short(run, entry['to'])}"
+            return "warning", f"Set {_relative_path(run, entry['path'])} aside, as {_relative_path(run, entry['to'])}"
     return "warning", "Took every process's stack"
 
 
@@ -226,14 +248,14 @@ def _cause_of_attempt(run: Run, number: int) -> str | None:
     return root.cause if root else None
 
 
-def _exit(code: int) -> str:
+def _exit_text(code: int) -> str:
     names = {128 + number.value: number.name for number in signal.Signals}
     return f"exit code {code} ({names[code]})" if code in names else f"exit code {code}"
 
 
-def _short(run: Run, path: str) -> str:
+def _relative_path(run: Run, path: str) -> str:
     return path.removeprefix(run.directory + os.sep) if run.directory else path
 
 
-def _brief(seconds: float) -> str:
+def _save_duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 0.95 else format_time(seconds)
