@@ -14,6 +14,11 @@ import psutil
 from tests.support.processes import TORCHWARD, run
 
 PATIENCE_SECONDS = 240
+FAST_CLOCK = """
+import time, torchward.cli
+time.monotonic = lambda real=time.monotonic: real() * {speed}
+torchward.cli.main()
+"""
 
 
 class Jobs:
@@ -34,18 +39,30 @@ class Jobs:
     def run(self, job, *options, **keywords):
         return run(*self.command(job, *options), cwd=self.folder, **keywords)
 
-    def start(self, job, *options, mounts=None):
-        """Start `run` in a session of its own. Returns once the job has printed a line, which is kept as `ready`."""
+    def shell(self, line, job, *options, mounts=None):
+        """Run a line of bash in which `"$@"` is `run` with the job."""
+        return (mounts.run if mounts else run)(
+            "bash", "-c", line, "bash", *self.command(job, *options), cwd=self.folder
+        )
+
+    def start(self, job, *options, mounts=None, ignored=(), clock_speed=1):
+        """Start `run` in a session of its own. Returns once the job has printed a line, which is kept as `ready`.
+
+        `run` starts with the signals in `ignored` ignored, and its monotonic clock goes `clock_speed` times as fast.
+        """
+        command = self.command(job, *options)
+        if clock_speed != 1:
+            command[: len(TORCHWARD)] = sys.executable, "-c", FAST_CLOCK.format(speed=clock_speed)
         inside = [*mounts.enter, "sh", "-c", 'cd "$0" && exec "$@"', self.folder] if mounts else []
         process = subprocess.Popen(
-            [*inside, *self.command(job, *options)],
+            [*inside, *command],
             cwd=self.folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            preexec_fn=default_signals,
+            preexec_fn=lambda: default_signals(ignored),
         )
         self._started.append(process)
         process.ready = process.stdout.readline()
@@ -78,10 +95,12 @@ def has_noted(folder, kind):
     return any(f'"{kind}"' in path.read_text() for path in (folder / "record").glob("*.jsonl"))
 
 
-def default_signals():
+def default_signals(ignored=()):
     """A shell ignores these for a command that it starts in the background, such as the tests."""
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def finish(process):

@@ -42,7 +42,7 @@ def test_ignored_signal_stays_ignored(jobs):
     assert (result.returncode, result.stdout, result.stderr) == (0, "SIG_IGN\n", "")
 
 
-@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-", "2>&1 | true"])
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-", "2>&1 >/dev/null | true"])
 def test_job_goes_on_when_standard_error_cannot_be_written(jobs, redirection):
     command = jobs.command("os.write(2, b'x' * 60_000); sys.stderr.write('x' * 999_999); open('done', 'w')")
     run("sh", "-c", f'"$@" {redirection}', "sh", *command, cwd=jobs.folder)
@@ -74,7 +74,13 @@ def test_record_that_cannot_be_written_does_not_stop_the_job():
 
 
 @pytest.mark.parametrize(
-    "broken", ["attempt.Attempt._hear", "log.JobLog.add", "log.JobLog.diagnose", "run._Run._explain"]
+    "broken",
+    [
+        "process.attempt.Attempt._read_events",
+        "process.output.JobLog.add",
+        "process.output.JobLog._parse",
+        "run._Run._explain",
+    ],
 )
 def test_bug_in_run_changes_nothing_of_the_job(jobs, broken):
     job = jobs.script("time.sleep(0.5); print('out'); print('err', file=sys.stderr); sys.exit(7)")

@@ -1,4 +1,4 @@
-"""`torchward run`."""
+"""The `torchward run` command."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -15,20 +15,20 @@ if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis
 
 
-class _Failure(click.ClickException):
+class _RunError(click.ClickException):
     exit_code = OWN_FAILURE
 
 
-class _Run(click.Command):
+class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Bad usage exits 125 here, since 2 may be the job's own code."""
+        """Exit with 125 on bad usage, since click's usual 2 could be the job's own exit code."""
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            raise _Failure(error.format_message()) from None
+            raise _RunError(error.format_message()) from None
 
 
-class _Protection(click.Choice):  # type: ignore[type-arg]  # Generic only in recent releases of click.
+class _ProtectionChoice(click.Choice):  # type: ignore[type-arg]  # Generic only in recent releases of click.
     def split_envvar_value(self, rv: str) -> list[str]:
         return rv.replace(",", " ").split()
 
@@ -36,7 +36,7 @@ class _Protection(click.Choice):  # type: ignore[type-arg]  # Generic only in re
 def _folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
     if not path:
         return None
-    path = os.path.expanduser(path)  # The shell leaves it in `--record=~/runs`.
+    path = os.path.expanduser(path)  # The shell does not expand `~` in `--record=~/runs`.
     if os.path.exists(path) and not os.path.isdir(path):
         raise click.BadParameter(f"{path} is not a folder")
     return path
@@ -60,7 +60,7 @@ def _describe_bug(diagnosis: "Diagnosis") -> str:
     return describe_bug(diagnosis)
 
 
-@click.command(cls=_Run, context_settings={"allow_interspersed_args": False, "auto_envvar_prefix": "TORCHWARD"})
+@click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False, "auto_envvar_prefix": "TORCHWARD"})
 @click.option(
     "--checkpoint-dir", metavar="DIR", callback=_folder, help="Before each start, set aside damaged checkpoints there."
 )
@@ -77,12 +77,14 @@ def _describe_bug(diagnosis: "Diagnosis") -> str:
 )
 @click.option("--wait-for-space", type=TIME, default="0", help="On a full disk, hold the job for so long, and retry.")
 @click.option("--hang-timeout", type=TIME, help="After so long without progress, take stacks and end the attempt.")
-@click.option("--grace", type=TIME, default="30s", show_default=True, help="A signalled job's time to finish its save.")
+@click.option("--grace", type=TIME, help="Kill a job that is still running so long after SIGTERM.  [default: never]")
 @click.option("--notify", metavar="COMMAND", help="Run this on trouble, with the findings as JSON on standard input.")
 @click.option(
     "--record", metavar="DIR", callback=_local_folder, help="Where the record goes.  [default: the state folder]"
 )
-@click.option("--without", type=_Protection(PROTECTIONS), multiple=True, help="Turn off a protection. Repeatable.")
+@click.option(
+    "--without", type=_ProtectionChoice(PROTECTIONS), multiple=True, help="Turn off a protection. Repeatable."
+)
 @click.argument("job", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def command(ctx: click.Context, /, job: tuple[str, ...], without: tuple[str, ...], **options: Any) -> None:
@@ -96,11 +98,11 @@ def command(ctx: click.Context, /, job: tuple[str, ...], without: tuple[str, ...
       torchward run --checkpoint-dir ckpt --restarts 3 -- python train.py
     """
     if not job:
-        raise _Failure("no command to run. For example: torchward run -- python train.py")
+        raise _RunError("no command to run. For example: torchward run -- python train.py")
     from torchward.supervisor.run import supervise
 
     try:
         code = supervise(Options(job, without=frozenset(without), **options), Display(style, progress, _describe_bug))
     except Exception as error:
-        raise _Failure(f"run failed: {type(error).__name__}: {error}") from None
+        raise _RunError(f"run failed: {type(error).__name__}: {error}") from None
     ctx.exit(code)

@@ -80,4 +80,5 @@ _RULES: dict[str, Callable[[list[Entry]], list[Entry]]] = {
     "checkpoint": lambda saves: thinned(saves, itemgetter("time"), _merged_checkpoints),
     "stacks": lambda dumps: dumps[-_STACK_DUMPS:],
     "log": _log_tail,
+    "stdout": _log_tail,
 }

@@ -31,6 +31,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "set-aside": {"path": str, "to": str},
     "stacks": {"text": str},
     "log": {"text": str},
+    "stdout": {"text": str},
     "finished": {
         "report": {
             "exit_code": int,

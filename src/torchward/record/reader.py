@@ -56,7 +56,16 @@ class Run:
 
     @property
     def log(self) -> list[str]:
-        return [line for entry in self.of_kind("log") for line in entry["text"].split("\n")][-TAIL_LINES:]
+        """The last lines of standard error. They include standard output if both went to one file or pipe."""
+        return self._last_lines("log")
+
+    @property
+    def stdout(self) -> list[str]:
+        """The last lines of standard output, if that went to a file of its own."""
+        return self._last_lines("stdout")
+
+    def _last_lines(self, kind: str) -> list[str]:
+        return [line for entry in self.of_kind(kind) for line in entry["text"].split("\n")][-TAIL_LINES:]
 
 
 def find_journal(path: str | None) -> str:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from torchward.record import SCHEMA, folders
 from torchward.record.bounds import LONGEST_LIST, LONGEST_STACKS, LONGEST_TEXT, Entry, bounded, shortened
@@ -59,7 +59,7 @@ class RecordWriter:
         self._started, self._clock_at_start = time.time(), time.monotonic()
         self._run = folders.stamp(self._started)
         self._masker = Masker(command, os.environ)
-        self._tail = Tail()
+        self._tails = {"log": Tail(), "stdout": Tail()}
         self._fresh: list[Entry] = []
         self._next_batch = 0.0
         self._lock = threading.RLock()
@@ -75,10 +75,10 @@ class RecordWriter:
                 else:
                     self._flush(self._journal)
 
-    def log(self, data: bytes) -> None:
-        """Add to the job's standard error."""
+    def log(self, data: bytes, kind: Literal["log", "stdout"] = "log") -> None:
+        """Add to the job's standard error, or with `kind="stdout"` to a standard output that goes elsewhere."""
         with self._harmless():
-            self._tail.add(data)
+            self._tails[kind].add(data)
             self.tick()
 
     def tick(self) -> None:
@@ -144,10 +144,11 @@ class RecordWriter:
     def _take(self, *, final: bool = False) -> list[Entry]:
         fresh, self._fresh = self._fresh, []
         entries = [self.masked(e, LONGEST_STACKS if e["kind"] == "stacks" else LONGEST_TEXT) for e in bounded(fresh)]
-        if lines := self._tail.take(final=final):
-            lines = self._masker.mask("\n".join(lines)).split("\n")
-            text = "\n".join(shortened(line, LONGEST_TEXT) for line in lines)
-            entries.append({"kind": "log", "time": self._now(), "text": text})
+        for kind, tail in self._tails.items():
+            if lines := tail.take(final=final):
+                lines = self._masker.mask("\n".join(lines)).split("\n")
+                text = "\n".join(shortened(line, LONGEST_TEXT) for line in lines)
+                entries.append({"kind": kind, "time": self._now(), "text": text})
         return entries
 
     def _new_default_folder(self) -> str:

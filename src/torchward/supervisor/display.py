@@ -1,4 +1,4 @@
-"""What `run` borrows from `render`, which lies above it."""
+"""The rendering functions that `run` needs. The command passes them in, since `supervisor` cannot import `render`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""What the user asked of `run`."""
+"""The options of `run`, and the error for a job that cannot be started."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ OWN_FAILURE = 125
 
 @dataclass(frozen=True)
 class Options:
-    """The command line of `run`, parsed. Times are in seconds."""
+    """The parsed command line. Times are in seconds. Without `grace`, a job that was asked to stop is never killed."""
 
     command: tuple[str, ...]
     checkpoint_dir: str | None
@@ -18,7 +18,7 @@ class Options:
     spill_dir: str | None
     wait_for_space: float
     hang_timeout: float | None
-    grace: float
+    grace: float | None
     notify: str | None
     record: str | None
     without: frozenset[str]

@@ -1,29 +1,24 @@
-"""Standard error, which `run` shares with the job. A failure to write to it stops nothing."""
+"""The output streams that `run` shares with the job, and `run`'s own messages. A failed write never stops the job."""
 
 import os
-import select
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from torchward.findings import Finding, as_text, printable
+from torchward.findings.debug import debug
 from torchward.findings.text import Style
-
-STDERR = 2
+from torchward.supervisor.process.relay import STDERR, Relay
+from torchward.supervisor.process.relay_process import write_all
 
 
 class Console:
-    def __init__(self, style: Style) -> None:
-        self._style: Style = style if os.isatty(STDERR) else lambda role, text: text
-        self._lock = threading.Lock()
-        self._mid_line = False
-        self._said: set[str] = set()
+    """Prints to standard error. Once the job has `relays`, messages go through them, in order with its output."""
 
-    def pass_on(self, data: bytes) -> None:
-        """Write the job's own bytes."""
-        with self._lock:
-            self._write(data)
+    def __init__(self, style: Style) -> None:
+        self.relays: dict[int, Relay] = {}
+        self._style: Style = style if os.isatty(STDERR) else lambda role, text: text
+        self._said: set[str] = set()
 
     def say(self, text: str) -> None:
         self.print(f"torchward: {printable(text)}")
@@ -37,27 +32,19 @@ class Console:
         self.print(f"torchward: {as_text(finding, self._style)}")
 
     def print(self, text: str) -> None:
-        """Write `text`, which is already safe to print, on lines of its own."""
+        """Write `text` on lines of its own. The caller has escaped any control characters."""
         data = f"{text}\n".encode(getattr(sys.stderr, "encoding", "utf-8"), "backslashreplace")
-        with self._lock:
-            self._write(b"\n" + data if self._mid_line else data)
+        if STDERR not in self.relays or not self.relays[STDERR].flush(data):
+            with suppress(OSError):
+                write_all(STDERR, data)
 
     @contextmanager
     def optional(self, work: str) -> Iterator[None]:
-        """Run work that the job can do without. If it fails, say so once, and go on."""
+        """Run work that the job can do without. If it raises, say so once and continue."""
         try:
             yield
         except Exception as error:
+            debug("%s failed: %r", work, error)
             if work not in self._said:
                 self._said.add(work)
                 self.say(f"left off {work}: {type(error).__name__}: {error}")
-
-    def _write(self, data: bytes) -> None:
-        self._mid_line = not data.endswith(b"\n")
-        while data:
-            try:
-                data = data[os.write(STDERR, data) :]
-            except BlockingIOError:  # Another program has made the shared descriptor non-blocking.
-                select.select([], [STDERR], [])
-            except OSError:
-                return

@@ -1,10 +1,12 @@
-"""The job's processes, also those whose parents have died."""
+"""The job's processes, including those whose parents have died."""
 
 import os
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
+
+from torchward.host.procfs import read_text
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -13,53 +15,58 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class ProcessTree:
-    """Every descendant of `run`, less the processes that it started for its own ends, which `exclude` names."""
+    """Every descendant of `run`, except for its own helpers and for what earlier attempts left running."""
 
     def __init__(self) -> None:
-        self._own: set[int] = set()
+        self._helpers: set[int] = set()
+        self._released: set[Process] = set()
         self._known: set[Process] = set()
 
     def adopt_orphans(self) -> None:
-        """Have Linux hand orphans to us, not to init: `torchrun` gives each rank a session, and so hides it."""
+        """Have Linux reparent orphans to `run`. Otherwise `torchrun`'s ranks, each in its own session, get lost."""
         if sys.platform == "linux":
             import ctypes
 
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
     def exclude(self, pid: int) -> None:
-        self._own.add(pid)
+        """Leave out a helper process and its children. The caller waits for it, and then calls `forget`."""
+        self._helpers.add(pid)
 
     def forget(self, pid: int) -> None:
-        self._own.discard(pid)
+        self._helpers.discard(pid)
+
+    def release(self, processes: Iterable["Process"]) -> None:
+        """Stop counting these processes and their children as part of the job."""
+        self._released.update(processes)
 
     def reap(self, job: int) -> None:
-        """Collect the orphans that have ended, and leave every other exit code to the code that waits for it."""
+        """Collect the orphans that have exited. The exit codes of `job` and of the helpers are left to their owners."""
         if sys.platform == "linux":
             with suppress(ChildProcessError):
                 while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                    if ended.si_pid == job or ended.si_pid in self._own:
+                    if ended.si_pid == job or ended.si_pid in self._helpers:
                         return
                     os.waitpid(ended.si_pid, 0)
 
     def members(self) -> list["Process"]:
-        """The live ones, oldest first. Outside Linux, an orphan is among them only if an earlier call saw it."""
+        """List the live processes, oldest first. Outside Linux, an orphan is listed only if an earlier call saw it."""
         import psutil
 
-        found = self._known | set(psutil.Process().children(recursive=True))
         parents = {}
-        for process in found:
+        for process in self._known | set(psutil.Process().children(recursive=True)):
             with suppress(psutil.Error):
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     parents[process] = process.ppid()
-        own = set(self._own)
-        while theirs := {process.pid for process, parent in parents.items() if parent in own} - own:
-            own |= theirs
-        self._known = {process for process in parents if process.pid not in own}
+        excluded = self._helpers | {process.pid for process in self._released.intersection(parents)}
+        while children := {process.pid for process, parent in parents.items() if parent in excluded} - excluded:
+            excluded |= children
+        self._known = {process for process in parents if process.pid not in excluded}
         return sorted(self._known, key=lambda process: (process.create_time(), process.pid))
 
 
-def heads(processes: Collection["Process"]) -> list["Process"]:
-    """Those whose parent is not among them. Each is the one to stop its own children, in good order."""
+def roots(processes: Collection["Process"]) -> list["Process"]:
+    """Return the processes whose parent is not among `processes`."""
     import psutil
 
     pids, found = {process.pid for process in processes}, []
@@ -71,24 +78,32 @@ def heads(processes: Collection["Process"]) -> list["Process"]:
 
 
 def send(processes: Iterable["Process"], number: int | None) -> None:
-    """Signal each that is still the same process. None kills."""
+    """Send signal `number`, or kill if it is None. A pid that has been reused since is left alone."""
     import psutil
 
     for process in processes:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, ValueError):  # Windows sends few signals.
             if number is None:
                 process.kill()
             else:
                 process.send_signal(number)
 
 
-def in_our_group(pid: int) -> bool:
-    with suppress(OSError):
-        return sys.platform == "win32" or os.getpgid(pid) == os.getpgrp()
+def is_suspended(pid: int) -> bool:
+    import psutil
+
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     return False
 
 
-def in_our_session(pid: int) -> bool:
+def ignores(pid: int, number: int) -> bool:
+    """Whether a process ignores a signal. Only Linux tells."""
+    _, found, rest = read_text(f"/proc/{pid}/status").partition("\nSigIgn:")
+    return bool(found and int(rest.split()[0], 16) >> (number - 1) & 1)
+
+
+def in_our_group(pid: int) -> bool:
     with suppress(OSError):
-        return sys.platform == "win32" or os.getsid(pid) == os.getsid(0)
+        return sys.platform == "win32" or os.getpgid(pid) == os.getpgrp()
     return False

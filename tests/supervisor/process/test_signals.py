@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 
@@ -13,6 +14,29 @@ COUNTS_SIGNALS = """
         time.sleep(0.05)
     time.sleep(2)
     print(len(count))
+"""
+
+# Prints the number of each signal as it arrives.
+ECHOES_SIGNALS = """
+    catchable = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, catchable)
+    print("ready", flush=True)
+    while True:
+        print(int(signal.sigwait(catchable)), flush=True)
+"""
+
+SAVES_WHEN_ALLOWED = """
+    def save(*_):
+        print("stopping", flush=True)
+        print("saving", file=sys.stderr)
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+        open("saved", "w").close()
+        sys.exit()
+
+    signal.signal(signal.SIGTERM, save)
+    print(os.getpid(), flush=True)
+    time.sleep(600)
 """
 
 SLOW_SAVE = """
@@ -31,12 +55,58 @@ SLOW_SAVE = """
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to run", "to the group"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
-def test_signal_reaches_the_job_once(jobs, send, number):
-    process = jobs.start(COUNTS_SIGNALS.format(number=int(number)))
-    send(process.pid, number)
-    result = finish(process)
-    assert (result.returncode, result.stdout) == (0, "1\n")
+def test_every_catchable_signal_reaches_the_job_once(jobs, send):
+    process = jobs.start(ECHOES_SIGNALS)
+    numbers = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGRTMAX})
+    if send is os.killpg:
+        numbers.remove(signal.SIGPIPE)
+    for number in numbers:
+        send(process.pid, number)
+        assert int(process.stdout.readline()) == number
+        if number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGTSTP, signal.SIGRTMIN):
+            os.kill(process.pid, signal.SIGRTMAX)  # A second copy would arrive before this does.
+            assert int(process.stdout.readline()) == signal.SIGRTMAX
+    assert process.poll() is None
+
+
+@pytest.mark.parametrize("number", [signal.SIGALRM, signal.SIGRTMIN + 3])
+def test_job_that_dies_of_any_signal_was_stopped_from_outside(jobs, number):
+    process = jobs.start("print('ready', flush=True); time.sleep(600)", "--restarts", 3)
+    process.send_signal(number)
+    assert finish(process).returncode == 128 + number
+    assert (jobs.answer[0], len(jobs.report["attempts"])) == ("preempted", 1)
+
+
+def test_signal_that_was_ignored_at_the_start_reaches_a_job_that_handles_it(jobs):
+    script = jobs.script("""
+        print(signal.getsignal(signal.SIGCHLD).name, signal.pthread_sigmask(signal.SIG_BLOCK, ()), flush=True)
+        signal.signal(signal.SIGHUP, lambda *_: sys.exit(5))
+        print(flush=True)
+        time.sleep(600)
+    """)
+    process = jobs.start(script, ignored=[signal.SIGHUP, signal.SIGCHLD])
+    process.stdout.readline()
+    process.send_signal(signal.SIGHUP)
+    assert (process.ready, finish(process).returncode) == ("SIG_IGN set()\n", 5)
+
+
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; echo never', "sh"]], ids=["direct", "under a wrapper"])
+def test_job_that_was_asked_to_stop_is_never_killed_without_grace(jobs, wrapper):
+    process = jobs.start([*wrapper, *jobs.script(SAVES_WHEN_ALLOWED)], clock_speed=1000)
+    process.terminate()
+    assert process.stdout.readline() == "stopping\n"
+    time.sleep(3)  # 50 minutes on the clock of `run`.
+    assert process.poll() is None
+    (jobs.folder / "go").touch()
+    finish(process)
+    assert (jobs.folder / "saved").exists()
+
+
+def test_hung_job_that_ignores_sigterm_is_killed_after_30_seconds(jobs):
+    job = "signal.signal(signal.SIGTERM, signal.SIG_IGN); print(flush=True); time.sleep(600)"
+    result = finish(jobs.start(job, "--hang-timeout", "40s", clock_speed=20))
+    assert result.returncode == 137
+    assert "has not ended within --grace (30" in result.stderr
 
 
 def test_ctrl_c_is_no_failure_and_no_reason_to_restart(jobs):
@@ -122,19 +192,6 @@ def test_signal_reaches_a_script_whose_wrapper_dies_of_it(jobs, number):
     process.send_signal(number)
     result = finish(process)
     assert (result.returncode, result.stdout) == (128 + number, "1\n")
-
-
-def test_failed_job_leaves_no_process_but_a_detached_daemon(jobs):
-    job = """
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        print(*(subprocess.Popen(["sleep", "600"], start_new_session=new, **quiet).pid for new in (False, True)))
-        sys.exit(1)
-    """
-    child, daemon = jobs.run(job).stdout.split()
-    states = alive(child), alive(daemon)
-    os.kill(int(daemon), signal.SIGKILL)
-    assert states == (False, True)
 
 
 FOLDER_SAVE_ON_A_FULL_DISK = """

@@ -72,6 +72,25 @@ def test_ctrl_c_ends_a_shells_loop_of_jobs(jobs):
     assert jobs.report["exit_code"] == 130
 
 
+def test_ctrl_z_suspends_the_job_and_fg_continues_it(jobs):
+    job = "print('training', flush=True); print('hello', input())"
+    shell = ["bash", "-mc", '"$@"; echo suspended $?; read; fg', "bash", *jobs.command(job)]
+    code, screen = converse(shell, jobs.folder, (b"training\r\n", b"\x1a"), (b"suspended 148", b"\nAda\n"))
+    assert (code, screen.splitlines()[-1]) == (0, b"hello Ada")
+    assert jobs.report["findings"] == []
+
+
+def test_background_job_that_reads_the_terminal_is_suspended_until_fg(jobs):
+    shell = ["bash", "-mc", '"$@" & wait $!; echo suspended $?; fg', "bash", *jobs.command("print('hello', input())")]
+    code, screen = converse(shell, jobs.folder, (b"suspended 149", b"Ada\n"))
+    assert (code, screen.splitlines()[-1]) == (0, b"hello Ada")
+
+
+def test_standard_output_is_the_real_terminal(jobs):
+    job = "print(os.ttyname(1) == os.ttyname(0), os.tcgetpgrp(1) == os.getpgrp())"
+    assert converse(jobs.command(job), jobs.folder) == (0, b"True True\r\n")
+
+
 def test_pager_gets_its_keys_and_the_job_the_next_line(jobs):
     job = """
         import tty, termios
