@@ -1,4 +1,4 @@
-"""RlimitName limits, as shown by `ulimit`."""
+"""Resource limits, as shown by `ulimit`."""
 
 import sys
 from contextlib import suppress
