@@ -25,6 +25,15 @@ def test_a_failed_run_shows_its_finding_then_its_peaks_its_timeline_and_its_last
     assert [line for line in lines if line in expected] == expected
 
 
+def test_recorded_standard_output_is_shown_as_text_and_is_no_event(tmp_path):
+    entries = [entry for entry in failed_run() if entry["kind"] != "stacks"]
+    write_journal(tmp_path, [*entries, {"kind": "stdout", "time": entries[-1]["time"], "text": "<b>step 7"}])
+    shown = torchward("report", tmp_path).stdout
+    assert "End of standard output\n  <b>step 7" in shown and "stack" not in shown
+    torchward("report", tmp_path, "-o", tmp_path / "run.html")
+    assert "&lt;b&gt;step 7" in (tmp_path / "run.html").read_text()
+
+
 def test_json_has_the_report_and_each_peak(tmp_path):
     write_journal(tmp_path, failed_run())
     shown = json.loads(torchward("report", tmp_path, "--json").stdout)

@@ -32,6 +32,7 @@ def print_run(run: Run) -> None:
     for number, finding in run_summary.earlier_failures(run):
         _section(f"Attempt {number}", as_text(finding, style).split("\n"))
     if run.exit_code != 0:
+        _section("End of standard output", [printable(line) for line in run.stdout[-_LOG_LINES:]])
         _section("End of standard error", [printable(line) for line in run.log[-_LOG_LINES:]])
     click.echo("\n" + style("source", printable(f"record: {run.path}")))
 

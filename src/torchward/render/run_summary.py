@@ -37,6 +37,9 @@ _TITLES = {
     gauges.DESCRIPTORS: "Open files",
 }
 _MEMORY = (gauges.CGROUP_MEMORY, gauges.MACHINE_MEMORY)
+_TIMELINE_KINDS = frozenset(
+    {"attempt-started", "attempt-ended", "checkpoint", "save-failed", "finding", "signal", "set-aside", "stacks"}
+)
 
 
 @dataclass(frozen=True)
@@ -203,7 +206,7 @@ def saves(run: Run) -> int:
 
 def timeline(run: Run) -> Iterator[TimelineEvent]:
     """List the events. Consecutive saves are merged into one event."""
-    events = [entry for entry in run.entries if entry["kind"] not in ("run", "sample", "log", "finished")]
+    events = [entry for entry in run.entries if entry["kind"] in _TIMELINE_KINDS]
     for are_saves, group in groupby(events, key=lambda entry: entry["kind"] == "checkpoint"):
         entries = list(group)
         if are_saves:
