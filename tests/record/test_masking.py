@@ -88,7 +88,7 @@ def test_a_secret_is_masked_however_it_is_written(template):
         "key=datasets/imagenet2012/train key: InceptionV3/Conv2d_1a_3x3/BatchNorm cond_stage_key: caption",
         "cache_key=3f786850e387550fdab836ed7e6dc881de23001b revision=3f786850e387550fdab836ed7e6dc881de23001b",
         "sha256: 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08",
-        "columns: ['token', 'label', 'password', 'text'] pass@1: 0.31 pass=2 pass_rate=0.5",
+        "columns: ['token', 'label', 'password', 'text'] pass@1: 0.31 pass=2 pass_rate=0.5 secret_loss: 0.31",
         "Invalid token: expired. Failed to load credentials: [Errno 28] No space left on device",
         "the password is wrong; Token is required; password authentication failed for user bob",
         "Access denied for user 'bob'@'db' (using password: YES)",
@@ -111,6 +111,12 @@ def test_what_only_sounds_like_a_secret_is_kept(text):
 # Each secret is between « and ». All of it must go, and everything else must stay.
 EXACT = r"""
 --db-pwd «1234» --lr 3
+--password «correct horse battery» --lr 3 --passwd «abc» train.py
+curl -u admin:«admin» -u :«abc» && http -a bob:«abc» example.org
+Namespace(user='bob:«a b»', lr=0.1)
+api_key: «correct horse»
+Using token: «swordfish»
+'token: «abc»\npassword: «def»\nlr: 3'
 --password «ab,cd=ef» --cookie «a=1;b=2» x
 credentials={«'user': 'bob', 'nested': {'a': 'x'}, 'b': 'y'»} end
 api_keys: [«abc, def»]

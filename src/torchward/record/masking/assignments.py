@@ -33,7 +33,7 @@ _NEXT_OPTION = re.compile(r"""["']?(?:--[a-z]|-[A-Za-z](?![^\s"']))""")
 # Each pattern for a value has a group `value`, and matches at the latest at the end of the line.
 _QUOTED = re.compile(
     rf"""[bruf]?(?P<quote>{_QUOTE})
-    (?P<value>(?:'"'"'|'\\''|(?P=quote)\n[ ]+(?P=quote)|\\+.?|.)*?)  # also the shell's quotes, pprint's line breaks
+    (?P<value>(?:\\*'"'"'|'\\''|(?P=quote)\n[ ]+(?P=quote)|\\+.?|.)*?)  # shell quoting, pprint's line breaks
     (?:(?P=quote)(?!\n[ ]+(?P=quote))(?=(?:{_QUOTE})?(?:[\s,;)\]}}>&/.]|\\n|$))|$)""",
     re.VERBOSE | re.MULTILINE,
 )
@@ -47,9 +47,13 @@ _COLLECTION = re.compile(  # ('bob', 'X'), [X, Y], {'a': {'b': 'X'}}, SecretStr(
 _YAML_BLOCK = re.compile(r"[|>][+-]?\n(?P<indent> +)(?P<value>.*(?:\n(?P=indent).*)*)")
 
 # An unquoted value may contain any punctuation. It ends where the next field starts or the enclosing text closes.
-_END = r"""[,;&] ?["']?[\w.-]{1,64}["']?(?:=|: )|;[A-Za-z ]{1,32}=|</[\w.-]{1,64}>|\\?["'][,)\]}]|[,;)\]}"']{0,4}\r?$"""
+_END = (
+    r"""(?:[,;&] ?|\\n {0,16})["']?[\w.-]{1,64}["']?(?:=|: )|;[A-Za-z ]{1,32}="""
+    r"""|</[\w.-]{1,64}>|\\?["'][,)\]}]|[,;)\]}"']{0,4}\r?$"""
+)
 _WORD = re.compile(rf"""(?P<value>(?:(?i:bearer|basic|token) )?.?(?:\\ |.)*?)(?={_END}|[,;)\]}}"']{{0,4}}\s)""", re.M)
 _SHELL_WORD = re.compile(r"""(?P<value>.?(?:\\ |.)*?)(?=\\?["'][,)\]}]|[;)\]"'`]{0,4}(?:\s|$))""")
+_SHELL_WORDS = re.compile(r"""(?P<value>[^\s"']{1,128}(?: \w{1,32}){1,8})(?= --|$)""", re.M)  # From " ".join(sys.argv).
 _PHRASE = re.compile(
     rf"""(?P<value>.?.*?)(?={_END}|["';)] |,? (?:["']?[\w.-]{{1,64}}["']?(?:=|: )|--?[A-Za-z]|&& |# |[|│](?: |$)))""",
     re.M,
@@ -57,7 +61,7 @@ _PHRASE = re.compile(
 _REST_OF_HEADER = re.compile(
     r"""(?P<value>(?:="[^"\n]{0,4096}"|.)*?)(?=\\?["'](?:[\s,)\]}]|$)|\\r\\n|\r?$)""", re.MULTILINE
 )
-_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,14}[.:!]?|\[Errno")
+_SENTENCE = re.compile(r"[A-Za-z][a-z]{0,14}(?:[.:,]? [A-Za-z]|\.$)|\[Errno |expired\b|invalid\b|missing\b", re.M)
 _LETTERS_AND_DIGITS = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^(]{6,}")
 
 
@@ -70,9 +74,12 @@ def assigned_secrets(text: str) -> Iterator[tuple[int, int]]:
         before = text[max(0, match.start() - 16) : match.start()]
         if (kind := _kind_in_context(match, name, before)) is None:
             continue
-        value = _read_value(text, position, position + JUDGED_CHARACTERS, kind, name)["value"]
+        unquoted = _unquoted_patterns(kind, name)
+        value = _read_value(text, position, position + JUDGED_CHARACTERS, unquoted)["value"]
         if is_secret(kind, value) and not _is_prose(match, kind, before, value):
-            start, position = _read_value(text, position, len(text), kind, name).span("value")
+            if match["colon"] and kind is SecretKind.TOKEN and not _PREVIOUS_WORD.search(before):
+                unquoted = (_PHRASE,)  # In YAML, any value may contain spaces.
+            start, position = _read_value(text, position, len(text), unquoted).span("value")
             yield start, position
 
 
@@ -118,16 +125,16 @@ def _is_prose(match: re.Match[str], kind: SecretKind, before: str, value: str) -
         quoted_password = kind is SecretKind.PASSWORD and match.string.startswith(("'", '"'), match.end())
         return not (quoted_password or _LETTERS_AND_DIGITS.fullmatch(first_word))
     in_sentence = match["colon"] and match["name"].isalpha() and _PREVIOUS_WORD.search(before)
-    return bool(in_sentence and kind is SecretKind.TOKEN and _PLAIN_WORD.fullmatch(first_word))
+    return bool(in_sentence and kind is SecretKind.TOKEN and _SENTENCE.match(match.string, match.end()))
 
 
-def _read_value(text: str, start: int, end: int, kind: SecretKind, name: str) -> re.Match[str]:
-    unquoted = _WORD
+def _unquoted_patterns(kind: SecretKind, name: str) -> tuple[re.Pattern[str], ...]:
+    is_password = kind in (SecretKind.PASSWORD, SecretKind.SHORT_PASSWORD)
     if name.startswith("-"):
-        unquoted = _SHELL_WORD
-    elif kind is SecretKind.HEADER:
-        unquoted = _REST_OF_HEADER
-    elif kind in (SecretKind.PASSWORD, SecretKind.SHORT_PASSWORD):
-        unquoted = _PHRASE
-    patterns = (_QUOTED, _COLLECTION, _YAML_BLOCK, unquoted)
+        return (_SHELL_WORDS, _SHELL_WORD) if is_password else (_SHELL_WORD,)
+    return (_REST_OF_HEADER if kind is SecretKind.HEADER else _PHRASE if is_password else _WORD,)
+
+
+def _read_value(text: str, start: int, end: int, unquoted: Sequence[re.Pattern[str]]) -> re.Match[str]:
+    patterns = (_QUOTED, _COLLECTION, _YAML_BLOCK, *unquoted)
     return next(match for pattern in patterns if (match := pattern.match(text, start, end)))

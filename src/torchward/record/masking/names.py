@@ -12,7 +12,7 @@ class SecretKind(Enum):
     PASSWORD = auto()
     """Any value is secret, and it may contain spaces."""
     SHORT_PASSWORD = auto()
-    """`pass`, `pw` and `pwd`: like PASSWORD, but a small number is a count and a path is a working directory."""
+    """Like PASSWORD, except for small numbers and paths, as in `pass=2`, `pwd=/home/ada` and `secret_loss=0.3`."""
     HEADER = auto()
     """The rest of the line is secret."""
     TOKEN = auto()
@@ -45,19 +45,19 @@ _RULES = [
             SecretKind.AMBIGUOUS,
         ),
         (
-            r"pass ?(?:words?|wd|phrase|code) |secret $| secret (?!key |access )"
+            r"pass ?(?:words?|wd|phrase|code) |secret(?: key)? $"
             r"|(?:db|database|sql|pg|postgres|redis|mongo|ssh|ftp|smtp|mail|proxy|login|user|admin|root|store|key"
             r"|require) ?(?:pass|pwd|pw) $",
             SecretKind.PASSWORD,
         ),
-        (r" (?:pass|pwd|pw) $", SecretKind.SHORT_PASSWORD),
+        (r" (?:pass|pwd|pw) $| secret (?!key |access )", SecretKind.SHORT_PASSWORD),
         (r" (?:cookies?|authorization)(?: header)? $", SecretKind.HEADER),
         (
             r"token(?: (?:value|str|string|b|base))? $| (?:api|access|auth|hf|hub|github|refresh) tokens? "
             r"|(?:api|access|secret|private|account|auth|licen[cs]e|encryption|signing|master|app|client|subscription"
             r"|storage|shared|service|session|wandb|openai|anthropic|comet|kaggle|aws|azure|hf) ?keys? "
-            r"| (?:credentials?|creds|secrets|auth|bearer|jwt|psk|(?:git\w*|gh|azure|devops) pat) $"
-            r"|(?:web ?hook|(?:slack|discord|teams) hook)(?: ur[li])? $",
+            r"| (?:credentials?|creds|secrets|o?auth|bearer|jwt|psk|(?:git\w*|gh|azure|devops) pat) $"
+            r"|(?:web ?hook|(?:slack|discord|teams) hook)(?: ur[li])? $| hook ur[li] $",
             SecretKind.TOKEN,
         ),
         (r" (?:token|key|auth|credentials?) | (?:pat|sig|signature|sas|session|sessionid|sid) $", SecretKind.AMBIGUOUS),

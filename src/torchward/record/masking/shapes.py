@@ -40,7 +40,9 @@ _PATTERNS = [
         # Options whose names do not say that they take a password. Docker's `--user` takes a user and a group.
         r"""(?<![\w-])(?:-[A-Za-z]{0,4}[uU]|--(?:proxy-)?user)(?:["'], |[ =])?"""
         r"""(?:"[\w.@-]{0,128}:([^"\n]+)|'[\w.@-]{0,128}:([^'\n]+)"""
-        r"""|(?![A-Z]:\\|\d+:\d+\b)(?P<user>[\w.@-]{1,128}):(?!//|(?P=user)\s)(\S+))""",
+        r"""|(?![A-Z]:\\|\d+:\d+\b|root:root\b)(?:[\w.@-]{1,128}|(?<=\s)):(?!//)(\S+))""",
+        r"""(?i:user)["']?[=:] ?(["'])[\w.@-]{1,128}:(?!\d+["']|//)(.{1,256}?)\1(?=[\s,)}]|$)""",  # In a repr.
+        rf"\bhttps?(?= ){_SAME_COMMAND} -a [\w.@-]{{1,128}}:(\S+)",
         rf"\b(?:mysql|mariadb)\w{{0,8}}{_SAME_COMMAND} -p{_ARGUMENT}",
         r"\b(?:sshpass|mongo\w{0,8}|(?:docker|podman|registry|oras|skopeo|az|oc) login)"
         rf"{_SAME_COMMAND} -p ?{_ARGUMENT}",
