@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.supervisor.jobs import finish, has_noted, wait_until
+from tests.support.processes import run
 from torchward.record.reader import find_journal, read_run
 from torchward.supervisor.process.relay_process import BUFFER_BYTES
 
@@ -46,6 +47,29 @@ def test_binary_output_is_exact(jobs):
     assert jobs.shell('"$@" > out 2> err', job).returncode == 0
     assert (jobs.folder / "out").read_bytes() == random.Random(1).randbytes(5_000_000)
     assert (jobs.folder / "err").read_bytes() == b"\r\n\0"
+
+
+@pytest.mark.parametrize(("redirection", "python"), [("> log", []), ("> log 2>&1", ["-u"]), (">> log", [])])
+def test_python_job_can_sync_seek_and_truncate_its_output_file(jobs, redirection, python):
+    executable, script = jobs.script("""
+        import pickle, zipfile
+        assert pickle.loads(pickle.dumps(os.fsync)) is os.fsync
+        print("x" * 2_000_000, flush=True)
+        os.fsync(sys.stdout.fileno())
+        os.fdatasync(sys.stdout)
+        print(sys.stdout.tell(), os.path.getsize("log"), os.lseek(1, 0, os.SEEK_CUR), flush=True)
+        with zipfile.ZipFile(sys.stdout.buffer, "w") as archive:
+            archive.writestr(zipfile.ZipInfo("data"), bytes(range(256)) * 999)
+        sys.stdout.buffer.seek(5)
+        sys.stdout.buffer.write(b"header")
+        sys.stdout.buffer.truncate(sys.stdout.buffer.seek(-3, os.SEEK_END))
+    """)
+    job, line = [executable, *python, script], f'rm -f log; {{ "$@"; echo status $?; }} {redirection}'
+    run("bash", "-c", line, "bash", *job, cwd=jobs.folder)
+    expected = (jobs.folder / "log").read_bytes()
+    jobs.shell(line, job)
+    assert expected.endswith(b"status 0\n")
+    assert (jobs.folder / "log").read_bytes() == expected
 
 
 @pytest.mark.parametrize("redirection", ["", "2>&1"])
@@ -105,7 +129,8 @@ def test_output_is_complete_if_the_full_disk_gets_room_again(jobs, mounts, disk,
     [("> disk/log 2>&1", 1, 40_000), ("> disk/log", 1, BUFFER_BYTES // 5), ("2> disk/log", 2, 40_000)],
 )
 def test_job_outlives_a_full_disk_and_dropped_bytes_are_counted(jobs, mounts, disk, redirection, stream, lines):
-    job = f"os.write({stream}, b'123456789\\n' * {lines}); os.write({stream}, b'the end\\n'); open('done', 'w')"
+    job = f"os.write({stream}, b'123456789\\n' * {lines}); os.write({stream}, b'the end\\n')"
+    job += f"; os.fsync({stream}); open('done', 'w')"
     result = jobs.shell(f'nohup "$@" {redirection}', job, mounts=mounts)
     dropped = f"{10 * lines + 8 - (disk / 'log').stat().st_size:,} bytes of the job's output were dropped"
     assert (jobs.folder / "done").exists()

@@ -52,7 +52,8 @@ class Attempt:
         self._output = JobOutput(context)
         with ExitStack() as cleanup:
             self._job_signals: deque[int] = cleanup.enter_context(signals.catch_for_job())
-            self._process = start_job(context.options.command, context.environment, self._output.descriptors)
+            environment = context.environment | self._output.environment
+            self._process = start_job(context.options.command, environment, self._output.descriptors)
             self._cleanup = cleanup.pop_all()
         self._forwarder = SignalForwarder(context, self._process)
         self._cleanup.callback(self._forwarder.close)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from torchward.findings import Finding
 from torchward.findings.finding import as_warning
 from torchward.findings.units import format_size
+from torchward.guard.stdio import RELAYS_VARIABLE
 from torchward.host.platforms import current_platforms
 from torchward.supervisor.context import RunContext
 from torchward.supervisor.process.relay import STDERR, STDOUT, Relay, open_relays
@@ -58,7 +59,7 @@ class JobLog:
 
 
 class JobOutput:
-    """One attempt's output. `descriptors` maps the job's standard output and error to their replacements."""
+    """One attempt's output. Start the job with `descriptors` as its own 1 and 2, and with `environment` added."""
 
     def __init__(self, context: RunContext) -> None:
         console, options = context.console, context.options
@@ -70,6 +71,8 @@ class JobOutput:
         self._context = context
         self._stderr = console.relays[STDERR]
         self._relays = set(console.relays.values())
+        names = " ".join(relay.socket_name for relay in self._relays if relay.socket_name)
+        self.environment = {RELAYS_VARIABLE: names} if names else {}
         self._warned: set[Relay] = set()
         self._log_lock = threading.Lock()
         self._log_error: Exception | None = None

@@ -4,6 +4,7 @@ import atexit
 import os
 import queue
 import select
+import socket
 import stat
 import subprocess
 import sys
@@ -40,7 +41,8 @@ class Relay:
     """Copies what the job writes to `job_end` to the descriptor `destination`, for all the attempts of one `run`.
 
     `job_end` is a pty if the destination is a terminal, and a pipe otherwise. `buffered` and `dropped` count the job's
-    bytes that a file has not taken, and `error` is the errno of the last write that failed.
+    bytes that a file has not taken, and `error` is the errno of the last write that failed. `socket_name` is where
+    the job can borrow that file, for the calls that a pipe does not support.
     """
 
     def __init__(self, destination: int, processes: ProcessTree, wait_for_space: float) -> None:
@@ -48,7 +50,11 @@ class Relay:
         self.buffered = self.dropped = self.error = 0
         self._processes, self._wait_for_space = processes, wait_for_space
         pty = terminal.open_pty(destination)
-        self._source, self.job_end = pty or _open_pipe(destination)
+        self._source, self.job_end = pty or os.pipe()
+        self.socket_name: str | None = None
+        self._listener = -1
+        if sys.platform == "linux" and stat.S_ISREG(os.fstat(destination).st_mode):
+            self._imitate_file()
         self._has_pty = pty is not None
         self._on_output: Callable[[bytes], None] | None = None
         self._output_at = float("-inf")
@@ -89,13 +95,26 @@ class Relay:
             terminal.copy_size(self.destination, self._source)
             terminal.forward_keys(self.destination, self._source)
 
+    def _imitate_file(self) -> None:
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):  # Writes from several ranks mix in a full pipe, which they never do in a file.
+                fcntl.fcntl(self._source, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+            name = f"torchward-{os.urandom(8).hex()}-{os.fstat(self._source).st_ino}"
+            try:
+                with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as listener:
+                    self.socket_name, self._listener = name, listener.detach()
+            except OSError as error:
+                debug("the job cannot seek in its output, since no socket could be opened: %s", error)
+
     def _start_process(self) -> subprocess.Popen[bytes] | None:
         if sys.platform == "win32":
             return None
         requests, reports = self._open_channel()
         folder, script = os.path.split(relay_process.__file__)
         stream = "stdout" if self.destination == STDOUT else "stderr"
-        arguments = map(str, (requests, reports, self._wait_for_space, stream))
+        arguments = map(str, (requests, reports, self._listener, self._wait_for_space, stream))
         try:
             # It has to outlast the job. So it has its own session, it keeps every signal blocked (Slurm and systemd
             # signal all of a job's processes), and its command line does not match `pkill -f torchward`.
@@ -105,7 +124,7 @@ class Relay:
                     stdin=self._source,
                     stdout=self.destination,
                     stderr=subprocess.DEVNULL,
-                    pass_fds=(requests, reports),
+                    pass_fds=[fd for fd in (requests, reports, self._listener) if fd >= 0],
                     cwd=folder,
                     start_new_session=True,
                 )
@@ -125,7 +144,9 @@ class Relay:
         def serve() -> None:
             try:
                 is_stdout = self.destination == STDOUT
-                relay_process.serve(self._source, self.destination, *ends, self._wait_for_space, is_stdout)
+                relay_process.serve(
+                    self._source, self.destination, *ends, self._listener, self._wait_for_space, is_stdout
+                )
             finally:
                 for fd in ends:
                     os.close(fd)
@@ -173,13 +194,3 @@ class Relay:
         """Wait for the relay to end, unless a process that the job left running can still write to it."""
         os.close(self.job_end)
         self.flush(drop_buffer=True)
-
-
-def _open_pipe(destination: int) -> tuple[int, int]:
-    source, job_end = os.pipe()
-    if sys.platform == "linux" and stat.S_ISREG(os.fstat(destination).st_mode):
-        import fcntl
-
-        with suppress(OSError):  # The writes of several ranks mix only when the pipe is full. In a file they never do.
-            fcntl.fcntl(source, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-    return source, job_end

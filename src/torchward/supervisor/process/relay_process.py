@@ -35,7 +35,7 @@ class _Destination:
         self.error = 0
         self.failing_since = 0.0
         self.reader_gone = False
-        self._fd = fd
+        self.fd = fd
         self._is_file = stat.S_ISREG(os.fstat(fd).st_mode)
         self._chunks: deque[tuple[bytearray, bool]] = deque()
         self._mid_line = False
@@ -58,9 +58,9 @@ class _Destination:
         while self._chunks:
             chunk, from_job = self._chunks[0]
             try:
-                written = os.write(self._fd, chunk)
+                written = os.write(self.fd, chunk)
             except BlockingIOError:  # Another program has made the shared descriptor non-blocking.
-                select.select([], [self._fd], [])
+                select.select([], [self.fd], [])
                 continue
             except OSError as error:
                 if self._is_file:
@@ -105,11 +105,28 @@ class _Copier:
             self.report(data)
         return len(data)
 
-    def answer(self, message: bytes, *, drop_buffer: bool) -> None:
-        """Write what the job has written so far, and then `message`."""
+    def drain(self) -> None:
+        """Copy what the job has written so far, but do not keep up with a process that is still writing."""
         copied = 0
         while self.source_open and copied < PIPE_BYTES and _readable([self._source], 0):
             copied += self.copy()
+
+    def lend_file(self, listener: int) -> None:
+        """Send the destination's descriptor to a process of the same user. See `guard/stdio.py` for the other end."""
+        if sys.platform == "linux":
+            import socket
+            from contextlib import suppress
+
+            with suppress(OSError), socket.socket(fileno=os.dup(listener)) as server, server.accept()[0] as link:
+                _, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                if uid in (os.geteuid(), 0):
+                    self.drain()
+                    error = self.destination.error if self.destination.pending else 0
+                    socket.send_fds(link, [b"%d" % error], [self.destination.fd])
+
+    def answer(self, message: bytes, *, drop_buffer: bool) -> None:
+        """Write what the job has written so far, and then `message`."""
+        self.drain()
         if message:
             self.destination.add(message, from_job=False)
         self.flush()
@@ -136,10 +153,17 @@ class _Copier:
         return time.monotonic() - self.destination.failing_since < self._wait_for_space
 
 
-def serve(source: int, destination: int, requests: int, reports: int, wait_for_space: float, is_stdout: bool) -> None:
-    """Copy until `source` ends, or until standard output loses its reader, as it does with `| head`."""
+def serve(
+    source: int, destination: int, requests: int, reports: int, listener: int, wait_for_space: float, is_stdout: bool
+) -> None:
+    """Copy until `source` ends, or until standard output loses its reader, as it does with `| head`.
+
+    `requests` and `reports` are pipes from and to `run`. `listener` is the socket for `lend_file`, or -1.
+    """
     copier = _Copier(source, destination, reports, wait_for_space)
-    watched = [requests, destination] if is_stdout and _is_write_end_of_pipe(destination) else [requests]
+    watched = [requests] if listener < 0 else [requests, listener]
+    if is_stdout and _is_write_end_of_pipe(destination):
+        watched.append(destination)
     while copier.source_open and not (is_stdout and copier.destination.reader_gone):
         timeout = _RETRY_SECONDS if copier.destination.pending else None
         ready = _readable(watched if copier.holds_job else [source, *watched], timeout)
@@ -151,6 +175,8 @@ def serve(source: int, destination: int, requests: int, reports: int, wait_for_s
                 copier.answer(read_exactly(requests, length), drop_buffer=drop_buffer)
             else:
                 watched.remove(requests)
+        elif listener in ready:
+            copier.lend_file(listener)
         elif source in ready:
             copier.copy()
         else:
@@ -210,5 +236,5 @@ else:
 
 if __name__ == "__main__":
     os.chdir("/")  # Keep no file system busy.
-    serve(0, 1, int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), sys.argv[4] == "stdout")
+    serve(0, 1, int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]), sys.argv[5] == "stdout")
     os._exit(0)
