@@ -1,4 +1,4 @@
-"""A run's record, and the channel on which a job's processes add to it."""
+"""The record of a run, and the channel on which the job's processes report to `run`."""
 
 SCHEMA = 1
-"""The version of a record's format. New kinds of entry, and new keys, do not change it."""
+"""The version of the record's format. Adding a kind of entry or a key does not change it."""

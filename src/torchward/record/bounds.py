@@ -1,4 +1,4 @@
-"""What a record keeps of a long run: the latest entries as they are, and the older ones merged or dropped."""
+"""Limits the size of a record. The latest entries are kept unchanged, and older ones are merged or dropped."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,26 +13,26 @@ LONGEST_TEXT = 2_000
 LONGEST_STACKS = 32_000
 LONGEST_LIST = 200
 
-_RECENT = 120  # Samples, and checkpoints, that are kept as they are.
-_MERGED = 360  # Equal spans of time that the older ones are merged into.
-_FIRST_EVENTS, _LAST_EVENTS = 20, 80  # Of each other kind.
+_RECENT = 120  # This many samples, and as many checkpoints, are kept unchanged.
+_MERGED = 360  # Older ones are merged into this many equal spans of time.
+_FIRST_EVENTS, _LAST_EVENTS = 20, 80  # Kept of every other kind of entry.
 _STACK_DUMPS = 2
 _LOG_CHARACTERS = 32_000
 
 T = TypeVar("T")
 
 
-def bounded(entries: Iterable[Entry]) -> list[Entry]:
-    """As many of `entries` as a record keeps, in order of time."""
+def apply_limits(entries: Iterable[Entry]) -> list[Entry]:
+    """Return the entries that a record keeps, ordered by time."""
     kinds: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         kinds[entry["kind"]].append(entry)
-    kept = (entry for kind, same in kinds.items() for entry in _RULES.get(kind, _both_ends)(same))
+    kept = (entry for kind, of_kind in kinds.items() for entry in _RULES.get(kind, _first_and_last)(of_kind))
     return sorted(kept, key=itemgetter("time"))
 
 
 def thinned(items: list[T], time_of: Callable[[T], float], merge: Callable[[Sequence[T]], T]) -> list[T]:
-    """A series in order of time, with its older items merged evenly over the whole of it."""
+    """Downsample a series that is ordered by time: keep the recent items, and merge the older ones evenly."""
     if len(items) <= _RECENT + _MERGED:
         return items
     old, recent = items[:-_RECENT], items[-_RECENT:]
@@ -41,13 +41,13 @@ def thinned(items: list[T], time_of: Callable[[T], float], merge: Callable[[Sequ
     return [merge(list(span)) for _, span in groupby(old, lambda item: (time_of(item) - start) // width)] + recent
 
 
-def shortened(text: str, length: int) -> str:
-    """`text` without its middle, if it is too long."""
+def shorten(text: str, length: int) -> str:
+    """Cut out the middle of a text that is longer than `length`."""
     return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
 
 
-def _merged_samples(samples: Sequence[Entry]) -> Entry:
-    """The peak of each gauge, since peaks are what kill a job."""
+def _merge_samples(samples: Sequence[Entry]) -> Entry:
+    """Keep the peak of each gauge, since it is the peak that kills a job."""
     peaks: dict[str, list[int]] = {}
     for sample in samples:
         for name, reading in sample["gauges"].items():
@@ -56,7 +56,7 @@ def _merged_samples(samples: Sequence[Entry]) -> Entry:
     return {**samples[len(samples) // 2], "gauges": peaks}
 
 
-def _merged_checkpoints(saves: Sequence[Entry]) -> Entry:
+def _merge_checkpoints(saves: Sequence[Entry]) -> Entry:
     return {**saves[-1], "count": sum(save["count"] for save in saves)}
 
 
@@ -71,13 +71,13 @@ def _log_tail(entries: list[Entry]) -> list[Entry]:
     return kept[::-1]
 
 
-def _both_ends(entries: list[Entry]) -> list[Entry]:
+def _first_and_last(entries: list[Entry]) -> list[Entry]:
     return entries[:_FIRST_EVENTS] + entries[_FIRST_EVENTS:][-_LAST_EVENTS:]
 
 
 _RULES: dict[str, Callable[[list[Entry]], list[Entry]]] = {
-    "sample": lambda samples: thinned(samples, itemgetter("time"), _merged_samples),
-    "checkpoint": lambda saves: thinned(saves, itemgetter("time"), _merged_checkpoints),
+    "sample": lambda samples: thinned(samples, itemgetter("time"), _merge_samples),
+    "checkpoint": lambda saves: thinned(saves, itemgetter("time"), _merge_checkpoints),
     "stacks": lambda dumps: dumps[-_STACK_DUMPS:],
     "log": _log_tail,
     "stdout": _log_tail,

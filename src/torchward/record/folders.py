@@ -1,4 +1,4 @@
-"""Where records lie, how their files are named, and the pruning of old ones."""
+"""Where records are stored, how their files are named, and how old ones are pruned."""
 
 import os
 import re
@@ -9,16 +9,16 @@ from contextlib import suppress
 from torchward.storage import syscalls, tempfiles
 
 KEPT_RUNS = 100
-REPORT = "report.json"
+REPORT_NAME = "report.json"
 
-_SILENT_SECONDS = 600
+_STALE_SECONDS = 600
 _STAMP = r"\d{8}-\d{6}-\d{6}[0-9a-f]{4}"
 _RUN_FOLDER = re.compile(_STAMP)
 _JOURNAL = re.compile(rf"run-{_STAMP}\.jsonl")
 
 
-def stamp(when: float) -> str:
-    """A name that sorts by time, and that no other machine takes."""
+def unique_stamp(when: float) -> str:
+    """Return a name that sorts by time, with a random end so that machines can share a folder."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(when))}-{int(when % 1 * 1e6):06d}{os.urandom(2).hex()}"
 
 
@@ -33,17 +33,17 @@ def default_root() -> str:
 
 
 def journals_in(folder: str) -> list[str]:
-    """The runs that were recorded in `folder`, oldest first."""
+    """List the journals in `folder`, oldest first."""
     return [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if _JOURNAL.fullmatch(name)]
 
 
 def run_folders(root: str) -> list[str]:
-    """The folders that `run` made under `root`, oldest first."""
+    """List the folders that `run` made under `root`, oldest first."""
     return [os.path.join(root, name) for name in sorted(os.listdir(root)) if _RUN_FOLDER.fullmatch(name)]
 
 
 def is_locked(journal: str) -> bool | None:
-    """Whether a writer holds `journal`. None where there are no locks to tell by."""
+    """Whether a running `run` holds the lock on `journal`. None if the file system has no locks."""
     if sys.platform == "win32":
         return None
     import fcntl
@@ -64,17 +64,17 @@ def prune(root: str) -> None:
         with suppress(OSError):
             if not os.path.islink(folder) and _has_ended(folder):
                 for name in os.listdir(folder):
-                    if name == REPORT or _JOURNAL.fullmatch(name) or tempfiles.is_temporary(name):
+                    if name == REPORT_NAME or _JOURNAL.fullmatch(name) or tempfiles.is_temporary(name):
                         syscalls.unlink(os.path.join(folder, name))
                 syscalls.rmdir(folder)
 
 
-def is_silent(path: str) -> bool:
-    """Locks may not reach across machines, so a file that was written lately may have a live writer too."""
-    return time.time() - os.stat(path).st_mtime > _SILENT_SECONDS
+def is_stale(path: str) -> bool:
+    """Whether a file has gone unwritten for long. Locks may not reach across machines, so they alone do not tell."""
+    return time.time() - os.stat(path).st_mtime > _STALE_SECONDS
 
 
 def _has_ended(folder: str) -> bool:
     journals = journals_in(folder)
-    reported = os.path.exists(os.path.join(folder, REPORT))
-    return not any(map(is_locked, journals)) and (reported or all(map(is_silent, journals or [folder])))
+    reported = os.path.exists(os.path.join(folder, REPORT_NAME))
+    return not any(map(is_locked, journals)) and (reported or all(map(is_stale, journals or [folder])))

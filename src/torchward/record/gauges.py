@@ -1,4 +1,4 @@
-"""What a sample measures. A gauge's name is a resource, then for disks and GPUs a colon and which one."""
+"""The names of the gauges in a sample. For disks and GPUs the name also says which one, as in `disk:/data`."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ SHM = "shm"
 DESCRIPTORS = "descriptors"
 
 COUNTED = frozenset({INODES, DESCRIPTORS})
-"""All the others are in bytes."""
+"""These gauges are counts. All others are in bytes."""
 
 
 class Reading(NamedTuple):

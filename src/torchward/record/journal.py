@@ -1,21 +1,21 @@
-"""The file of one run: JSON lines, appended as they come, and written afresh whenever it has doubled."""
+"""The journal of one run: a file of JSON lines, which is appended to and is compacted whenever its size has doubled."""
 
 import json
 import os
 from contextlib import suppress
 
-from torchward.record.bounds import Entry, bounded
+from torchward.record.bounds import Entry, apply_limits
 from torchward.storage import syscalls, tempfiles
 from torchward.storage.sync import write_all
 
-_SMALLEST_REWRITE = 256_000
-_MOST_ENTRIES = 4_000  # In memory, while the disk takes none.
+_SMALLEST_COMPACTION = 256_000
+_MOST_ENTRIES = 4_000  # The limit in memory, which matters while the disk is full.
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
-_PRIVATE = 0o600
+_OWNER_ONLY = 0o600
 
 
 class Journal:
-    """Keeps its entries in memory too, so that a full disk only delays them. Its lock shows that the run is alive."""
+    """Also keeps the entries in memory, so a full disk only delays them. A file lock shows that the run is live."""
 
     def __init__(self, path: str, header: Entry) -> None:
         self.path = path
@@ -25,41 +25,41 @@ class Journal:
         self._fd: int | None = None
         self._locked = False
         self._size = 0
-        self._rewrite_at = _SMALLEST_REWRITE
+        self._compact_at = _SMALLEST_COMPACTION
 
     def add(self, entries: list[Entry]) -> None:
         self._entries += entries
         self._unwritten += entries
         if len(self._entries) > _MOST_ENTRIES:
-            self._entries, self._unwritten = bounded(self._entries), bounded(self._unwritten)
+            self._entries, self._unwritten = apply_limits(self._entries), apply_limits(self._unwritten)
 
     def flush(self) -> None:
-        """Write all that is new, or none of it and raise OSError."""
-        if self._size >= self._rewrite_at:
+        """Append all new entries, or append none and raise OSError."""
+        if self._size >= self._compact_at:
             with suppress(OSError):
-                self._rewrite()
+                self._compact()
         if self._unwritten or self._fd is None:
             self._append(self._unwritten)
         self._unwritten = []
 
     def close(self, folder: str) -> None:
-        """Write as much as there is room for, the most telling first; in `folder`, if the file is not there."""
+        """Write as many entries as fit, newest first and samples last. Start over if the file is not in `folder`."""
         path = os.path.join(folder, os.path.basename(self.path))
         if path != self.path or not os.path.exists(path):
-            self._release()
-            self.path, self._size, self._unwritten = path, 0, bounded(self._entries)
+            self._close_file()
+            self.path, self._size, self._unwritten = path, 0, apply_limits(self._entries)
         with suppress(OSError):
             self.flush()
         for entry in sorted(self._unwritten, key=lambda entry: (entry["kind"] == "sample", -entry["time"])):
             with suppress(OSError):
                 self._append([entry])
-        self._release()
+        self._close_file()
 
     def _append(self, entries: list[Entry]) -> None:
         if self._fd is None:
-            self._fd = syscalls.open(self.path, _APPEND, _PRIVATE)
+            self._fd = syscalls.open(self.path, _APPEND, _OWNER_ONLY)
             self._size, self._locked = os.fstat(self._fd).st_size, False
-        with suppress(OSError):  # A reader may hold the lock for an instant, so this is tried until it is had.
+        with suppress(OSError):  # A reader may hold the lock for an instant, so every append tries again.
             self._locked = self._locked or tempfiles.claim(self._fd)
         data = _encode(entries if self._size else [self._header, *entries])
         try:
@@ -69,20 +69,26 @@ class Journal:
             raise
         self._size += len(data)
 
-    def _rewrite(self) -> None:
-        from torchward.storage.commit import commit
-
-        self._rewrite_at = self._size + _SMALLEST_REWRITE  # In case this fails.
-        self._entries = bounded(self._entries)
+    def _compact(self) -> None:
+        """Replace the file with one that holds only the entries within the record's limits."""
+        self._compact_at = self._size + _SMALLEST_COMPACTION  # Do not retry at once if this fails.
+        self._entries = apply_limits(self._entries)
         data = _encode([self._header, *self._entries])
-        self._release()  # A file that is open would be overwritten in place, not replaced.
-        with commit(self.path, durable=False, size=len(data)) as draft:
-            with suppress(OSError):
-                os.chmod(draft.path, _PRIVATE)
-            draft.write(data)
-        self._unwritten, self._rewrite_at = [], max(_SMALLEST_REWRITE, 2 * len(data))
+        temporary = tempfiles.temporary_path(os.path.dirname(self.path))
+        fd = syscalls.open(temporary, _APPEND | os.O_EXCL, _OWNER_ONLY)
+        try:
+            try:
+                write_all(fd, data)
+            finally:
+                syscalls.close(fd)
+            self._close_file()  # Windows cannot replace a file that is open.
+            syscalls.replace(temporary, self.path)
+        except OSError:
+            syscalls.unlink(temporary)
+            raise
+        self._unwritten, self._compact_at = [], max(_SMALLEST_COMPACTION, 2 * len(data))
 
-    def _release(self) -> None:
+    def _close_file(self) -> None:
         fd, self._fd = self._fd, None
         if fd is not None:
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Reading a record back: a finished run's, a live one's, or one that was cut off in the middle of a line."""
+"""Reads the record of a run that has finished, is still running, or was cut off in the middle of a line."""
 
 import errno
 import json
@@ -13,8 +13,8 @@ from typing import Any, Literal
 from torchward.findings import Finding
 from torchward.record import SCHEMA, folders
 from torchward.record.bounds import Entry
-from torchward.record.entries import is_valid
 from torchward.record.tail import TAIL_LINES
+from torchward.record.validation import is_valid
 
 LARGEST_RECORD = 64_000_000
 _LONGEST_HEADER = 4_000_000
@@ -24,12 +24,12 @@ State = Literal["running", "finished", "abandoned"]
 
 
 class UnreadableRecord(Exception):
-    """Its message is one line for the user."""
+    """The record cannot be found or read. The message is one line for the user."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """`entries` are in order of time. `ended` is the time of the last, and `report` is None until the run finishes."""
+    """A recorded run. `entries` are ordered by time, `ended` is the last one's, and `report` is None until the end."""
 
     path: str
     command: tuple[str, ...]
@@ -50,7 +50,7 @@ class Run:
 
     @property
     def findings(self) -> list[Finding]:
-        """The report's; until there is one, the warnings so far."""
+        """The findings of the report, or the warnings so far if the run has not finished."""
         found = self.report["findings"] if self.report else [entry["finding"] for entry in self.of_kind("finding")]
         return [Finding.from_dict(finding) for finding in found]
 
@@ -69,7 +69,7 @@ class Run:
 
 
 def find_journal(path: str | None) -> str:
-    """The run that `path` means: a run's file, a report beside one, or the latest in a folder; by default the last."""
+    """Find the journal for `path`, which is a journal, a report or a folder. Without `path`, find the latest run's."""
     if path is None:
         root = folders.default_root()
         if not os.path.isdir(root) or (journal := _latest_under(root)) is None:
@@ -85,12 +85,12 @@ def find_journal(path: str | None) -> str:
 
 
 def read_run(path: str) -> Run:
-    """Lines that are damaged, or of a kind that this release does not know, are passed over."""
+    """Read a journal, skipping lines that are damaged or of a kind that this release does not know."""
     with open(path, "rb") as file:
         header = _header(path, file.readline(_LONGEST_HEADER))
         data = file.read(LARGEST_RECORD + 1)
     if len(data) > LARGEST_RECORD:
-        raise UnreadableRecord(f"{path} is over {LARGEST_RECORD // 1_000_000} MB, which no record is")
+        raise UnreadableRecord(f"{path} is over {LARGEST_RECORD // 1_000_000} MB, too large for a record")
     entries = sorted((e for e in _entries(data) if e["time"] >= header["time"]), key=itemgetter("time"))
     report = next((entry["report"] for entry in entries if entry["kind"] == "finished"), None)
     return Run(
@@ -116,7 +116,7 @@ def _latest_under(folder: str) -> str | None:
 
 def _journal_of_report(path: str) -> str | None:
     with open(path, "rb") as file:
-        report = _parsed(file.read(LARGEST_RECORD))
+        report = _parse_json(file.read(LARGEST_RECORD))
     for journal in reversed(folders.journals_in(os.path.dirname(path) or os.curdir)):
         with suppress(OSError, UnreadableRecord):
             if report is not None and read_run(journal).report == report:
@@ -125,7 +125,7 @@ def _journal_of_report(path: str) -> str | None:
 
 
 def _header(path: str, line: bytes) -> Entry:
-    header = _parsed(line)
+    header = _parse_json(line)
     if isinstance(header, dict) and header.get("kind") == "run":
         if isinstance(schema := header.get("schema"), int) and schema > SCHEMA:
             raise UnreadableRecord(f"{path} was written by a later torchward (format {schema}): upgrade to read it")
@@ -135,10 +135,10 @@ def _header(path: str, line: bytes) -> Entry:
 
 
 def _entries(data: bytes) -> Iterator[Entry]:
-    return (entry for line in data.splitlines() if line.startswith(b"{") and is_valid(entry := _parsed(line)))
+    return (entry for line in data.splitlines() if line.startswith(b"{") and is_valid(entry := _parse_json(line)))
 
 
-def _parsed(data: bytes) -> Any:
+def _parse_json(data: bytes) -> Any:
     try:
         return json.loads(data)
     except (ValueError, RecursionError):
@@ -151,4 +151,4 @@ def _is_live(path: str, host: str) -> bool:
     locked = folders.is_locked(path)
     if locked or (locked is False and host == socket.gethostname()):
         return locked
-    return not folders.is_silent(path)
+    return not folders.is_stale(path)

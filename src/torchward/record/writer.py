@@ -1,4 +1,4 @@
-"""Writing a run's record. Once it is open, nothing that goes wrong with it reaches the caller."""
+"""Writes the record of a run. Once the record is open, no error in writing it reaches the caller."""
 
 import os
 import socket
@@ -10,39 +10,40 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
+from torchward.findings.debug import debug
 from torchward.record import SCHEMA, folders
-from torchward.record.bounds import LONGEST_LIST, LONGEST_STACKS, LONGEST_TEXT, Entry, bounded, shortened
+from torchward.record.bounds import LONGEST_LIST, LONGEST_STACKS, LONGEST_TEXT, Entry, apply_limits, shorten
 from torchward.record.journal import Journal
 from torchward.record.masking import Masker
-from torchward.record.outcome import Reserve, retire_report
-from torchward.record.tail import Tail
-from torchward.storage import tempfiles
+from torchward.record.report_file import ReservedReport, rename_old_report
+from torchward.record.tail import OutputTail
+from torchward.storage import syscalls, tempfiles
 from torchward.storage.failure import NO_SPACE
 
-# These kinds come in floods, so they are written in batches: often in a young run, less so in an old one.
+# These kinds are frequent, so they are written in batches. The interval grows with the age of the run.
 _BATCHED = frozenset({"sample", "checkpoint"})
 _SHORTEST_BATCH, _LONGEST_BATCH, _BATCHES_PER_AGE = 0.5, 5.0, 100
-_VOCABULARY = frozenset({"kind", "cause", "confidence", "severity", "gauges"})  # Ours, whatever a password is.
+_NEVER_MASKED = frozenset({"kind", "cause", "confidence", "severity", "gauges"})  # A password may equal their values.
 
 
 class RecordWriter:
-    """The record of one run: in `folder`, or in a new one under the user's state folder.
+    """Writes the record of one run to `folder`, or to a new folder under the user's state folder.
 
-    Raises OSError if the folder cannot be made or written. A disk that is merely full may have room later.
+    Raises OSError if the folder cannot be made or written. A full disk is no error, since it may have room later.
     """
 
     folder: str | None = None
     _journal: Journal | None = None
-    _reserve: Reserve | None = None
+    _reserve: ReservedReport | None = None
 
     def __init__(self, folder: str | None, command: Sequence[str]) -> None:
-        self._begin(command)
-        self.folder = self._new_default_folder() if folder is None else _made(os.path.abspath(folder))
+        self._init_in_memory(command)
+        self.folder = self._new_default_folder() if folder is None else _make_folder(os.path.abspath(folder))
         tempfiles.sweep(self.folder)
-        retire_report(self.folder)
+        rename_old_report(self.folder)
         self._journal = Journal(os.path.join(self.folder, folders.journal_name(self._run)), self._header())
         try:
-            self._reserve = Reserve(self.folder)
+            self._reserve = ReservedReport(self.folder)
             self._journal.flush()
         except OSError as error:
             if error.errno not in NO_SPACE:
@@ -50,26 +51,26 @@ class RecordWriter:
 
     @classmethod
     def nowhere(cls, command: Sequence[str]) -> "RecordWriter":
-        """A record that keeps nothing."""
+        """Return a writer that discards everything, for a run whose record cannot be opened."""
         record = cls.__new__(cls)
-        record._begin(command)
+        record._init_in_memory(command)
         return record
 
-    def _begin(self, command: Sequence[str]) -> None:
+    def _init_in_memory(self, command: Sequence[str]) -> None:
         self._started, self._clock_at_start = time.time(), time.monotonic()
-        self._run = folders.stamp(self._started)
+        self._run = folders.unique_stamp(self._started)
         self._masker = Masker(command, os.environ)
-        self._tails = {"log": Tail(), "stdout": Tail()}
-        self._fresh: list[Entry] = []
+        self._tails = {"log": OutputTail(), "stdout": OutputTail()}
+        self._pending: list[Entry] = []
         self._next_batch = 0.0
         self._lock = threading.RLock()
 
     def note(self, kind: str, **keys: object) -> None:
-        """Add an entry, with the time."""
-        with self._harmless():
+        """Add an entry of `kind` with the current time."""
+        with self._locked_and_never_raising():
             if self._journal is not None:
                 count = {"count": 1} if kind == "checkpoint" else {}  # Old ones are merged, and their counts added.
-                self._fresh.append({"kind": kind, "time": self._now(), **keys, **count})
+                self._pending.append({"kind": kind, "time": self._now(), **keys, **count})
                 if kind in _BATCHED:
                     self.tick()
                 else:
@@ -77,20 +78,20 @@ class RecordWriter:
 
     def log(self, data: bytes, kind: Literal["log", "stdout"] = "log") -> None:
         """Add to the job's standard error, or with `kind="stdout"` to a standard output that goes elsewhere."""
-        with self._harmless():
+        with self._locked_and_never_raising():
             self._tails[kind].add(data)
             self.tick()
 
     def tick(self) -> None:
-        """Write what has been waiting, if it is time to. Call it often, or a quiet job's last words wait for ever."""
-        with self._harmless():
+        """Write the pending batch if it is due. Call this often, or a quiet job's last lines are never written."""
+        with self._locked_and_never_raising():
             if self._journal is not None and time.monotonic() >= self._next_batch:
                 self._flush(self._journal)
 
     def finish(self, report: Mapping[str, Any]) -> str | None:
         """End the record, and return the path of its report. If `folder` has no room, the record moves elsewhere."""
         path = None
-        with self._harmless():
+        with self._locked_and_never_raising():
             journal, self._journal = self._journal, None
             if journal is None:
                 return None
@@ -101,23 +102,26 @@ class RecordWriter:
         return path
 
     def masked(self, value: Any, longest: int = LONGEST_TEXT) -> Any:
-        """`value` as JSON can hold it, with every text masked, and only then cut short."""
+        """Convert `value` to JSON types. Each text is masked before it is shortened, so no secret is cut in two."""
         if isinstance(value, Mapping):
-            return {key: item if key in _VOCABULARY else self.masked(item, longest) for key, item in value.items()}
+            return {key: item if key in _NEVER_MASKED else self.masked(item, longest) for key, item in value.items()}
         if isinstance(value, list | tuple):
             half = LONGEST_LIST // 2
             return [self.masked(item, longest) for item in (*value[:half], *value[half:][-half:])]
         if value is None or isinstance(value, int | float):
             return value
-        return shortened(self._masker.mask(str(value)), longest)
+        return shorten(self._masker.mask(str(value)), longest)
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
-        with self._lock, suppress(Exception):
-            yield
+    def _locked_and_never_raising(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except Exception as error:
+                debug("the record could not be written: %r", error)
 
     def _now(self) -> float:
-        """The time, by a clock that is never set back."""
+        """Return the Unix time, advanced by the monotonic clock so that it never goes back."""
         return round(self._started + time.monotonic() - self._clock_at_start, 3)
 
     def _header(self) -> Entry:
@@ -128,7 +132,7 @@ class RecordWriter:
             "kind": "run",
             "schema": SCHEMA,
             "time": round(self._started, 3),
-            "command": [shortened(argument, LONGEST_TEXT) for argument in self._masker.command[: 5 * LONGEST_LIST]],
+            "command": [shorten(argument, LONGEST_TEXT) for argument in self._masker.command[: 5 * LONGEST_LIST]],
             "directory": folder,
             "host": socket.gethostname(),
             "platform": sys.platform,
@@ -142,32 +146,36 @@ class RecordWriter:
         journal.flush()
 
     def _take(self, *, final: bool = False) -> list[Entry]:
-        fresh, self._fresh = self._fresh, []
-        entries = [self.masked(e, LONGEST_STACKS if e["kind"] == "stacks" else LONGEST_TEXT) for e in bounded(fresh)]
+        pending, self._pending = self._pending, []
+        entries = [
+            self.masked(e, LONGEST_STACKS if e["kind"] == "stacks" else LONGEST_TEXT) for e in apply_limits(pending)
+        ]
         for kind, tail in self._tails.items():
             if lines := tail.take(final=final):
                 lines = self._masker.mask("\n".join(lines)).split("\n")
-                text = "\n".join(shortened(line, LONGEST_TEXT) for line in lines)
+                text = "\n".join(shorten(line, LONGEST_TEXT) for line in lines)
                 entries.append({"kind": kind, "time": self._now(), "text": text})
         return entries
 
     def _new_default_folder(self) -> str:
-        root = _made(folders.default_root())
+        root = _make_folder(folders.default_root())
         with suppress(OSError):
             folders.prune(root)
-        return _made(os.path.join(root, self._run))
+        return _make_folder(os.path.join(root, self._run))
 
     def _publish(self, report: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         if self._reserve is not None:
             with suppress(OSError):
                 return self._reserve.publish(report)
-        for place in (partial(_made, self.folder or ""), self._new_default_folder, _new_temporary_folder):
-            with suppress(OSError):
-                return Reserve(place(), size=0).publish(report)
+        for place in (partial(_make_folder, self.folder or ""), self._new_default_folder, _new_temporary_folder):
+            try:
+                return ReservedReport(place(), size=0).publish(report)
+            except OSError as error:
+                debug("trying another folder for the report: %s", error)
         return None, report
 
 
-def _made(folder: str) -> str:
+def _make_folder(folder: str) -> str:
     os.makedirs(folder, mode=0o700, exist_ok=True)
     return folder
 
@@ -175,4 +183,5 @@ def _made(folder: str) -> str:
 def _new_temporary_folder() -> str:
     import tempfile
 
-    return tempfile.mkdtemp(prefix="torchward-")
+    syscalls.mkdir(folder := os.path.join(tempfile.gettempdir(), f"torchward-{os.urandom(8).hex()}"), 0o700)
+    return folder

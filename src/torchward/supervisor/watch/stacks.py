@@ -1,4 +1,4 @@
-"""A hung job's stacks: processes that wait at the same place are shown as one."""
+"""Collects and formats the stacks of a hung job. Processes that wait at the same place are shown as one group."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ _MOST_PIDS, _MOST_EVIDENCE = 4, 8
 
 @dataclass(frozen=True)
 class Stack:
-    """`lines` is what `faulthandler` wrote, and is empty for a process that is not guarded or did not answer."""
+    """One process's stacks as `faulthandler` wrote them. `lines` is empty if it is not guarded or did not answer."""
 
     pid: int
     rank: int | None
@@ -34,13 +34,13 @@ class Stack:
 
     @property
     def frames(self) -> tuple[str, ...]:
-        """The main thread's, outermost first. `faulthandler` lists that thread last, and its frames innermost first."""
+        """The main thread's frames, outermost first. `faulthandler` lists that thread last, innermost frame first."""
         tail = itertools.takewhile(lambda line: not _THREAD.match(line), reversed(self.lines))
         return tuple(line.strip() for line in tail if line.startswith("  "))
 
 
 def request(processes: Iterable[psutil.Process], signals: Mapping[Peer, int]) -> dict[Peer, list[str]]:
-    """Signal the processes that have offered their stacks. Returns an empty list of lines for each to fill."""
+    """Signal each process that can dump its stacks. Returns an empty list for each, to collect the dump's lines."""
     by_pid = {process.pid: process for process in processes}
     asked = [peer for peer in signals if peer.pid in by_pid]
     for peer in asked:
@@ -60,7 +60,7 @@ def collect(processes: Iterable[psutil.Process], answers: Mapping[Peer, Sequence
 
 
 def _grouped(stacks: Iterable[Stack]) -> list[list[Stack]]:
-    """Ranks first, and of those the smallest group: the odd one out is usually the one that the others wait for."""
+    """Group equal stacks. Ranks come first, smallest group first, since the others usually wait for the odd one out."""
     groups: dict[object, list[Stack]] = {}
     for stack in stacks:
         groups.setdefault((stack.frames or stack.name, stack.rank is None, stack.is_worker), []).append(stack)
@@ -79,7 +79,7 @@ def _title(group: Sequence[Stack]) -> str:
 
 
 def as_text(stacks: Iterable[Stack]) -> str:
-    """Each group's main thread."""
+    """Format the main thread of each group, for the terminal."""
     lines = []
     for group in _grouped(stacks):
         if frames := group[0].frames:
@@ -90,7 +90,7 @@ def as_text(stacks: Iterable[Stack]) -> str:
 
 
 def in_full(stacks: Iterable[Stack]) -> str:
-    """Every thread of one process from each group."""
+    """Format every thread of one process from each group, for the record."""
     return "\n\n".join("\n".join([_title(group), *group[0].lines]) for group in _grouped(stacks))
 
 

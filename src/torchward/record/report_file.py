@@ -1,11 +1,11 @@
-"""`report.json`, which has to be written just when the job may have filled the disk."""
+"""Writes `report.json`, even on a disk that the job has filled."""
 
 import json
 import os
 from contextlib import suppress
 from typing import Any
 
-from torchward.record.folders import REPORT, stamp
+from torchward.record.folders import REPORT_NAME, unique_stamp
 from torchward.storage import syscalls, tempfiles
 from torchward.storage.sync import write_all
 
@@ -16,8 +16,8 @@ _KEYS = frozenset({"schema", "findings", "exit_code"})
 _ABRIDGED_ITEMS = 3
 
 
-class Reserve:
-    """A file and its blocks, taken while there are some. The report is written over it, and it is then renamed."""
+class ReservedReport:
+    """A temporary file that reserves an inode and space at the start. At the end it becomes the report."""
 
     def __init__(self, folder: str, size: int = RESERVED_BYTES) -> None:
         self.folder = folder
@@ -29,9 +29,9 @@ class Reserve:
             write_all(self._fd, os.urandom(size))  # Zeros would take no room on a file system that compresses.
 
     def publish(self, report: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """Turn the reserve into the report. Returns its path, and as much of `report` as there was room for.
+        """Write the report. Returns its path and its contents, which are abridged if the whole did not fit.
 
-        The reserve is gone even if this raises. What is left of its room is free for the record's last entries.
+        The temporary file is gone even if this raises. Its unused space is then free for the journal's last entries.
         """
         try:
             try:
@@ -40,8 +40,8 @@ class Reserve:
                 self._write(report := _abridged(report), spare=0)
             finally:
                 syscalls.close(self._fd)
-            path = os.path.join(self.folder, REPORT)
-            if not retire_report(self.folder):
+            path = os.path.join(self.folder, REPORT_NAME)
+            if not rename_old_report(self.folder):
                 path = _dated_path(self.folder, os.stat(self._path).st_mtime)
             syscalls.replace(self._path, path)
         except OSError:
@@ -55,16 +55,16 @@ class Reserve:
         os.lseek(self._fd, 0, os.SEEK_SET)
         try:
             write_all(self._fd, data + bytes(spare))
-        except OSError:  # A copy-on-write file system overwrites nothing until the old blocks are free.
+        except OSError:  # A copy-on-write file system needs the old blocks freed before it can overwrite.
             syscalls.ftruncate(self._fd, 0)
             os.lseek(self._fd, 0, os.SEEK_SET)
             write_all(self._fd, data + bytes(spare))
         syscalls.ftruncate(self._fd, len(data))
 
 
-def retire_report(folder: str) -> bool:
-    """Rename an earlier run's report. False if the name is taken by a file that is no report, which is left alone."""
-    path = os.path.join(folder, REPORT)
+def rename_old_report(folder: str) -> bool:
+    """Rename an earlier run's report. Returns False if the name is still taken, as by a file of the user's own."""
+    path = os.path.join(folder, REPORT_NAME)
     try:
         if _is_report(path):
             syscalls.rename(path, _dated_path(folder, os.stat(path).st_mtime))
@@ -74,14 +74,14 @@ def retire_report(folder: str) -> bool:
 
 
 def _abridged(report: dict[str, Any]) -> dict[str, Any]:
-    """`report` with the gist of its findings, for a disk that has no room for the whole."""
+    """Keep only the first findings and their first details, for a disk that has no room for the whole report."""
 
-    def gist(findings: list[dict[str, Any]], items: int) -> list[dict[str, Any]]:
+    def first_of(findings: list[dict[str, Any]], items: int) -> list[dict[str, Any]]:
         lists = ("evidence", "details", "fixes")
         return [finding | {key: finding.get(key, [])[:items] for key in lists} for finding in findings[: items or 1]]
 
-    attempts = [attempt | {"findings": gist(attempt["findings"], 0)} for attempt in report["attempts"]]
-    return report | {"findings": gist(report["findings"], _ABRIDGED_ITEMS), "attempts": attempts}
+    attempts = [attempt | {"findings": first_of(attempt["findings"], 0)} for attempt in report["attempts"]]
+    return report | {"findings": first_of(report["findings"], _ABRIDGED_ITEMS), "attempts": attempts}
 
 
 def _is_report(path: str) -> bool:
@@ -97,4 +97,4 @@ def _is_report(path: str) -> bool:
 
 
 def _dated_path(folder: str, when: float) -> str:
-    return os.path.join(folder, f"report-{stamp(when)}.json")
+    return os.path.join(folder, f"report-{unique_stamp(when)}.json")

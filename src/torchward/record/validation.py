@@ -1,11 +1,11 @@
-"""The shape of each kind of entry. A reader may rely on these keys, and on no others."""
+"""Validates the entries that are read from a record. Readers may rely on the keys listed here, and on no others."""
 
 from typing import Any
 
 _LATEST_TIME = 10**11
 _LARGEST_NUMBER = 2**70
 
-# A shape is a type, a tuple of alternatives, a list of one shape, a dict of required keys, or a test.
+# A shape is a type, a tuple of alternatives, a list of one shape, a dict of required keys, or a predicate.
 _NUMBER = (int, float)
 _OPTIONAL_INT, _OPTIONAL_TEXT = (int, type(None)), (str, type(None))
 _FINDING = {
@@ -44,25 +44,25 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 
 def is_valid(entry: Any) -> bool:
-    """Whether `entry` is of a known kind, and whole."""
-    if not _fits(entry, {"kind": str, "time": _NUMBER}) or not 0 <= entry["time"] < _LATEST_TIME:
+    """Whether `entry` is of a known kind and has all the keys of that kind."""
+    if not _matches(entry, {"kind": str, "time": _NUMBER}) or not 0 <= entry["time"] < _LATEST_TIME:
         return False
-    return entry["kind"] in _SHAPES and _fits(entry, _SHAPES[entry["kind"]])
+    return entry["kind"] in _SHAPES and _matches(entry, _SHAPES[entry["kind"]])
 
 
 def _is_reading(value: Any) -> bool:
-    return _fits(value, [_NUMBER]) and len(value) == 2 and value[0] >= 0 and value[1] >= 1
+    return _matches(value, [_NUMBER]) and len(value) == 2 and value[0] >= 0 and value[1] >= 1
 
 
-def _fits(value: Any, shape: Any) -> bool:
+def _matches(value: Any, shape: Any) -> bool:
     if isinstance(shape, dict):
         return isinstance(value, dict) and all(
-            key in value and _fits(value[key], inner) for key, inner in shape.items()
+            key in value and _matches(value[key], inner) for key, inner in shape.items()
         )
     if isinstance(shape, list):
-        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+        return isinstance(value, list) and all(_matches(item, shape[0]) for item in value)
     if isinstance(shape, tuple):
-        return any(_fits(value, alternative) for alternative in shape)
+        return any(_matches(value, alternative) for alternative in shape)
     if isinstance(shape, type):
         return isinstance(value, shape) and not (isinstance(value, _NUMBER) and not abs(value) < _LARGEST_NUMBER)
     return bool(shape(value))
