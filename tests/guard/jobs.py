@@ -20,10 +20,9 @@ import pytest
 
 import torchward
 from tests.support.processes import run
-from torchward.guard import messages
 from torchward.guard.launch import job_environment
 from torchward.guard.settings import Settings
-from torchward.record import channel
+from torchward.record import channel, messages
 
 MB = 1 << 20
 _NEW_NAMESPACES = 0x10000000 | 0x00020000  # CLONE_NEWUSER | CLONE_NEWNS
@@ -125,6 +124,14 @@ def fill(disk, leave=0):
     with filler.open("ab") as file:
         file.write(bytes(room.f_bavail * room.f_frsize - leave))
     return filler
+
+
+def leave_no_room_elsewhere(tmp_path):
+    """Mount a tiny disk over each place where a safety or rescue copy could go. `tmp_path` stays as it is."""
+    tmpfs(tmp_path / "elsewhere", "size=64k")
+    os.environ["XDG_STATE_HOME"] = os.environ["TMPDIR"] = str(tmp_path / "elsewhere")
+    for folder in ("/tmp", "/var/tmp", "/dev/shm"):
+        tmpfs(f"{folder}/torchward-0", "size=64k")
 
 
 def give_up_privileges():

@@ -243,14 +243,14 @@ def test_url_is_saved_and_loaded(save, route, s3):
 @both
 def test_run_is_told_of_each_save(save, route, path, monkeypatch):
     events = []
-    monkeypatch.setattr(channel, "send", lambda event, **keys: events.append({"event": event, **keys}))
+    monkeypatch.setattr(channel, "send", events.append)
     monkeypatch.chdir(path.parent)
     save(STATE, path.name)
     with pytest.raises(torchward.SaveError):
         save(STATE, "gone/a.pt")
-    assert [event["event"] for event in events] == ["save-started", "save-finished", "save-started", "save-failed"]
-    assert (events[1]["path"], events[1]["bytes"]) == (str(path), path.stat().st_size)
-    assert events[3]["finding"]["cause"] == "missing-directory"
+    assert [event.name for event in events] == ["save-started", "save-finished", "save-started", "save-failed"]
+    assert (events[1].path, events[1].bytes) == (str(path), path.stat().st_size)
+    assert events[3].finding.cause == "missing-directory"
 
 
 def test_guard_is_passed_by(tmp_path):
@@ -258,7 +258,7 @@ def test_guard_is_passed_by(tmp_path):
 import pickle, torch, torchward
 from torchward.record import channel
 torchward.protect()
-channel.send = lambda event, **keys: print(event)
+channel.send = lambda event: print(event.name)
 torchward.save(1, "a.pt")
 torchward.save(2, "b.pt", _use_new_zipfile_serialization=False)
 print(torchward.load("a.pt"), torchward.load("b.pt"))

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from torchward.storage import syscalls, target
+from torchward.storage import syscalls
 
 CALLS = [name for name in syscalls.__all__ if callable(getattr(syscalls, name))]
 TORN = b"<written, but not synced: a power loss may leave anything>"
@@ -80,8 +80,7 @@ def power_losses(folder, action):
         return result
 
     try:
-        with intercepted(around), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(target, "_held_open", lambda file: False)  # The model's descriptors are not the writer's.
+        with intercepted(around):
             action()
         disk.observe()
         return outcomes + [(True, tree) for tree in disk.trees()]

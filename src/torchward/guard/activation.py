@@ -33,7 +33,6 @@ HOOKS = {
         Hook("torch.export", "saves.entry_points.guard_export", "torch.export.save"),
         Hook("torch._dynamo", "saves.entry_points.hide_from_compiler", "saves inside compiled functions"),
         Hook("torch.serialization", "saves.failed_loads.install", "the check of a file that fails to load"),
-        Hook("torch.utils.data._utils.signal_handling", "saves.progress.outlast_workers", "saves as workers die"),
     ),
     "frameworks": (
         Hook("lightning.fabric.plugins.io.torch_io", "frameworks.lightning.install", "Lightning's checkpoints"),
@@ -82,7 +81,7 @@ def _start(torch: ModuleType) -> None:
         notice(f"This job is not protected: the guard needs torch {oldest} or later, and this is {version}.")
         return
     with contained("events"):
-        channel.send("guarding", python=sys.version.split()[0], torch=str(version))
+        channel.descriptor()  # Connecting tells `run` that this process is guarded.
     for protection, hooks in HOOKS.items():
         if protection not in settings.current().without:
             for hook in hooks:

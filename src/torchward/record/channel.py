@@ -1,23 +1,7 @@
-"""How a job's processes tell `run` what they see. A socket carries it, since a file would fail with the disk.
+"""How a job's processes send `events` to `run`. A socket carries them, because a file would fail with the disk.
 
 Each process has its own connection, opened by its first event. It carries lines: a JSON object is an event, and any
-other line is part of a stack dump. The first event is `hello`, with the `token`, `pid` and `rank`. The others:
-
-| `event`         | keys                        | means                                                               |
-| --------------- | --------------------------- | ------------------------------------------------------------------- |
-| `guarding`      | `python`, `torch`           | the guard is active in this process                                 |
-| `stacks`        | `signal`                    | that signal makes this process write its stacks to `descriptor()`   |
-| `save-started`  | `path`                      | the job is not hung, and a signal should let it finish              |
-| `save-stalled`  |                             | it waits for space, so a signal need not wait for it                |
-| `save-resumed`  |                             | it writes again                                                     |
-| `save-finished` | `path`, `bytes`, `seconds`  | a checkpoint is whole; the files of a folder are reported as one    |
-| `save-failed`   | `path`, `finding` or null   | it is not; if the job now fails, this may be why                    |
-| `trouble`       | `finding`                   | the job goes on, or waits, but `--notify` should run                |
-| `finding`       | `finding`                   | seen live (a damaged file, a bad sample); counts if the job fails   |
-| `fork`          | `finding`                   | a fork was unsafe; counts only if a worker then dies                |
-| `notice`        | `text`                      | `run` prints it once, however many processes send it                |
-
-Paths are absolute, and a `finding` is `Finding.to_dict()`. `run` passes over events and keys that it does not know.
+other line is part of a stack dump.
 """
 
 import json
@@ -27,11 +11,13 @@ import sys
 import threading
 from contextlib import suppress
 
+from torchward.record.events import Hello, JobEvent, decode
+
 ADDRESS_VARIABLE = "_TORCHWARD_CHANNEL"
 """`TOKEN ADDRESS`: an abstract Unix socket's name on Linux, else a port on the loopback interface."""
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK")
-_PATIENCE_SECONDS = 2.0  # If `run` has stopped reading, the job goes on without it.
+_TIMEOUT_SECONDS = 2.0  # If `run` has stopped reading, the job goes on without it.
 
 
 class _Connection:
@@ -55,9 +41,9 @@ class _Connection:
     def _connect(self, token: str, address: str) -> None:
         link = socket.socket(socket.AF_UNIX if sys.platform == "linux" else socket.AF_INET)
         try:
-            link.settimeout(_PATIENCE_SECONDS)
+            link.settimeout(_TIMEOUT_SECONDS)
             link.connect(f"\0{address}" if sys.platform == "linux" else ("127.0.0.1", int(address)))
-            _write(link, {"event": "hello", "token": token, "pid": os.getpid(), "rank": current_rank()})
+            _write(link, Hello(token, os.getpid(), current_rank()))
         except BaseException:
             link.close()
             raise
@@ -90,7 +76,7 @@ class _Connection:
 _connection = _Connection()
 
 
-def _start_afresh() -> None:
+def _reset_in_child() -> None:
     global _connection
     if _connection.socket is not None and _connection._still_ours():
         _connection.socket.close()
@@ -98,20 +84,24 @@ def _start_afresh() -> None:
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_in_child)
 
 
-def _write(link: socket.socket, event: dict[str, object]) -> None:
-    link.sendall(json.dumps(event).encode() + b"\n", getattr(socket, "MSG_NOSIGNAL", 0))
+def _write(link: socket.socket, event: JobEvent) -> None:
+    link.sendall(event.encode(), getattr(socket, "MSG_NOSIGNAL", 0))
 
 
-def send(event: str, **keys: object) -> bool:
-    """Tell `run` of an event. Never raises. False where no `run` is listening, as after `protect()`."""
+def send(event: JobEvent | str, **keys: object) -> bool:
+    """Send an event to `run`. Never raises. Returns False if no `run` is listening, as after `protect()`."""
+    if isinstance(event, str):
+        typed = decode(json.dumps({"event": event, **keys}).encode())
+        assert typed is not None
+        event = typed
     with _connection.lock:
         if (link := _connection.get()) is None:
             return False
         try:
-            _write(link, {"event": event, **keys})
+            _write(link, event)
         except OSError:
             _connection.release()
             return False
@@ -119,14 +109,14 @@ def send(event: str, **keys: object) -> bool:
 
 
 def descriptor() -> int | None:
-    """This process's connection, for `faulthandler`. A forked child has to ask again."""
+    """Return this process's connection to `run`, opening it if need be. A forked child has to ask again."""
     with _connection.lock:
         link = _connection.get()
         return None if link is None else link.fileno()
 
 
 def current_rank() -> int | None:
-    """This process's rank: the process group's if there is one, else the launcher's."""
+    """Return this process's rank: from the process group if there is one, else from the launcher's variables."""
     with suppress(AttributeError, KeyError, RuntimeError, ValueError):
         if (distributed := sys.modules["torch.distributed"]).is_initialized():
             return int(distributed.get_rank())

@@ -5,21 +5,19 @@ import functools
 import io
 import os
 import pickle
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
 from dataclasses import dataclass
 from typing import IO, Any
 
-from torchward.findings import SaveError
+from torchward.findings.debug import debug
 from torchward.record import channel
+from torchward.record.save_report import SaveReport, is_saving
 from torchward.serialization import internals, pending
 from torchward.serialization.archive import DEFAULT_NAME, DEFAULT_PROTOCOL, Contents, archive_name, can_pack, pack
-from torchward.storage.commit import commit
 from torchward.storage.failure import save_error
 from torchward.storage.locations import is_url
-from torchward.storage.remote import upload
-from torchward.storage.stream import Write, stream
+from torchward.storage.save import save_stream
+from torchward.storage.stream import Write
 from torchward.storage.sync import sync_file
 
 _ZEROS = 1 << 20
@@ -69,39 +67,37 @@ def save(
 
 
 def store(path: str, contents: Contents, *, asked_for: str | None = None) -> int:
-    """Put `contents` at a path or URL, atomically and durably, and return their size. Raises `SaveError`."""
+    """Write `contents` to a path or URL, atomically and durably, and return their size. Raises `SaveError`."""
     try:
-        if is_url(path):
-            with upload(path) as file:
-                contents.write_to(functools.partial(_write_fully, file))
-                return file.tell()
         if not path:
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
-        with commit(path, size=contents.size) as draft:
-            with stream(draft) as write:
-                contents.write_to(write)
-            return contents.size or os.fstat(draft.fd).st_size
+        return save_stream(path, contents.write_to, contents.size, SaveReport(path))
     except OSError as error:
         raise _explained(error, asked_for or path, contents) from None
 
 
-@dataclass
-class Report:
-    size: int = 0
+def reported(path: str) -> SaveReport:
+    """Return a context manager that reports a save to `run`, and that a dying DataLoader worker cannot interrupt."""
+    defer_worker_errors()
+    return SaveReport(path)
 
 
-@contextmanager
-def reported(path: str) -> Iterator[Report]:
-    """Tell `torchward run`, if it is listening, of the save in this block."""
-    path, report, started = absolute(path), Report(), time.monotonic()
-    channel.send("save-started", path=path)
-    try:
-        yield report
-    except BaseException as error:
-        findings = error.findings if isinstance(error, SaveError) else ()
-        channel.send("save-failed", path=path, finding=findings[0].to_dict() if findings else None)
-        raise
-    channel.send("save-finished", path=path, bytes=report.size, seconds=time.monotonic() - started)
+@functools.cache
+def defer_worker_errors() -> None:
+    """Keep torch's SIGCHLD handler from raising inside a save, as it does when `torchrun` signals a rank's workers.
+
+    The loader still finds its workers dead when it next waits for a batch.
+    """
+    signal_handling: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
+    if (original := getattr(signal_handling, "_error_if_any_worker_fails", None)) is None:
+        debug("this torch has no _error_if_any_worker_fails, so a dying worker can interrupt a save")
+        return
+
+    def raise_unless_saving() -> None:
+        if not is_saving():
+            original()
+
+    signal_handling._error_if_any_worker_fails = raise_unless_saving
 
 
 def absolute(path: str) -> str:

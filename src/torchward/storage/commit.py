@@ -1,6 +1,8 @@
-"""Committing one file, so that its path holds the whole old one or the whole new one, whatever happens.
+"""Replacing one file so that a complete old or new copy exists at every moment.
 
-The order that survives a power loss: a draft in the same folder, its attributes, fsync, rename, fsync of the folder.
+The order that survives a power loss: a temporary file in the same folder, its attributes, fsync, rename, and fsync of
+the folder. Where a rename would break working code, the finished temporary file is copied into the old one, under a
+journal entry that lets `run` finish the copy after a kill.
 """
 
 import errno
@@ -10,13 +12,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from torchward.storage import syscalls, tempfiles
-from torchward.storage.sync import reserve, sync_file, sync_folder, write_all
+from torchward.findings.debug import debug
+from torchward.storage import journal, places, syscalls, tempfiles
+from torchward.storage.sync import COPY_CHUNK, copy_into, reserve, sync_file, sync_folder, write_all
 from torchward.storage.target import Target, copy_attributes, find_target
+
+COPY_IN = "copy-in"
+"""The kind of journal entry whose copy is the finished new file."""
 
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 _O_TMPFILE: int = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
-_COPY_CHUNK = 8 << 20
 
 # A folder that takes no new file, although the old file in it may be writable.
 _CLOSED_FOLDER = frozenset({errno.EACCES, errno.EPERM, errno.EROFS})
@@ -27,17 +32,18 @@ _NO_RENAME = syscalls.UNSUPPORTED | {errno.EBUSY, errno.EXDEV, errno.EPERM, errn
 class TempFile:
     """A file being written. Write to `fd`, or let another writer open `path`.
 
-    `durable` and `size` may be changed until the draft is committed. `in_place` says that this is the target itself.
+    `durable` and `size` may be changed until it is committed. `in_place` says that this is the target itself.
     """
 
-    def __init__(self, target: Target, fd: int, name: str | None) -> None:
+    def __init__(self, target: Target, folder: str, fd: int, name: str | None) -> None:
         self.target = target
+        self.folder = folder
         self.fd = fd
         self.in_place = name == target.path
         self.durable = True
         self.size: int | None = None
         self._name = name
-        _open_drafts.add(self)
+        _open_files.add(self)
 
     @property
     def path(self) -> str:
@@ -47,8 +53,8 @@ class TempFile:
         write_all(self.fd, data)
 
     def _close(self) -> None:
-        if self in _open_drafts:
-            _open_drafts.remove(self)
+        if self in _open_files:
+            _open_files.remove(self)
             syscalls.close(self.fd)
 
     def _discard(self) -> None:
@@ -59,167 +65,252 @@ class TempFile:
                 syscalls.unlink(self._name)
 
 
-_open_drafts: set[TempFile] = set()
+_open_files: set[TempFile] = set()
 
 
-def _disown_drafts() -> None:
-    """A DataLoader worker forked during a background save must not pin its space, or look like its writer."""
-    for draft in list(_open_drafts):
-        draft._name = None
-        draft._discard()
+def _close_in_child() -> None:
+    """A DataLoader worker forked during a background save must not hold its space, or look like its writer."""
+    for temp in list(_open_files):
+        temp._name = None
+        temp._discard()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_disown_drafts)
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextmanager
-def commit(path: str, *, durable: bool = True, size: int | None = None, in_place: bool = False) -> Iterator[TempFile]:
-    """Yield a draft that takes the place of `path` if the block ends without an exception.
-
-    `size` is the final length, where known: the space is reserved first, and the draft is cut to it at the end.
-    Symlinks are followed, and the owner and mode are kept.
-
-    Where a rename would break working code (hard links, a file that this process holds open, a bind mount, another's
-    file), the finished draft is copied into the old file. A special file, or one in a folder that takes no new file,
-    is written directly, and so is any with `in_place`; given `size`, the old bytes are not touched unless it fits.
-    """
-    with commit_to(find_target(path), durable=durable, size=size, in_place=in_place) as draft:
-        yield draft
-
-
-@contextmanager
-def commit_to(
-    target: Target, *, durable: bool, size: int | None, in_place: bool = False, named: bool = False
+def commit(
+    path: str | Target,
+    *,
+    durable: bool = True,
+    size: int | None = None,
+    in_place: bool = False,
+    named: bool = False,
+    folder: str | None = None,
 ) -> Iterator[TempFile]:
-    """`commit`, for a target that has been looked up. `named` gives the draft a name even where it could have none."""
-    draft = _open_target(target) if in_place or target.is_special else _open_draft(target, named=named)
+    """Yield a temporary file that takes the place of `path` if the block ends without an exception.
+
+    Symlinks are followed, and the owner and permissions are kept. A device or a pipe is written directly.
+
+    Args:
+        path: The file to create or replace.
+        durable: Whether to sync the file and its folder.
+        size: The final length, if known. The space is reserved first, and the file is cut to it at the end.
+        in_place: Write the target itself. Given `size`, its old bytes are not touched unless the new ones fit.
+        named: Give the temporary file a name even where it could have none.
+        folder: Make the temporary file there, and copy it into the target when it is finished.
+    """
+    target = find_target(path) if isinstance(path, str) else path
+    if in_place or target.is_special:
+        temp = _open_target(target)
+    else:
+        temp = _open_beside(target, size, named) if folder is None else _open_in(folder, target, named)
     try:
-        draft.durable, draft.size = durable, size
+        temp.durable, temp.size = durable, size
         if not target.is_special:
-            _make_room(draft)
-        yield draft
+            _prepare(temp)
+        yield temp
         if not target.is_special:
-            _finish(draft)
-        draft._close()
+            _finish(temp)
+        temp._close()
     finally:
-        draft._discard()
+        temp._discard()
+
+
+def create_small(path: str, data: bytes) -> bool:
+    """Create a small file atomically in four system calls, unsynced, for scripts that save 100,000 of them.
+
+    Returns False, with nothing changed, if the path exists, the file system has no unnamed files, or a call fails.
+    """
+    if not _O_TMPFILE:
+        return False
+    tempfiles.sweep(folder := os.path.dirname(path) or os.curdir)
+    try:
+        fd = syscalls.open(folder, _WRITE | _O_TMPFILE, 0o666)
+        try:
+            if syscalls.write(fd, data) < len(data):
+                return False
+            syscalls.link(fd, path)
+        finally:
+            syscalls.close(fd)
+    except OSError as error:
+        if error.errno is None:  # A signal handler's `TimeoutError`.
+            raise
+        return False
+    return True
+
+
+def copy_file(
+    source: str, target: Target, *, durable: bool = True, in_place: bool = False, named: bool = False
+) -> None:
+    """Commit a copy of `source`. It is written in order, so one that was cut short in place is a prefix of `source`."""
+    with (
+        open(source, "rb", buffering=0) as file,
+        commit(target, durable=durable, in_place=in_place, named=named) as temp,
+    ):
+        copy_into(temp.fd, file)
+
+
+def require_room(target: Target, size: int) -> None:
+    """Raise `OSError` unless `size` bytes would fit in the old file's place.
+
+    The missing space is tried on a scratch file. On NFS 4.2, a failed `fallocate` of the old file would damage it.
+    """
+    old = os.stat(target.path)
+    if (missing := size - getattr(old, "st_blocks", old.st_size // 512) * 512) <= 0:
+        return
+    space, scratch = shutil.disk_usage(target.path), None
+    if old.st_dev == os.stat(target.folder).st_dev:  # Else it is a bind-mounted file.
+        with suppress(OSError):
+            scratch = _open_in(target.folder, target, named=False)
+    try:
+        if scratch is not None and reserve(scratch.fd, missing):
+            return
+        if space.total and missing > space.free:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), target.path)
+        if scratch is not None:  # The free space says nothing of a quota.
+            filler = os.urandom(min(missing, COPY_CHUNK))  # Zeros would be compressed away.
+            for start in range(0, missing, COPY_CHUNK):
+                scratch.write(filler[: missing - start])
+            sync_file(scratch.fd)
+    finally:
+        if scratch is not None:
+            scratch._discard()
 
 
 def _open_target(target: Target) -> TempFile:
     flags = _WRITE | os.O_CREAT | (os.O_TRUNC if target.is_special else 0)
-    return TempFile(target, syscalls.open(target.path, flags, 0o666), target.path)
+    return TempFile(target, target.folder, syscalls.open(target.path, flags, 0o666), target.path)
 
 
-def _open_draft(target: Target, *, named: bool) -> TempFile:
+def _open_beside(target: Target, size: int | None, named: bool) -> TempFile:
     if target.old is not None and not os.access(target.path, os.W_OK):
         return _open_target(target)  # A rename would defeat a read-only mode. This raises what a plain write would.
-    tempfiles.sweep(target.folder)
-    mode = 0o666 if target.old is None else 0o600
+    try:
+        return _open_in(target.folder, target, named)
+    except OSError as error:
+        if target.old is None or error.errno not in _CLOSED_FOLDER:
+            raise
+        debug("%s takes no temporary file: %s", target.folder, error)
+        folder = next(places.with_room(places.for_safety(), "copies", size or target.old.st_size), None)
+        return _open_target(target) if folder is None else _open_in(folder, target, named)
+
+
+def _open_in(folder: str, target: Target, named: bool) -> TempFile:
+    tempfiles.sweep(folder)
+    mode = 0o666 if (target.template or target).old is None else 0o600
     if _O_TMPFILE and not named:
         with suppress(OSError):  # NFS and most FUSE mounts lack it. Any real fault comes again below.
-            return TempFile(target, syscalls.open(target.folder, _WRITE | _O_TMPFILE, mode), None)
-    try:
-        return _open_named_draft(target, mode)
-    except OSError as error:
-        if target.old is not None and error.errno in _CLOSED_FOLDER:
-            return _open_target(target)
-        raise
-
-
-def _open_named_draft(target: Target, mode: int) -> TempFile:
+            return TempFile(target, folder, syscalls.open(folder, _WRITE | _O_TMPFILE, mode), None)
     while True:
-        name = tempfiles.temporary_path(target.folder)
-        draft = TempFile(target, syscalls.open(name, _WRITE | os.O_CREAT | os.O_EXCL, mode), name)
+        name = tempfiles.temporary_path(folder)
+        temp = TempFile(target, folder, syscalls.open(name, _WRITE | os.O_CREAT | os.O_EXCL, mode), name)
         try:
-            if tempfiles.claim(draft.fd) and os.path.exists(name):
-                return draft
-        except OSError:  # No locks here, so a sweep goes by age.
-            return draft
-        draft._discard()  # Another process swept it in the instant before the lock.
+            if tempfiles.claim(temp.fd) and os.path.exists(name):
+                return temp
+        except OSError:  # There are no locks here, so a sweep goes by age.
+            return temp
+        temp._discard()  # Another process swept it in the instant before the lock.
 
 
-def _make_room(draft: TempFile) -> None:
-    if draft.in_place:
-        if draft.size:
-            _require_room(draft, draft.size)
-        # Written over, not emptied, the file would after a kill be a mixture of both that torch loads in silence.
-        syscalls.ftruncate(draft.fd, 0)
-    if draft.size:
-        reserve(draft.fd, draft.size)
+def _prepare(temp: TempFile) -> None:
+    if temp.in_place:
+        if temp.size:
+            require_room(temp.target, temp.size)
+        # Truncate first. Otherwise a kill leaves old and new bytes mixed, and torch loads that without an error.
+        syscalls.ftruncate(temp.fd, 0)
+    if temp.size:
+        reserve(temp.fd, temp.size)
 
 
-def _require_room(draft: TempFile, size: int) -> None:
-    """Raise, with the old file as it was, unless `size` bytes fit in its place."""
-    old_size = os.fstat(draft.fd).st_size
-    try:
-        if not reserve(draft.fd, size) and size - old_size > shutil.disk_usage(draft.path).free:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), draft.path)
-    except OSError:
-        if os.fstat(draft.fd).st_size != old_size:  # ext4 keeps the part that it could allocate.
-            syscalls.ftruncate(draft.fd, old_size)
-        raise
-
-
-def _finish(draft: TempFile) -> None:
-    target = draft.target
-    if draft.size is not None and os.fstat(draft.fd).st_size != draft.size:
-        syscalls.ftruncate(draft.fd, draft.size)
-    if not draft.in_place and (target.is_shared or not copy_attributes(target, draft.fd)):
-        _copy(draft, in_place=True)
+def _finish(temp: TempFile) -> None:
+    target = temp.target
+    if temp.size is not None and os.fstat(temp.fd).st_size != temp.size:
+        syscalls.ftruncate(temp.fd, temp.size)
+    if target.template is not None:
+        copy_attributes(target.template, temp.fd)
+    elif not temp.in_place and (
+        temp.folder != target.folder or target.is_shared or not copy_attributes(target, temp.fd)
+    ):
+        _copy_in(temp)
         return
-    if draft.durable:
-        sync_file(draft.fd)
-    elif draft._name is not None:
-        syscalls.close(os.dup(draft.fd))  # NFS reports a failed write at close, and the lock has to stay.
-    if not draft.in_place:
-        _publish(draft)
-    if draft.durable:
+    if temp.durable:
+        sync_file(temp.fd)
+    elif temp._name is not None:
+        syscalls.close(os.dup(temp.fd))  # NFS reports a failed write at close, and the lock has to stay.
+    if not temp.in_place:
+        _publish(temp)
+    if temp.durable:
         sync_folder(target.folder)
 
 
-def _publish(draft: TempFile) -> None:
-    target = draft.target
-    try:
-        if draft._name is None and _link(draft):
+def _publish(temp: TempFile) -> None:
+    target = temp.target
+    if temp._name is None:
+        try:
+            if target.old is None:
+                with suppress(FileExistsError):
+                    syscalls.link(temp.fd, target.path)
+                    return
+            _give_name(temp, tempfiles.temporary_path(temp.folder))
+        except OSError as error:
+            if error.errno not in _NO_RENAME:
+                raise
+            debug("an unnamed file cannot be linked in %s: %s", temp.folder, error)
+            copy_file(temp.path, target, durable=temp.durable, named=True)
             return
-    except OSError as error:
-        if error.errno not in _NO_RENAME:
-            raise
-        _copy(draft, named=True)
-        return
     if sys.platform == "win32":
-        draft._close()
+        temp._close()
     try:
-        syscalls.replace(draft.path, target.path)
+        syscalls.replace(temp.path, target.path)
     except OSError as error:
         if error.errno not in _NO_RENAME:
             raise
-        _copy(draft, in_place=True)
+        _copy_in(temp)
     else:
-        draft._name = None
+        temp._name = None
 
 
-def _link(draft: TempFile) -> bool:
-    """Name an unnamed draft: as the target if there is none (True), else as a temporary file, to be renamed."""
-    if draft.target.old is None:
-        with suppress(FileExistsError):
-            syscalls.link(draft.fd, draft.target.path)
-            return True
+def _give_name(temp: TempFile, name: str) -> None:
     with suppress(OSError):
-        tempfiles.claim(draft.fd)
-    draft._name = tempfiles.temporary_path(draft.target.folder)
+        tempfiles.claim(temp.fd)
+    temp._name = name
     try:
-        syscalls.link(draft.fd, draft._name)
+        syscalls.link(temp.fd, name)
     except OSError:
-        draft._name = None
+        temp._name = None
         raise
-    return False
 
 
-def _copy(draft: TempFile, *, in_place: bool = False, named: bool = False) -> None:
-    with open(draft.path, "rb", buffering=0) as source:
-        size = os.fstat(source.fileno()).st_size
-        with commit_to(draft.target, durable=draft.durable, size=size, in_place=in_place, named=named) as copy:
-            while chunk := source.read(_COPY_CHUNK):
-                copy.write(chunk)
+def _copy_in(temp: TempFile) -> None:
+    """Copy the finished file into the target. It keeps a name until that is done, for recovery after a kill."""
+    target = temp.target
+    debug("%s cannot be replaced by a rename, so the new file is copied into it", target.path)
+    if target.old is not None:
+        require_room(target, os.path.getsize(temp.path))
+    if temp in _open_files:
+        sync_file(temp.fd)
+    entry = journal.begin(
+        journal.PendingWrite(COPY_IN, target.path, temp._name or tempfiles.temporary_path(temp.folder))
+    )
+    try:
+        if temp._name is None:
+            _give_name(temp, entry.write.copy)
+    except OSError as error:
+        debug("the copy for %s has no name: %s", target.path, error)
+    in_place = Target(target.path, target.old)
+    try:
+        try:
+            copy_file(temp.path, in_place, durable=temp.durable, in_place=True)
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno is not None:
+                raise
+            copy_file(temp.path, in_place, durable=temp.durable, in_place=True)  # Ctrl-C must not leave it cut.
+            entry.remove()
+            raise
+        entry.remove()
+    finally:
+        if entry.is_open:
+            temp._name = None
+            entry.release()

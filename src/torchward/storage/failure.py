@@ -1,11 +1,13 @@
-"""A failed write as a finding: the true errno, the place, and how much was missing."""
+"""A failed write: its true errno, and a finding that says where it happened and how much room was missing."""
 
 import errno
 import os
 from contextlib import suppress
+from dataclasses import replace
 
 from torchward import causes
-from torchward.findings import Evidence, Finding, SaveError
+from torchward.findings import Evidence, Finding, Fix, SaveError
+from torchward.findings.text import shell_path
 from torchward.findings.units import format_size
 from torchward.host.limits import rlimit
 from torchward.host.mounts import space_at
@@ -13,69 +15,94 @@ from torchward.host.platforms import current_platforms
 
 NO_SPACE = frozenset({errno.ENOSPC, errno.EDQUOT})
 
-CAUSES_OF_ERRNO = {
-    errno.ENOSPC: "disk-full",
-    errno.EDQUOT: "disk-quota",
-    errno.EFBIG: "file-too-large",
-    errno.EROFS: "read-only-filesystem",
-    errno.EACCES: "permission-denied",
-    errno.EPERM: "permission-denied",
-    errno.ENOENT: "missing-directory",
-    errno.ENOTDIR: "missing-directory",
-    errno.EIO: "storage-io-error",
-    errno.ESTALE: "storage-io-error",
-    errno.ENOTCONN: "storage-io-error",
-    errno.EBUSY: "file-locked",
-    errno.ETXTBSY: "file-locked",
-    errno.EMFILE: "fd-exhausted",
-    errno.ENFILE: "fd-exhausted",
-    errno.ENOMEM: "host-oom",
-}
 _WINDOWS_LOCKED = (32, 33, 1224)  # A sharing violation, a lock violation, a mapped section.
 
 
-def describe_failure(code: int, path: str, *, needed: int | None = None, rank: int | None = None) -> Finding | None:
-    """Why saving `needed` bytes to `path` failed with errno `code`; None if that is no fault of the machine.
+class WriteError(OSError):
+    """A write failed, with what the save pipeline learned of it.
 
-    Call it once the draft is gone, so that the free space is what the next attempt would find.
+    Attributes:
+        code: The errno.
+        original: What the library that was writing raised, if it raised anything.
+        needed: The size of the file.
+        details: Sentences for the finding.
+        place: A path on the disk that failed, if the saved path is a symlink that leads off it.
+        rescued: Where a complete copy of the failed save is.
     """
-    if (cause := CAUSES_OF_ERRNO.get(code)) is None:
-        return None
-    summary = f"Saving {path} failed: {os.strerror(code)}."
-    details, mount, available = [], None, None
-    if code in NO_SPACE | {errno.EROFS}:
-        with suppress(OSError):
-            space = space_at(path)
-            mount, available = space.mount, space.free
-            if code == errno.ENOSPC and space.free_inodes == 0:
-                cause, needed, available = "inodes-exhausted", None, None
-                summary = f"{mount} ran out of inodes while saving {path}: {os.strerror(code)}."
-                details.append(f"{format_size(space.free)} free, but no room for another file")
-            elif code == errno.ENOSPC:
-                summary = f"{mount} ran out of space while saving {path}: {os.strerror(code)}."
-    if cause == "disk-quota":
-        available = None  # The file system's free space says nothing of a quota.
-    if cause == "file-too-large":
-        available = rlimit("FSIZE").soft
-    amounts = [] if needed is None else [f"needs {_exactly(needed)}"]
-    if available is not None and cause in ("disk-full", "file-too-large"):
-        amounts.append(f"{_exactly(available)} {'free' if cause == 'disk-full' else 'allowed by ulimit -f'}")
-    if amounts and cause in ("disk-full", "disk-quota", "file-too-large"):
-        details.append(", ".join(amounts))
-    return causes.finding(
-        cause,
-        summary,
-        situation=causes.Situation(current_platforms(), path=path, mount=mount, needed=needed, available=available),
-        details=details,
-        evidence=[Evidence("save", f"OSError: {OSError(code, os.strerror(code), path)}", rank=rank)],
-    )
+
+    def __init__(self, code: int, original: BaseException | None = None) -> None:
+        super().__init__(code, os.strerror(code))
+        self.code = code
+        self.original = original
+        self.needed: int | None = None
+        self.details: list[str] = []
+        self.place: str | None = None
+        self.rescued: str | None = None
+
+    @classmethod
+    def of(cls, error: OSError) -> "WriteError":
+        if isinstance(error, WriteError):
+            return error
+        failure = cls(errno.EBUSY if getattr(error, "winerror", None) in _WINDOWS_LOCKED else error.errno or errno.EIO)
+        failure.strerror = error.strerror or str(error)
+        return failure
+
+    def describe(self, path: str, rank: int | None = None) -> Finding | None:
+        """Explain why saving `path` failed, or return None if it is no fault of the machine.
+
+        Call this once the temporary file is gone, so that the free space is what the next attempt would find.
+        """
+        if (cause := causes.for_errno(self.code)) is None:
+            return None
+        code, reason, needed = self.code, os.strerror(self.code), self.needed
+        summary, mount, available, amounts = f"Saving {path} failed: {reason}.", None, None, []
+        if needed is not None and code in NO_SPACE | {errno.EFBIG}:
+            amounts.append(f"needs {_exactly(needed)}")
+        if code in NO_SPACE | {errno.EROFS}:
+            with suppress(OSError):
+                space = space_at(self.place or path)
+                mount = space.mount
+                if code == errno.ENOSPC and space.free_inodes == 0:
+                    cause, needed = "inodes-exhausted", None
+                    summary = f"{mount} ran out of inodes while saving {path}: {reason}."
+                    amounts = [f"{format_size(space.free)} free, but no room for another file"]
+                elif code == errno.ENOSPC:  # The free space says nothing of a quota.
+                    summary, available = f"{mount} ran out of space while saving {path}: {reason}.", space.free
+                    amounts.append(f"{_exactly(available)} free")
+        elif code == errno.EFBIG and (available := rlimit("FSIZE").soft) is not None:
+            amounts.append(f"{_exactly(available)} allowed by ulimit -f")
+        details = [*([", ".join(amounts)] if amounts else []), *self.details]
+        if self.rescued is not None:
+            details.append(f"The work is not lost: a complete copy is at {self.rescued}")
+        finding = causes.finding(
+            cause,
+            summary,
+            situation=causes.Situation(
+                current_platforms(), path=self.place or path, mount=mount, needed=needed, available=available
+            ),
+            details=details,
+            evidence=[Evidence("save", f"OSError: {OSError(code, reason, path)}", rank=rank)],
+        )
+        if self.rescued is None:
+            return finding
+        home = os.path.join(os.path.dirname(os.path.abspath(path)), "")
+        move_back = Fix("Then move the rescued copy back:", f"mv {shell_path(self.rescued)} {shell_path(home)}")
+        return replace(finding, fixes=(*finding.fixes[:1], move_back, *finding.fixes[1:]))
+
+
+class JobError(Exception):
+    """Carries an exception of the job's own, such as a pickling error, past the handlers for failed writes."""
+
+    def __init__(self, original: BaseException) -> None:
+        self.original = original
 
 
 def save_error(error: OSError, path: str, *, needed: int | None = None, rank: int | None = None) -> SaveError:
-    """`error` as the library raises it: with the path that was asked for, and the finding."""
-    code = errno.EBUSY if getattr(error, "winerror", None) in _WINDOWS_LOCKED else error.errno or errno.EIO
-    failure = SaveError(code, error.strerror or str(error), path)
-    finding = describe_failure(code, path, needed=needed, rank=rank)
+    """Return `error` as the library raises it: with the path that was asked for, and the finding."""
+    cause = WriteError.of(error)
+    cause.needed = cause.needed or needed
+    failure = SaveError(cause.code, cause.strerror, path)
+    finding = cause.describe(path, rank)
     failure.findings = () if finding is None else (finding,)
     return failure
 

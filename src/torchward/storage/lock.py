@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from torchward.findings import printable
+from torchward.findings.debug import debug
 from torchward.storage import locations, remote, syscalls, tempfiles
 
 NAME = ".torchward-lock"
@@ -24,6 +25,9 @@ _LOOKS_PER_LEASE = 30
 
 
 class Lock(Protocol):
+    held: bool
+    """False where the folder takes no lock. Another job may then be using it, so its files must not be swept."""
+
     def confirm(self) -> None:
         """Raise if another job has taken the folder."""
 
@@ -72,12 +76,14 @@ class _FileLock:
     def __init__(self, folder: str) -> None:
         self._path = os.path.join(folder, NAME)
         self._fd: int | None = None
+        self.held = False
         try:
-            held = self._acquire()
-        except OSError:
+            self.held = self._acquire()
+        except OSError as error:
+            debug("%s cannot be locked: %s", folder, error)
             self.release()
             return
-        if not held:
+        if not self.held:
             self.forget()
             raise _busy(folder, _read_note(self._path))
         assert self._fd is not None
@@ -135,8 +141,10 @@ class _Lease:
         self._note = _this_job()
         self._released = threading.Event()
         self._wait_until_free()
+        self.held = False
         with suppress(PermissionError):  # Keys that may only read.
             self._write()
+            self.held = True
         self._renewer = threading.Thread(target=self._renew, name="torchward-lease", daemon=True)
         self._renewer.start()
 

@@ -2,8 +2,11 @@
 
 import errno
 import os
+from typing import BinaryIO
 
 from torchward.storage import syscalls
+
+COPY_CHUNK = 8 << 20
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:
@@ -11,6 +14,12 @@ def write_all(fd: int, data: bytes | memoryview) -> None:
     view = memoryview(data).cast("B")
     while view:
         view = view[syscalls.write(fd, view) :]
+
+
+def copy_into(fd: int, source: BinaryIO) -> None:
+    """Write the rest of `source` to `fd`."""
+    while chunk := source.read(COPY_CHUNK):
+        write_all(fd, chunk)
 
 
 def reserve(fd: int, size: int) -> bool:
@@ -43,3 +52,16 @@ def sync_folder(folder: str) -> None:
         sync_file(fd)
     finally:
         syscalls.close(fd)
+
+
+def sync_tree(folder: str) -> None:
+    """Make `folder` and everything under it durable."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            fd = syscalls.open(os.path.join(parent, name), os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+            try:
+                sync_file(fd)
+            finally:
+                syscalls.close(fd)
+        sync_folder(parent)
+    sync_folder(os.path.dirname(folder))

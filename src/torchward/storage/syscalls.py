@@ -1,25 +1,34 @@
-"""Every system call that changes a disk. All of `storage` goes through these names, so tests can fail each in turn."""
+"""Every call that changes a disk. All of torchward goes through these names, so tests can fail each in turn."""
 
 import errno
 import functools
 import os
 import sys
 from collections.abc import Callable
-from os import close, ftruncate, mkdir, open, rename, replace, rmdir, unlink, write
+from os import close, ftruncate, makedirs, mkdir, open, rename, replace, rmdir, symlink, unlink, write
+from shutil import rmtree
 
 __all__ = [
     "UNSUPPORTED",
     "close",
     "fallocate",
+    "fchmod",
+    "fchown",
     "fsync",
     "ftruncate",
+    "hard_link",
     "link",
+    "makedirs",
     "mkdir",
     "open",
     "pwrite",
+    "removexattr",
     "rename",
     "replace",
     "rmdir",
+    "rmtree",
+    "setxattr",
+    "symlink",
     "unlink",
     "write",
 ]
@@ -30,6 +39,26 @@ UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOT
 
 def pwrite(fd: int, data: bytes | memoryview, offset: int) -> int:
     return os.pwrite(fd, data, offset)
+
+
+def fchown(fd: int, user: int, group: int) -> None:
+    os.fchown(fd, user, group)
+
+
+def fchmod(fd: int, mode: int) -> None:
+    os.fchmod(fd, mode)
+
+
+def setxattr(fd: int, name: str, value: bytes) -> None:
+    os.setxattr(fd, name, value)
+
+
+def removexattr(fd: int, name: str) -> None:
+    os.removexattr(fd, name)
+
+
+def hard_link(source: str, path: str) -> None:
+    os.link(source, path, follow_symlinks=False)
 
 
 def link(fd: int, path: str) -> None:

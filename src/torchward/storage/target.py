@@ -1,18 +1,31 @@
-"""The file that a save is about to replace: where it really is, and whether a new file can stand in for it."""
+"""The file that a save is about to replace: where it really is, and whether a new file can take its place."""
 
+import errno
 import os
 import stat
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
+from torchward.storage import syscalls
+
+_ACL = "system.posix_acl_access"
+_NO_ATTRIBUTES = syscalls.UNSUPPORTED | {errno.EPERM, errno.EACCES, getattr(errno, "ENODATA", errno.EINVAL)}
+
 
 @dataclass(frozen=True)
 class Target:
-    """`path` is absolute, with a final symlink followed. `old` describes the file that is there, if any."""
+    """Where a file will be saved.
+
+    Attributes:
+        path: The absolute path, with a final symlink followed.
+        old: The file that is there now, if any.
+        template: Another file, whose owner and permissions a new file at `path` should get.
+    """
 
     path: str
     old: os.stat_result | None
+    template: "Target | None" = None
 
     @property
     def folder(self) -> str:
@@ -20,13 +33,23 @@ class Target:
 
     @property
     def is_special(self) -> bool:
-        """A device, a pipe, a folder, or a deleted file that is named through `/proc`: nothing to replace."""
+        """Whether this is a device, a pipe, a folder, or a deleted file that is named through `/proc`."""
         return self.old is not None and (not stat.S_ISREG(self.old.st_mode) or self.old.st_nlink == 0)
 
     @property
     def is_shared(self) -> bool:
-        """Whether a hard link, or a descriptor of this process, would be left with the old bytes after a rename."""
-        return self.old is not None and (self.old.st_nlink > 1 or _held_open(self.old))
+        """Whether a rename would disconnect a hard link, or a writable descriptor of this process.
+
+        `NamedTemporaryFile` is the usual case of the second: the script saves to its name and reads the descriptor.
+        """
+        return self.old is not None and (self.old.st_nlink > 1 or _is_open_for_writing(self.old))
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether this process has the file mapped, as it does for tensors loaded with `mmap=True`."""
+        with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            return self.old is not None and any(line.split()[4] == b"%d" % self.old.st_ino for line in maps)
+        return False
 
 
 def find_target(path: str) -> Target:
@@ -45,35 +68,49 @@ def find_target(path: str) -> Target:
     return target if target.is_special else Target(os.path.realpath(path), target.old)
 
 
-def copy_attributes(target: Target, fd: int) -> bool:
-    """Give a new file the old one's owner, mode and access list. False if the owner cannot be kept."""
-    if target.old is None or sys.platform == "win32":
+def copy_attributes(source: Target, fd: int) -> bool:
+    """Give a new file the owner, mode and ACL of `source`. Return False if they could not all be copied."""
+    if source.old is None or sys.platform == "win32":
         return True
+    exact = True
     new = os.fstat(fd)
-    if (new.st_uid, new.st_gid) != (target.old.st_uid, target.old.st_gid):
+    if (new.st_uid, new.st_gid) != (source.old.st_uid, source.old.st_gid):
         try:
-            os.fchown(fd, target.old.st_uid, target.old.st_gid)
+            syscalls.fchown(fd, source.old.st_uid, source.old.st_gid)
         except OSError:
-            return False
-    with suppress(OSError):  # FAT and most object-store mounts have no modes.
-        os.fchmod(fd, stat.S_IMODE(target.old.st_mode))
+            exact = False
+    try:
+        if _ACL in _extended_attributes(fd):  # Inherited from the folder's default ACL.
+            syscalls.removexattr(fd, _ACL)
+        syscalls.fchmod(fd, stat.S_IMODE(source.old.st_mode))
+    except OSError as error:
+        if error.errno not in _NO_ATTRIBUTES:  # FAT and most object-store mounts have no modes.
+            raise
+    for name in _extended_attributes(source.path):
+        try:
+            syscalls.setxattr(fd, name, os.getxattr(source.path, name))
+        except OSError:
+            exact = exact and name != _ACL
+    return exact
+
+
+def _extended_attributes(file: int | str) -> list[str]:
     if sys.platform == "linux":
         with suppress(OSError):
-            for name in os.listxattr(target.path):
-                with suppress(OSError):
-                    os.setxattr(fd, name, os.getxattr(target.path, name))
-    return True
+            return os.listxattr(file)
+    return []
 
 
-def _held_open(file: os.stat_result) -> bool:
-    try:
-        descriptors = os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")
-    except OSError:  # Windows, where renaming over an open file fails and so leads to the same choice.
+def _is_open_for_writing(file: os.stat_result) -> bool:
+    if sys.platform == "win32":  # There, renaming over an open file fails, which leads to the same choice.
         return False
-    for name in descriptors:
-        try:
-            if os.path.samestat(os.fstat(int(name)), file):
+    import fcntl
+
+    descriptors: list[str] = []
+    with suppress(OSError):
+        descriptors = os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")
+    for fd in map(int, descriptors):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(fd), file) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
                 return True
-        except OSError:
-            continue
     return False

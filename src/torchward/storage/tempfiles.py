@@ -1,4 +1,4 @@
-"""Names for temporary files, and the sweep of those that a killed process left behind."""
+"""Names for temporary files, and the cleanup of those that a killed process left behind."""
 
 import functools
 import os
@@ -10,8 +10,11 @@ from contextlib import suppress
 
 from torchward.storage import syscalls
 
-# Nothing of the target's name is in it, so that neither `model*` nor `*.pt` matches.
+# The name contains nothing of the target's name, so that neither `model*` nor `*.pt` matches it.
 _NAME = re.compile(r"\.torchward-([0-9a-f]{8})-[0-9a-f]{16}~")
+
+JOURNAL_SUFFIX = "pending~"
+"""A temporary file with a journal entry beside it is needed for recovery, and is never swept."""
 
 ABANDONED_AFTER_SECONDS = 3600
 """Locks may not reach across machines (Lustre's `localflock`, NFS's `nolock`), so another's file must also be old."""
@@ -30,8 +33,17 @@ def is_temporary(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 
 
+def is_from_this_machine(name: str) -> bool:
+    """Whether a temporary name was made since this machine booted, so that its lock tells if its writer lives."""
+    return name.startswith(f".torchward-{_machine()}-")
+
+
 def claim(fd: int) -> bool:
-    """Lock a file until it is closed or this process dies. False if another holds it; OSError if there are no locks."""
+    """Lock a file until it is closed or this process dies. Return False if another process holds the lock.
+
+    Raises:
+        OSError: The file system has no locks.
+    """
     if sys.platform == "win32":
         return True  # Windows refuses to delete a file that is open, which serves as well.
     import fcntl
@@ -50,15 +62,17 @@ def sweep(folder: str) -> None:
         return
     with suppress(OSError):
         for name in os.listdir(folder):
-            if name.startswith(".torchward-") and (match := _NAME.fullmatch(name)):
+            if name.startswith(".torchward-") and is_temporary(name):
                 with suppress(OSError):
-                    _remove_if_abandoned(os.path.join(folder, name), ours=match[1] == _machine())
+                    _remove_if_abandoned(os.path.join(folder, name))
     if len(_next_sweep) >= _REMEMBERED_FOLDERS:
         _next_sweep.clear()
     _next_sweep[folder] = started + (time.monotonic() - started) * _REST_FACTOR
 
 
-def _remove_if_abandoned(path: str, *, ours: bool) -> None:
+def _remove_if_abandoned(path: str) -> None:
+    if os.path.lexists(path + JOURNAL_SUFFIX):
+        return
     abandoned = time.time() - os.lstat(path).st_mtime > ABANDONED_AFTER_SECONDS
     if sys.platform == "win32":
         if abandoned:
@@ -67,7 +81,7 @@ def _remove_if_abandoned(path: str, *, ours: bool) -> None:
     fd = syscalls.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         with suppress(OSError):
-            abandoned = claim(fd) and (ours or abandoned)
+            abandoned = claim(fd) and (abandoned or is_from_this_machine(os.path.basename(path)))
         if abandoned:
             syscalls.unlink(path)
     finally:
@@ -76,7 +90,7 @@ def _remove_if_abandoned(path: str, *, ours: bool) -> None:
 
 @functools.cache
 def _machine() -> str:
-    """Names the running kernel, which containers share even as their host names change."""
+    """Identify the running kernel, which containers share even though their host names differ."""
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as file:
             identity = file.read()

@@ -4,12 +4,12 @@ import os
 import signal
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchward.findings import Finding
 from torchward.guard.launch import job_environment
 from torchward.guard.settings import Settings
-from torchward.record import SCHEMA, channel
+from torchward.record import SCHEMA, channel, events
 from torchward.supervisor.display import Display
 from torchward.supervisor.listener import Listener, Peer
 from torchward.supervisor.notify import Notifier
@@ -64,16 +64,15 @@ class RunContext:
             self.monitor = self.monitor or Monitor(self.record, self.options.checkpoint_dir)
             self.monitor.watch(pid)
 
-    def on_event(self, peer: Peer, event: dict[str, Any]) -> None:
-        match event.get("event"):
-            case "notice":
-                self.console.say_once(event["text"])
-            case "trouble":
-                self.warn([Finding.from_dict(event["finding"])])
-            case "save-failed":
-                self.record.note("save-failed", path=event["path"], rank=peer.rank)
-            case "save-finished":
-                path, size, seconds = event["path"], event["bytes"], event["seconds"]
+    def on_event(self, peer: Peer, event: events.JobEvent) -> None:
+        match event:
+            case events.Notice(text):
+                self.console.say_once(text)
+            case events.Trouble(finding):
+                self.warn([finding])
+            case events.SaveFailed(path):
+                self.record.note("save-failed", path=path, rank=peer.rank)
+            case events.SaveFinished(path, size, seconds):
                 self.record.note("checkpoint", path=path, bytes=size, seconds=seconds, rank=peer.rank)
                 if self.monitor is not None:
                     self.monitor.saved(path, size, seconds)

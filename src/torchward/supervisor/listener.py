@@ -1,6 +1,5 @@
-"""The other end of `record.channel`: what the job's processes send, taken in without a thread."""
+"""The other end of `record.channel`: receives the events of the job's processes, without a thread."""
 
-import json
 import os
 import selectors
 import socket
@@ -8,7 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+
+from torchward.record import events
 
 LONGEST_LINE = 1 << 20
 _READS_PER_POLL = 64
@@ -23,8 +23,7 @@ class Peer:
     unread: bytes = field(default=b"", repr=False)
 
 
-Message = tuple[Peer, dict[str, Any]]
-"""Beside the channel's own events there are `text`, for a line that is not one, and `closed`."""
+Message = tuple[Peer, events.JobEvent]
 
 
 class Listener:
@@ -83,11 +82,12 @@ class Listener:
             data = b""
         *lines, peer.unread = (peer.unread + data).split(b"\n")
         for line in lines:
-            event = _parse(line)
+            event = events.decode(line)
             if peer.pid:
-                yield peer, event
-            elif event.get("token") == self._token:
-                peer.pid, peer.rank = event["pid"], event["rank"]
+                if event is not None:
+                    yield peer, event
+            elif isinstance(event, events.Hello) and event.token == self._token:
+                peer.pid, peer.rank = event.pid, event.rank
                 yield peer, event
             else:
                 data = b""
@@ -96,12 +96,4 @@ class Listener:
             self._selector.unregister(link)
             link.close()
             if peer.pid:
-                yield peer, {"event": "closed"}
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    if line.startswith(b"{"):
-        with suppress(ValueError, RecursionError):
-            event: dict[str, Any] = json.loads(line)
-            return event
-    return {"event": "text", "text": line.decode(errors="replace")}
+                yield peer, events.Disconnected()

@@ -2,9 +2,9 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from torchward.findings import Finding
+from torchward.record import events
 from torchward.supervisor.listener import Peer
 
 MOST_FINDINGS = 1000
@@ -48,39 +48,41 @@ class Observations:
         """Those that their process has not made up for, by saving to the same path."""
         return [fault for fault in self.faults if fault.path is not None]
 
-    def take(self, peer: Peer, event: dict[str, Any]) -> None:
-        finding = Finding.from_dict(event["finding"]) if event.get("finding") else None
-        match event.get("event"):
-            case "hello":
+    def take(self, peer: Peer, event: events.JobEvent) -> None:
+        match event:
+            case events.Hello():
                 self.peers.add(peer)
-            case "closed":
+            case events.Disconnected():
                 self.peers.discard(peer)
                 self.stack_signals.pop(peer, None)
                 self.saves = [save for save in self.saves if save.peer is not peer]
                 for fault in self.faults:
                     fault.outlived |= fault.peer is peer and time.monotonic() - fault.at > LONGEST_DYING_SECONDS
-            case "stacks":
-                self.stack_signals[peer] = event["signal"]
-            case "text" if peer in self.stacks and len(self.stacks[peer]) < LONGEST_STACK:
-                self.stacks[peer].append(event["text"])
-            case "save-started":
-                self.saves.append(Save(peer, event["path"]))
-            case "save-finished":
-                self._end_save(peer, event["path"])
-                self.last_saved, self.last_saved_bytes = event["path"], event["bytes"]
-                self.faults = [f for f in self.faults if (f.peer, f.path) != (peer, event["path"])]
+            case events.StackSignal(number):
+                self.stack_signals[peer] = number
+            case events.StackLine(text) if peer in self.stacks and len(self.stacks[peer]) < LONGEST_STACK:
+                self.stacks[peer].append(text)
+            case events.SaveStarted(path):
+                self.saves.append(Save(peer, path))
+            case events.SaveFinished(path, size):
+                self._end_save(peer, path)
+                self.last_saved, self.last_saved_bytes = path, size
+                self.faults = [fault for fault in self.faults if (fault.peer, fault.path) != (peer, path)]
                 for fault in self.faults:
                     fault.outlived |= fault.peer is peer
-            case "save-failed":
-                self._end_save(peer, event["path"])
-                self.faults = [*self.faults, Fault(peer, finding, event["path"])][-MOST_FINDINGS:]
-            case "save-stalled" | "save-resumed" as kind:
+            case events.SaveFailed(path, finding):
+                self._end_save(peer, path)
+                self.faults = [*self.faults, Fault(peer, finding, path)][-MOST_FINDINGS:]
+            case events.SaveWaiting(waiting):
                 for save in self.saves:
                     if save.peer is peer:
-                        save.stalled = kind == "save-stalled"
-            case "finding" if finding:
+                        save.stalled = waiting
+            case events.FaultSeen(finding):
                 self.faults = [*self.faults, Fault(peer, finding, None)][-MOST_FINDINGS:]
-            case "fork" if finding and finding not in self.forks:
+            case events.LoadRecovered():
+                for fault in self.faults:
+                    fault.outlived |= fault.peer is peer and fault.path is None
+            case events.UnsafeFork(finding) if finding not in self.forks:
                 self.forks = [*self.forks, finding][-MOST_FINDINGS:]
 
     def _end_save(self, peer: Peer, path: str) -> None:

@@ -71,7 +71,7 @@ def test_where_no_link_can_be_made_the_copy_is_kept_and_the_save_still_fails(tmp
     with pytest.raises(RuntimeError) as caught:
         torch.save(tensor(1), disk / "a.pt")
     [copy] = spill.glob("*/a.pt")
-    assert torch.load(copy)[0] == 1 and f"A whole copy is at {copy}" in printed(caught.value)
+    assert torch.load(copy)[0] == 1 and f"a complete copy is at {copy}" in printed(caught.value)
 
 
 @forked

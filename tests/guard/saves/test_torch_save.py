@@ -20,6 +20,7 @@ from tests.guard.jobs import (
     forked,
     give_up_privileges,
     kill_self,
+    leave_no_room_elsewhere,
     limit_file_size,
     mount,
     printed,
@@ -258,6 +259,7 @@ def test_a_checkpoint_loaded_with_mmap_can_be_saved_over_itself(tmp_path):
 
 @forked
 def test_a_file_that_fits_only_in_the_old_ones_place_is_overwritten_with_one_warning(tmp_path, capfd):
+    leave_no_room_elsewhere(tmp_path)
     disk = tmpfs(tmp_path / "disk", "size=8m")
     protect()
     torch.save(weights(3), disk / "a.pt")
@@ -320,21 +322,21 @@ def test_only_saves_that_matter_are_synced(tmp_path):
 
 @pytest.mark.parametrize(
     "victim",
-    ["saves.torch_save.archive_name", "saves.files.find_target", "saves.files.commit_to", "saves.progress.channel"],
+    ["guard.saves.torch_save.archive_name", "storage.save.find_target", "storage.save.commit"],
 )
 @forked
 def test_a_bug_in_the_guard_does_not_stop_a_save_or_repeat_it(tmp_path, capfd, monkeypatch, victim):
     pickled = []
     protect()
     (tmp_path / "a.pt").touch()
-    monkeypatch.setattr(f"torchward.guard.{victim}", None)
+    monkeypatch.setattr(f"torchward.{victim}", None)
     for _ in range(2):
         torch.save([Acts(lambda: pickled.append(1)), 7], tmp_path / "a.pt")
     assert (torch.load(tmp_path / "a.pt", weights_only=False), pickled) == ([0, 7], [1, 1])
     assert capfd.readouterr().err.count("Going on without protection") == 1
 
 
-@pytest.mark.parametrize("victim", ["full_disk._rescue", "faults.describe_failure"])
+@pytest.mark.parametrize("victim", ["full_disk.fallbacks._fall_back", "failure.WriteError.describe"])
 @forked
 def test_a_bug_in_the_guard_on_a_full_disk_neither_hides_the_failure_nor_costs_the_old_file(
     tmp_path, monkeypatch, victim
@@ -342,7 +344,7 @@ def test_a_bug_in_the_guard_on_a_full_disk_neither_hides_the_failure_nor_costs_t
     disk = tmpfs(tmp_path / "disk", "size=4m")
     protect()
     torch.save(weights(1), disk / "a.pt")
-    monkeypatch.setattr(f"torchward.guard.saves.{victim}", None)
+    monkeypatch.setattr(f"torchward.storage.{victim}", None)
     with pytest.raises(RuntimeError):
         torch.save(weights(6, 2.0), disk / "a.pt")
     assert value_in(disk / "a.pt") == 1.0

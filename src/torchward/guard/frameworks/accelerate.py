@@ -15,8 +15,9 @@ import torch
 from torchward.guard.safety import contained, require_parameters
 from torchward.guard.saves import folders
 from torchward.guard.saves.folders import Folder
-from torchward.guard.saves.full_disk import warn_of_overwrite
 from torchward.host.mounts import space_at
+from torchward.record.save_report import SaveReport
+from torchward.storage.save import warn_of_overwrite
 
 _WRITER = "accelerate's checkpoints"
 # The other engines write files of their own and meet at barriers, after which a rank may read what another wrote.
@@ -98,7 +99,7 @@ def _make_room(accelerator: Any, folder: Folder) -> bool:
         return False
     if space_at(old).free + _size_of(old) + _size_of(folder.path) < _tensor_bytes(accelerator):
         return False
-    warn_of_overwrite(old)
+    warn_of_overwrite(old, SaveReport(old))
     _shutil.delete_spared()
     return True
 

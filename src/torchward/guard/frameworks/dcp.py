@@ -22,14 +22,15 @@ from torch import distributed
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.api import CheckpointException
 
-from torchward.guard import settings
 from torchward.guard.safety import contained, require_parameters
 from torchward.guard.saves import folders
 from torchward.guard.saves.faults import errno_under
-from torchward.guard.saves.full_disk import warn_of_overwrite
 from torchward.host.mounts import space_at
-from torchward.storage import spill, syscalls
+from torchward.record.save_report import SaveReport
+from torchward.storage import syscalls
 from torchward.storage.failure import NO_SPACE
+from torchward.storage.full_disk import spill
+from torchward.storage.save import warn_of_overwrite
 from torchward.storage.sync import sync_folder
 
 _WRITER = "distributed checkpoints"
@@ -147,7 +148,7 @@ class _Writer:
             return None
         if needed > space_at(self._path).free + sum(entry.stat().st_size for entry in own):
             return None
-        warn_of_overwrite(self._path)
+        warn_of_overwrite(self._path, SaveReport(self._path))
         with suppress(FileNotFoundError):  # Without it, a mixture of old and new shards cannot pass for a checkpoint.
             syscalls.unlink(os.path.join(self._path, _METADATA))
         for tries_left in reversed(range(_OVERWRITE_TRIES)):
@@ -217,12 +218,10 @@ def _give_usual_name(folder: str, name: str) -> None:
 
 
 def _replace(source: str, path: str) -> None:
-    spill_dir = settings.current().spill_dir
-    earlier = spill_dir and spill.copy_behind(path, spill_dir)
+    earlier = spill.copy_behind(path)
     syscalls.replace(source, path)
     sync_folder(os.path.dirname(path))
-    if earlier:
-        spill.release(earlier)
+    spill.release(earlier)
 
 
 def _sweep(folder: str) -> None:

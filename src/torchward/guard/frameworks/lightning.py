@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from torchward.guard.messages import is_news, trouble
 from torchward.guard.safety import contained, require_parameters
-from torchward.guard.saves.faults import Fault, describe
 from torchward.guard.saves.files import save_bytes
+from torchward.record.messages import warn
+from torchward.storage.failure import WriteError
 
 _WRITER = "Lightning's checkpoints"
 
@@ -57,7 +57,7 @@ def _local_path(fsspec: Any, filepath: object) -> str | None:
 def _report_swallowed(path: str, error: PermissionError) -> None:
     """The job goes on, as Lightning has it, but not in silence."""
     with contained(_WRITER):
-        fault = Fault.of(error)
+        fault = WriteError.of(error)
         fault.details.append("Lightning hides this error: the job goes on, and saves nothing.")
-        if is_news(f"swallowed in {os.path.dirname(path)}") and (finding := describe(fault, path)) is not None:
-            trouble(finding)
+        if (finding := fault.describe(path)) is not None:
+            warn(finding, f"swallowed in {os.path.dirname(path)}")

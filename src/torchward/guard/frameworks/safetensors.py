@@ -39,8 +39,10 @@ def install(module: Any) -> None:
 
 
 def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object) -> Callable[[], None] | None:
-    from torchward.guard.saves.faults import Fault, NotOurs, errno_under
-    from torchward.guard.saves.files import Content, save_file
+    from torchward.guard.saves.faults import errno_under
+    from torchward.guard.saves.files import LibrarySave, save_guarded
+    from torchward.storage.failure import JobError, WriteError
+    from torchward.storage.save import FileContent
 
     if not isinstance(filename, str | os.PathLike) or not isinstance(path := os.fspath(filename), str):
         return None
@@ -52,7 +54,7 @@ def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object
             save_to(destination)
         except Exception as error:
             code = errno_under(error)
-            raise (NotOurs(error) if code is None else Fault(code, error)) from None
+            raise (JobError(error) if code is None else WriteError(code, error)) from None
 
     def write(draft: "TempFile") -> None:
         if renames:
@@ -60,16 +62,13 @@ def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object
         else:
             write_at(draft.path)
 
-    content = Content(
+    save = LibrarySave(
         _WRITER,
-        write,
+        FileContent(write, measure=lambda: _size_of(tensors), replaces_links=renames, renames=renames),
         lambda: save_to(filename),
-        measure=lambda: _size_of(tensors),
-        as_raised=lambda error: package.SafetensorError(f"Error while serializing: I/O error: {error}"),
-        replaces_links=renames,
-        renames_onto_draft=renames,
+        lambda error: package.SafetensorError(f"Error while serializing: I/O error: {error}"),
     )
-    return functools.partial(save_file, path, content)
+    return functools.partial(save_guarded, path, save)
 
 
 def _replace_draft(draft: "TempFile", write_at: Callable[[str], None]) -> None:

@@ -10,19 +10,19 @@ from torchward.guard.safety import Unsupported, contained, require_parameters
 
 
 def guard_save(torch: Any) -> None:
-    stock = torch.serialization.save
-    require_parameters(stock, "obj", "f")
-    if torch.save is not stock or stock.__globals__ is not vars(torch.serialization):
+    original = torch.serialization.save
+    require_parameters(original, "obj", "f")
+    if torch.save is not original or original.__globals__ is not vars(torch.serialization):
         raise Unsupported("another library has replaced it")
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def save(obj: object, f: Any, *args: Any, **options: Any) -> None:
         if type(f) is io.BytesIO:
-            stock(obj, f, *args, **options)
+            original(obj, f, *args, **options)
         else:
-            _uncompiled("torch.save", "torch_save.prepare", stock, obj, f, args, options)
+            _uncompiled("torch.save", "torch_save.prepare", original, obj, f, args, options)
 
-    if operator := torch.jit._builtins._find_builtin(stock):  # TorchScript knows `torch.save` by its identity.
+    if operator := torch.jit._builtins._find_builtin(original):  # TorchScript knows `torch.save` by its identity.
         torch.jit._builtins._register_builtin(save, operator)
     torch.save = torch.serialization.save = save
 
@@ -33,21 +33,21 @@ def guard_torchscript(torch: Any) -> None:
         compiled.save = _guarded_script_save(compiled.save)
 
 
-def _guarded_script_save(stock: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock)
+def _guarded_script_save(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
     def save(self: object, filename: object, *args: Any, **options: Any) -> None:
-        _uncompiled("torch.jit.save", "torch_programs.prepare_script", stock, self, filename, args, options)
+        _uncompiled("torch.jit.save", "torch_programs.prepare_script", original, self, filename, args, options)
 
     return save
 
 
 def guard_export(export: Any) -> None:
-    stock = export.save
-    require_parameters(stock, "ep", "f")
+    original = export.save
+    require_parameters(original, "ep", "f")
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def save(ep: object, f: object, *args: Any, **options: Any) -> None:
-        _uncompiled("torch.export.save", "torch_programs.prepare_export", stock, ep, f, args, options)
+        _uncompiled("torch.export.save", "torch_programs.prepare_export", original, ep, f, args, options)
 
     export.save = save
 
@@ -59,14 +59,14 @@ def hide_from_compiler(dynamo: Any) -> None:
 
 
 def _save(
-    writer: str, preparer: str, stock: Callable[..., None], saved: object, f: object, args: Any, options: Any
+    writer: str, preparer: str, original: Callable[..., None], saved: object, f: object, args: Any, options: Any
 ) -> None:
     """`preparer` names a function that returns the guarded save, not yet begun, or None to leave it to torch."""
     guarded = None
     with contained(writer):
-        guarded = _find(preparer)(stock, saved, f, args, options)
+        guarded = _find(preparer)(original, saved, f, args, options)
     if guarded is None:
-        stock(saved, f, *args, **options)
+        original(saved, f, *args, **options)
     else:
         guarded()
 

@@ -1,49 +1,25 @@
-"""A failed write's true errno: finding it under a library's own exception, and having it printed with that."""
+"""Finding the true errno under a library's own exception, and printing the cause with that exception."""
 
 import errno
-import os
 import re
 import sys
 import traceback
-from dataclasses import replace
 
 from torchward.findings import Finding
+from torchward.findings.interruptions import is_interruption
 from torchward.guard import messages
-from torchward.guard.safety import contained, is_interruption
+from torchward.guard.safety import contained
 from torchward.record.channel import current_rank
-from torchward.storage.failure import NO_SPACE, describe_failure
+from torchward.storage.failure import NO_SPACE, WriteError
 
 WRITE_FAULTS = NO_SPACE | {errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE}
-"""What only a failing disk gives. A missing or forbidden file may be one that the save was reading."""
+"""The errors that only a failing disk gives. A missing or forbidden file may be one that the save was reading."""
 
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)|Os \{ code: (\d+)")
 
 
-class Fault(OSError):
-    """A write failed. `original` is what the library raised, if it got to raise anything."""
-
-    def __init__(self, code: int, original: BaseException | None = None) -> None:
-        super().__init__(code, os.strerror(code))
-        self.code = code
-        self.original = original
-        self.needed: int | None = None
-        self.details: list[str] = []
-        self.place: str | None = None  # Where the disk is, if the path leads off it.
-
-    @classmethod
-    def of(cls, error: OSError) -> "Fault":
-        return error if isinstance(error, Fault) else cls(error.errno or errno.EIO)
-
-
-class NotOurs(Exception):
-    """Carries an exception of the job's own, such as an unpicklable object's, past the handlers of the guard's."""
-
-    def __init__(self, original: BaseException) -> None:
-        self.original = original
-
-
 def chain(error: BaseException) -> list[BaseException]:
-    """`error` and those that led to it, but not one that was already being handled when the save began."""
+    """Return `error` and its causes, without any exception that was already being handled when the save began."""
     running = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
     links = [error]
     while (link := links[-1].__cause__ or links[-1].__context__) is not None and link not in links:
@@ -54,7 +30,7 @@ def chain(error: BaseException) -> list[BaseException]:
 
 
 def errno_under(error: BaseException) -> int | None:
-    """The errno that `error` comes from. Libraries written in Rust give it only as text."""
+    """Return the errno that `error` comes from. Libraries written in Rust give it only as text."""
     if is_interruption(error):
         return None
     for link in chain(error):
@@ -65,15 +41,10 @@ def errno_under(error: BaseException) -> int | None:
     return None
 
 
-def describe(fault: Fault, path: str) -> Finding | None:
-    finding = describe_failure(fault.code, fault.place or path, needed=fault.needed, rank=current_rank())
-    return finding and replace(finding, details=(*finding.details, *fault.details))
-
-
-def explain(error: BaseException, fault: Fault, path: str) -> Finding | None:
-    """Have the cause printed with `error`, and return it."""
+def explain(error: BaseException, failure: WriteError, path: str) -> Finding | None:
+    """Attach the cause to `error` as a note, and return it."""
     with contained("the cause of a failed save"):
-        if (finding := describe(fault, path)) is not None:
+        if (finding := failure.describe(path, current_rank())) is not None:
             messages.explain(error, finding)
         return finding
     return None

@@ -8,14 +8,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from torchward.findings.text import shell_path
-from torchward.guard.messages import notice
 from torchward.guard.safety import contained
 from torchward.guard.saves import faults
-from torchward.guard.saves.faults import Fault, NotOurs
-from torchward.guard.saves.full_disk import Save, persist, warn_of_collective_timeout
-from torchward.guard.saves.progress import Report
 from torchward.host.mounts import is_within
 from torchward.host.writers import writing
+from torchward.record.messages import notice
+from torchward.record.save_report import SaveReport
+from torchward.storage.failure import JobError, WriteError
+from torchward.storage.full_disk.fallbacks import SaveSteps, persist
 from torchward.storage.quarantine import set_aside
 
 _PROTECTS = "checkpoint folders"
@@ -28,7 +28,7 @@ class Folder:
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
-        self.report = Report(self.path)
+        self.report = SaveReport(self.path)
         self.together = False
         self.make_room: Callable[[], bool] = lambda: False
         self._held: list[ExitStack] = []
@@ -91,7 +91,7 @@ def saving(
         except BaseException as error:
             with contained(_PROTECTS):
                 if report.finding is None and (code := _write_fault(error, folder.path)) is not None:
-                    report.finding = faults.explain(error, Fault(code), path)
+                    report.finding = faults.explain(error, WriteError(code), path)
                 if is_new and is_unfinished() and not is_within(os.getcwd(), os.path.realpath(path)):
                     _clear_away(folder.path, out_of)
             raise
@@ -118,22 +118,23 @@ def save_files(
             results.append(step())
         except Exception as error:
             code = _write_fault(error, path)
-            raise (NotOurs(error) if code is None else Fault(code, error)) from None
+            raise (JobError(error) if code is None else WriteError(code, error)) from None
         return results[-1] is not None
 
-    save = Save(
+    save = SaveSteps(
         path,
         path,
         write=lambda: run(lambda: write_into(path)),
         write_elsewhere=lambda folder: run(lambda: write_into(folder)),
         needed=lambda: needed,
         overwrite=lambda: run(overwrite),
+        can_rescue=False,
     )
     try:
-        persist(save)
-    except NotOurs as carrier:
+        persist(save, SaveReport(path))
+    except JobError as carrier:
         failure = carrier.original
-    except Fault as fault:
+    except WriteError as fault:
         failure = fault.original or OSError(fault.code, fault.strerror, path)
         finding = faults.explain(failure, fault, path)
         if (folder := holding(path)) is not None:
@@ -144,12 +145,12 @@ def save_files(
 
 
 def _begin(folder: Folder, make: bool) -> None:
-    warn_of_collective_timeout()
     if make:
         parent, name = os.path.split(folder.path)
         with suppress(OSError):  # The library is about to meet the same error, and to raise it in its own way.
             here = functools.partial(os.makedirs, folder.path, exist_ok=True)
-            persist(Save(folder.path, parent, here, lambda elsewhere: os.mkdir(os.path.join(elsewhere, name))))
+            steps = SaveSteps(folder.path, parent, here, lambda to: os.mkdir(os.path.join(to, name)), can_rescue=False)
+            persist(steps, folder.report)
     folder.mark()
 
 

@@ -12,36 +12,37 @@ import torch
 
 from torchward.guard.memory_files import has_memory_files, memory_file
 from torchward.guard.saves import torch_writer
-from torchward.guard.saves.files import Content, save_file
+from torchward.guard.saves.files import LibrarySave, save_guarded
 from torchward.serialization.archive import archive_name
 from torchward.storage.commit import TempFile
+from torchward.storage.save import FileContent
+from torchward.storage.sync import copy_into
 
 _SCRIPT, _EXPORT = "torch.jit.save", "torch.export.save"
-_COPY_CHUNK = 8 << 20
 
 
 def prepare_script(
-    stock: Callable[..., None], program: Any, path: object, args: Sequence[Any], options: Mapping[str, Any]
+    original: Callable[..., None], program: Any, path: object, args: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[[], None] | None:
     """TorchScript's writer aborts the process when a write fails, so it is only ever given memory to write to."""
     if not isinstance(path, str) or "\0" in path or not archive_name(path):
         return None
 
-    def content(size: int, write: Callable[[TempFile], None]) -> Content:
-        plainly = functools.partial(stock, program, path, *args, **options)
-        return Content(_SCRIPT, write, plainly, size, as_raised=torch_writer.as_runtime_error(_SCRIPT))
+    def content(size: int, write: Callable[[TempFile], None]) -> LibrarySave:
+        unguarded = functools.partial(original, program, path, *args, **options)
+        return LibrarySave(_SCRIPT, FileContent(write, size), unguarded, torch_writer.as_runtime_error(_SCRIPT))
 
-    def in_bytes() -> Content:
+    def in_bytes() -> LibrarySave:
         data = program.save_to_buffer(*args, **options)  # Its inner folder is `archive`, not the file's name.
-        return content(len(data), lambda draft: draft.write(data))
+        return content(len(data), lambda temp: temp.write(data))
 
-    def in_memory_file(file: io.FileIO) -> Content:
-        stock(program, torch_writer.alias(f"/proc/self/fd/{file.fileno()}", path), *args, **options)
+    def in_memory_file(file: io.FileIO) -> LibrarySave:
+        original(program, torch_writer.alias(f"/proc/self/fd/{file.fileno()}", path), *args, **options)
         return content(os.fstat(file.fileno()).st_size, functools.partial(_copy, file))
 
     def save_through(fd: int) -> None:
         with io.FileIO(fd) as file:
-            save_file(path, functools.partial(in_memory_file, file))
+            save_guarded(path, functools.partial(in_memory_file, file))
 
     if (
         has_memory_files()
@@ -50,7 +51,7 @@ def prepare_script(
         and torch_writer.takes_aliases()
     ):
         return functools.partial(save_through, memory_file())
-    return functools.partial(save_file, path, in_bytes)
+    return functools.partial(save_guarded, path, in_bytes)
 
 
 def _size_is_limited() -> bool:
@@ -61,33 +62,32 @@ def _size_is_limited() -> bool:
     return resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
 
 
-def _copy(file: io.FileIO, draft: TempFile) -> None:
+def _copy(file: io.FileIO, temp: TempFile) -> None:
     file.seek(0)
-    while chunk := file.read(_COPY_CHUNK):
-        draft.write(chunk)
+    copy_into(temp.fd, file)
 
 
 def prepare_export(
-    stock: Callable[..., None], program: object, f: object, args: Sequence[Any], options: Mapping[str, Any]
+    original: Callable[..., None], program: object, f: object, args: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[[], None] | None:
     def save_to(destination: object) -> None:
-        stock(program, destination, *args, **options)
+        original(program, destination, *args, **options)
 
     if not isinstance(f, str | os.PathLike) or not isinstance(path := os.fspath(f), str) or not archive_name(path):
         return None
     by_torch = os.path.isdir(os.path.join(torch.export.__path__[0], "pt2_archive"))  # Before 2.8, by `zipfile`.
     by_name = by_torch and torch_writer.takes_aliases()
 
-    def write(draft: TempFile) -> None:
+    def write(temp: TempFile) -> None:
         if by_name:
-            torch_writer.write_by_name(draft, save_to, _Alias(torch_writer.alias(draft.path, path), path))
+            torch_writer.write_by_name(temp, save_to, _Alias(torch_writer.alias(temp.path, path), path))
         else:
-            torch_writer.write_by_file(draft, save_to)
+            torch_writer.write_by_file(temp, save_to)
 
-    content = Content(_EXPORT, write, lambda: save_to(f), measure=lambda: torch_writer.measure(save_to))
+    save = LibrarySave(_EXPORT, FileContent(write, measure=lambda: torch_writer.measure(save_to)), lambda: save_to(f))
     if by_torch:
-        content = replace(content, as_raised=torch_writer.as_runtime_error(_EXPORT))
-    return functools.partial(save_file, path, content)
+        save = replace(save, as_raised=torch_writer.as_runtime_error(_EXPORT))
+    return functools.partial(save_guarded, path, save)
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,17 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torchward.guard.safety import is_interruption
+from torchward.findings.interruptions import is_interruption
 from torchward.guard.saves import folders, torch_writer
-from torchward.guard.saves.faults import NotOurs
-from torchward.guard.saves.files import Content, save_file, save_plainly
-from torchward.guard.saves.progress import Report
+from torchward.guard.saves.files import LibrarySave, save_guarded, save_unguarded
 from torchward.guard.saves.torch_writer import SaveTo
+from torchward.record.save_report import SaveReport
 from torchward.serialization.archive import archive_name, pack
-from torchward.serialization.saving import Options
+from torchward.serialization.saving import Options, defer_worker_errors
 from torchward.storage.commit import TempFile
-from torchward.storage.stream import stream
+from torchward.storage.failure import JobError
+from torchward.storage.save import FileContent, streamed
+from torchward.storage.stream import Write
 
 _WRITER = "torch.save"
 _SMALL_BYTES = 128 << 10
@@ -23,13 +24,14 @@ _as_raised = torch_writer.as_runtime_error(_WRITER)
 
 
 def prepare(
-    stock: Callable[..., None], obj: object, f: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+    original: Callable[..., None], obj: object, f: Any, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Callable[[], None] | None:
     """The guarded save, not yet begun. None where torch is best left to itself."""
 
     def save_to(destination: Any) -> None:
-        stock(obj, destination, *args, **keywords)
+        original(obj, destination, *args, **keywords)
 
+    defer_worker_errors()
     try:
         options: Options | None = Options(*args, **keywords)
     except TypeError:  # An argument of a later torch.
@@ -43,22 +45,22 @@ def prepare(
     # torch opens the file in Python for the legacy format and for a name that is not ASCII, and so raises otherwise.
     by_name = zipped and path.isascii()
     if by_name and options is not None and options.packable:
-        return functools.partial(save_file, path, functools.partial(_packed, path, name, obj, options, save_to))
+        return functools.partial(save_guarded, path, functools.partial(_packed, path, name, obj, options, save_to))
     if by_name and torch_writer.takes_aliases():
 
-        def write(draft: TempFile) -> None:
-            torch_writer.write_by_name(draft, save_to, torch_writer.alias(draft.path, path))
+        def write(temp: TempFile) -> None:
+            torch_writer.write_by_name(temp, save_to, torch_writer.alias(temp.path, path))
     else:
 
-        def write(draft: TempFile) -> None:
-            torch_writer.write_by_file(draft, save_to)
+        def write(temp: TempFile) -> None:
+            torch_writer.write_by_file(temp, save_to)
 
     measure = functools.partial(torch_writer.measure, save_to)
-    content = Content(_WRITER, write, lambda: save_to(path), measure=measure, as_raised=_as_raised)
-    return functools.partial(save_file, path, content)
+    save = LibrarySave(_WRITER, FileContent(write, measure=measure), lambda: save_to(path), _as_raised)
+    return functools.partial(save_guarded, path, save)
 
 
-def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo) -> Content:
+def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo) -> LibrarySave:
     """`obj` is pickled once, before any file is touched, however many times it then has to be written."""
     archive = pack(obj, name, options.pickle_protocol)
 
@@ -68,14 +70,13 @@ def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo
         archive.write_to(pieces.append)
         small = b"".join(pieces)
 
-    def write(draft: TempFile) -> None:
-        with stream(draft) as append:
-            try:
-                archive.write_to(append)
-            except RuntimeError as error:  # A storage that cannot be read: a plain save would fail too, over the old.
-                raise NotOurs(error) from None
+    def write_to(write: Write) -> None:
+        try:
+            archive.write_to(write)
+        except RuntimeError as error:  # A storage cannot be read. A plain save would fail too, over the old file.
+            raise JobError(error) from None
 
-    def write_plainly() -> None:
+    def unguarded() -> None:
         try:
             file = open(path, "wb")  # noqa: SIM115
         except OSError:
@@ -91,7 +92,7 @@ def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo
                 raise
             raise _as_raised(error) from error
 
-    return Content(_WRITER, write, write_plainly, archive.size, as_raised=_as_raised, small=small)
+    return LibrarySave(_WRITER, FileContent(streamed(write_to), archive.size, data=small), unguarded, _as_raised)
 
 
 def _prepare_file_object(save_to: SaveTo, file: Any, zipped: bool) -> Callable[[], None] | None:
@@ -103,8 +104,8 @@ def _prepare_file_object(save_to: SaveTo, file: Any, zipped: bool) -> Callable[[
         if not isinstance(name, str) or not os.path.isfile(name) or folders.holding(name):
             write()
             return
-        with Report(name) as report:
-            save_plainly(name, write, report)
+        with SaveReport(name) as report:
+            save_unguarded(name, write, report)
 
     return save
 

@@ -1,4 +1,4 @@
-"""Getting torch's own C++ writer to fill a draft, and learning why it could not. Tested on torch 2.1 to 2.14."""
+"""Getting torch's own C++ writer to fill a temp, and learning why it could not. Tested on torch 2.1 to 2.14."""
 
 import errno
 import functools
@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from torchward.guard.safety import is_interruption
-from torchward.guard.saves.faults import Fault, NotOurs, chain
+from torchward.findings.interruptions import is_interruption
+from torchward.guard.saves.faults import chain
 from torchward.storage import syscalls
 from torchward.storage.commit import TempFile
+from torchward.storage.failure import JobError, WriteError
 from torchward.storage.sync import write_all
 
 SaveTo = Callable[[Any], object]
@@ -43,22 +44,22 @@ def takes_aliases() -> bool:
         return False
 
 
-def write_by_name(draft: TempFile, save_to: SaveTo, name: object) -> None:
-    """Let torch open the draft as `name`. It loses the errno, so after a failure one more write asks for it again."""
+def write_by_name(temp: TempFile, save_to: SaveTo, name: object) -> None:
+    """Let torch open the temp as `name`. It loses the errno, so after a failure one more write asks for it again."""
     try:
         save_to(name)
     except Exception as error:
         from_writer = not is_interruption(error) and any(_WRITER_ERROR.search(str(link)) for link in chain(error))
-        code = _probe(draft) if from_writer else None
-        if not draft.in_place:
-            syscalls.ftruncate(draft.fd, 0)  # The failed writer keeps the file, and its space, while the error lives.
-        raise (NotOurs(error) if code is None else Fault(code, error)) from None
-    if not _has_an_end(draft):  # Older versions do not notice when their last write fails.
-        raise Fault(_probe(draft) or errno.EIO)
+        code = _probe(temp) if from_writer else None
+        if not temp.in_place:
+            syscalls.ftruncate(temp.fd, 0)  # The failed writer keeps the file, and its space, while the error lives.
+        raise (JobError(error) if code is None else WriteError(code, error)) from None
+    if not _has_an_end(temp):  # Older versions do not notice when their last write fails.
+        raise WriteError(_probe(temp) or errno.EIO)
 
 
-def write_by_file(draft: TempFile, save_to: SaveTo) -> None:
-    raw = _DraftFile(draft.fd, "wb", closefd=False)
+def write_by_file(temp: TempFile, save_to: SaveTo) -> None:
+    raw = _DraftFile(temp.fd, "wb", closefd=False)
     file = io.BufferedWriter(raw)
     try:
         with raw:  # Closed from below, so that a second failure, of the flush, does not replace torch's exception.
@@ -66,10 +67,10 @@ def write_by_file(draft: TempFile, save_to: SaveTo) -> None:
             file.flush()
     except Exception as error:
         # The legacy format writes to the descriptor itself.
-        code = raw.code or (_probe(draft) if str(error).startswith("write(): fd") else None)
+        code = raw.code or (_probe(temp) if str(error).startswith("write(): fd") else None)
         if code is None or is_interruption(error):
-            raise NotOurs(error) from None
-        raise Fault(code, error) from None
+            raise JobError(error) from None
+        raise WriteError(code, error) from None
 
 
 def measure(save_to: SaveTo) -> int | None:
@@ -93,19 +94,19 @@ def as_runtime_error(writer: str) -> Callable[[OSError], BaseException]:
     return convert
 
 
-def _probe(draft: TempFile) -> int | None:
+def _probe(temp: TempFile) -> int | None:
     try:
-        os.lseek(draft.fd, 0, os.SEEK_END)
-        write_all(draft.fd, bytes(_PROBE_BYTES))
-        syscalls.fsync(draft.fd)
+        os.lseek(temp.fd, 0, os.SEEK_END)
+        write_all(temp.fd, bytes(_PROBE_BYTES))
+        syscalls.fsync(temp.fd)
     except OSError as error:
         return error.errno
     return None
 
 
-def _has_an_end(draft: TempFile) -> bool:
-    with open(draft.path, "rb", buffering=0) as file:
-        file.seek(max(0, os.fstat(draft.fd).st_size - _END_RECORD_BYTES))
+def _has_an_end(temp: TempFile) -> bool:
+    with open(temp.path, "rb", buffering=0) as file:
+        file.seek(max(0, os.fstat(temp.fd).st_size - _END_RECORD_BYTES))
         return file.read(len(_END_RECORD)) == _END_RECORD
 
 

@@ -1,0 +1,142 @@
+"""Every message that a job's processes send to `run`. Paths are absolute."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from torchward.findings import Finding
+
+_BY_NAME: dict[str, type["JobEvent"]] = {}
+
+
+@dataclass
+class JobEvent:
+    """One line of JSON on the channel: `event` is the type's name, and the other keys are its fields."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name = name
+        _BY_NAME[name] = cls
+
+    def encode(self) -> bytes:
+        return json.dumps({"event": self.name, **vars(self)}, default=Finding.to_dict).encode() + b"\n"
+
+
+def decode(line: bytes) -> JobEvent | None:
+    """Parse a line. A job may have another torchward, so unknown events give None and unknown keys are ignored."""
+    if not line.startswith(b"{"):
+        return StackLine(line.decode(errors="replace"))
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
+        keys: dict[str, Any] = json.loads(line)
+        if keys.get("finding"):
+            keys["finding"] = Finding.from_dict(keys["finding"])
+        kind = _BY_NAME[keys["event"]]
+        return kind(**{field.name: keys[field.name] for field in fields(kind)})
+    return None
+
+
+@dataclass
+class Hello(JobEvent, name="hello"):
+    """The first event of each connection."""
+
+    token: str
+    pid: int
+    rank: int | None
+
+
+@dataclass
+class Disconnected(JobEvent, name="closed"):
+    """The process has ended. The listener makes this event itself."""
+
+
+@dataclass
+class StackSignal(JobEvent, name="stacks"):
+    """This signal makes the process write its stacks to the channel."""
+
+    signal: int
+
+
+@dataclass
+class StackLine(JobEvent, name="text"):
+    """A line that `faulthandler` wrote. It travels as plain text."""
+
+    text: str
+
+
+@dataclass
+class SaveStarted(JobEvent, name="save-started"):
+    """The job is not hung, and a signal should let it finish."""
+
+    path: str
+
+
+@dataclass
+class SaveWaiting(JobEvent, name="save-waiting"):
+    """While a save waits for space, a signal need not wait for the save."""
+
+    waiting: bool
+
+
+@dataclass
+class SaveFinished(JobEvent, name="save-finished"):
+    """A checkpoint is complete. The files of a folder are reported as one."""
+
+    path: str
+    bytes: int
+    seconds: float
+
+
+@dataclass
+class SaveFailed(JobEvent, name="save-failed"):
+    """If the job now fails, this may be why."""
+
+    path: str
+    finding: Finding | None
+
+
+@dataclass
+class Trouble(JobEvent, name="trouble"):
+    """The job goes on, or waits, but its owner should be notified."""
+
+    finding: Finding
+
+
+@dataclass
+class FaultSeen(JobEvent, name="finding"):
+    """A damaged file or a bad sample. It counts if the job fails."""
+
+    finding: Finding
+
+
+@dataclass
+class LoadRecovered(JobEvent, name="load-recovered"):
+    """A load has succeeded after an earlier one of this process failed."""
+
+
+@dataclass
+class UnsafeFork(JobEvent, name="fork"):
+    """It counts only if a worker then dies."""
+
+    finding: Finding
+
+
+@dataclass
+class EarlierCheckpointRead(JobEvent, name="checkpoint-read"):
+    """A restarted job has opened a checkpoint of an earlier attempt."""
+
+
+@dataclass
+class EarlierCheckpointKept(JobEvent, name="checkpoint-kept"):
+    """A restarted job was about to destroy the earlier checkpoint `path`, which is now also at `copy`."""
+
+    path: str
+    copy: str
+
+
+@dataclass
+class Notice(JobEvent, name="notice"):
+    """`run` prints it once, however many processes send it."""
+
+    text: str
