@@ -90,6 +90,8 @@ def test_ranks_of_a_killed_torchrun_are_ended_but_not_the_upload_that_one_starte
 
     if sys.argv[1:] == ["upload"]:
         stay("upload")
+    rank = str(10 + int(os.environ["RANK"]))  # As when a script sets the variable itself.
+    started(f"copy {rank}", sys.executable, "-c", "import time; time.sleep(600)", env={**os.environ, "RANK": rank})
     if os.environ["RANK"] == "0":
         subprocess.Popen([sys.executable, __file__, "upload"], start_new_session=True)
         await_marks("upload", "rank 1")
@@ -99,7 +101,7 @@ def test_ranks_of_a_killed_torchrun_are_ended_but_not_the_upload_that_one_starte
     """
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     code, _ = run_to_log(jobs, [*torchrun, "--nproc-per-node", 2, jobs.script(PRELUDE + job)[1]])
-    assert (code, survivors()) == (137, {"upload"})
+    assert (code, survivors()) == (137, {"upload", "copy 10", "copy 11"})
 
 
 def test_ranks_of_a_shell_script_are_known_by_their_variables_or_their_process_group(jobs, survivors):
@@ -134,6 +136,30 @@ def test_upload_that_the_job_starts_on_sigterm_goes_on(jobs, survivors):
     process = jobs.start(PRELUDE + job)
     process.terminate()
     assert (finish(process).returncode, survivors()) == (143, {"upload"})
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
+def test_daemon_goes_on_when_the_job_fails_after_handling_a_signal(jobs, survivors, number):
+    job = f"""
+    signal.signal({int(number)}, lambda *_: sys.exit(1))
+    started("daemon", "sleep", "600", start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    print(flush=True)
+    time.sleep(600)
+    """
+    process = jobs.start(PRELUDE + job)
+    os.killpg(process.pid, number)
+    assert (finish(process).returncode, survivors()) == (1, {"daemon"})
+
+
+def test_restarted_job_that_hangs_does_not_end_the_upload_of_an_earlier_attempt(jobs, survivors):
+    job = """
+    if not os.listdir("pids"):
+        started("upload", "sleep", "600", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(600)
+    """
+    jobs.run(PRELUDE + job, "--restarts", 1, "--hang-timeout", "2s")
+    assert (jobs.answer[0], survivors()) == ("hang", {"upload"})
 
 
 def test_ctrl_c_does_not_wait_for_a_background_program_that_ignores_it(jobs, survivors):

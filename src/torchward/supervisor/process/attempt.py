@@ -188,7 +188,7 @@ class Attempt:
             self._context, self._forwarder, self._poll_until, lambda: bool(self._active_saves()), grace
         )
         if stop and not self.killed and not hung:
-            leftovers.pass_on(stop, self._rank_finder())
+            leftovers.pass_on(stop, self.exit_code, self._rank_finder())
         if hung or (stop and self._grace is not None):
             leftovers.end_all()
         else:

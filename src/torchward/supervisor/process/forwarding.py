@@ -72,6 +72,8 @@ class SignalForwarder:
         if number not in signals.PASSED_ON or signals.was_ignored_at_start(number):
             self._others[number] = received
             self._send(received)
+            if number in signals.SUSPENDING and self._job.returncode is not None:  # There is no job left to follow.
+                signals.raise_with_default_action(number)
             return
         repeated = any(earlier.number == number for earlier in self.received)
         self.received.append(received)

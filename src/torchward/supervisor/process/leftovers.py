@@ -32,7 +32,7 @@ class Leftovers:
         self._earlier_signals = len(forwarder.received)
         self._save_seconds = LONGEST_SAVE_SECONDS if self._grace is None else self._grace
 
-    def pass_on(self, stop: Received, ranks: RankFinder) -> None:
+    def pass_on(self, stop: Received, exit_code: int, ranks: RankFinder) -> None:
         """Send `stop` to the processes that never got it, and wait for them. Only `--grace` or Ctrl-C ends the wait.
 
         A wrapper such as `bash train.sh`, or `torchrun` on SIGUSR1, dies of a signal without passing it on. What the
@@ -40,11 +40,13 @@ class Leftovers:
         """
         if stop.number not in signals.FROM_THE_KEYBOARD:
             self._poll_until(lambda: self._signalled_again() or not self._saving(), self._save_seconds)
+        only_ranks = stop.number in signals.ADVANCE_WARNINGS and exit_code != 128 + stop.number  # The job handled it.
         signalled: set[tuple[Process, Received]] = set()
 
         def finished() -> bool:
             latest = self._forwarder.received[-1] if self._signalled_again() else stop
-            awaited = self._awaited(latest.number, ranks)
+            members = self._processes.members()
+            awaited = self._awaited(latest.number, ranks.ranks_and_workers(members), [] if only_ranks else members)
             for process in process_tree.roots(awaited):
                 if (process, latest) not in signalled and not (
                     latest.shared and process_tree.in_our_group(process.pid)
@@ -72,15 +74,13 @@ class Leftovers:
     def _signalled_again(self) -> bool:
         return len(self._forwarder.received) > self._earlier_signals
 
-    def _awaited(self, number: int, ranks: RankFinder) -> list[Process]:
-        members, earlier = self._processes.members(), set(self._forwarder.signalled_processes)
-        own = [] if number in signals.FROM_THE_KEYBOARD else ranks.ranks_and_workers(members)
-        return [
-            process
-            for process in members
-            if process in own
-            or (process in earlier and (number == signal.SIGTERM or not process_tree.ignores(process.pid, number)))
-        ]
+    def _awaited(self, number: int, own: Sequence[Process], others: Sequence[Process]) -> list[Process]:
+        """Select the processes that signal `number` is meant for. `own` are the job's ranks and workers."""
+        earlier = set(self._forwarder.signalled_processes)
+        others = [process for process in others if process in earlier and process not in own]
+        if number in signals.FROM_THE_KEYBOARD:  # Background programs ignore it, and daemons have left the terminal.
+            own, others = [], [*own, *(process for process in others if process_tree.in_our_group(process.pid))]
+        return [*own, *(p for p in others if number == signal.SIGTERM or not process_tree.ignores(p.pid, number))]
 
     def _end(self, select: Callable[[], Sequence[Process]]) -> list[int]:
         """Send SIGTERM and then SIGKILL, each after any save in progress. Returns the pids that were signalled."""

@@ -35,6 +35,7 @@ class RankFinder:
         self._observed: set[int] = set()
         self._first_with: dict[_RankSettings, int] = {_rank_settings(dict(os.environ)): os.getpid()}
         self._settings_of_script: dict[str, set[_RankSettings]] = {}
+        self._main_script: str | None = None  # That of the first process to import torch.
         self._sessions: set[int] = set()
         # `nohup` marks a program that is meant to outlive the job, unless the whole job runs under `nohup`.
         self._job_ignores_sighup = _ignores_sighup(os.getpid())
@@ -42,11 +43,12 @@ class RankFinder:
     def observe(self, pids: Iterable[int]) -> None:
         """Look at the torch processes that were not in the previous call."""
         previous, self._observed = self._observed, set(pids)
-        if self._observed and not self._settings_of_script:
-            self._job_ignores_sighup |= _ignores_sighup(min(self._observed))
         for pid in sorted(self._observed - previous):
             with suppress(psutil.Error, OSError):
-                self._observe(psutil.Process(pid))
+                self._observe(process := psutil.Process(pid))
+                if self._main_script is None:
+                    self._main_script = _script(process)
+                    self._job_ignores_sighup |= _ignores_sighup(pid)
 
     def ranks_and_workers(self, processes: Sequence[psutil.Process]) -> list[psutil.Process]:
         """Select from `processes`, which are ordered oldest first."""
@@ -80,7 +82,9 @@ class RankFinder:
             return False  # It has inherited its rank variables, if it has any.
         if _TORCHRUN_VARIABLES[0] in environment and _session(process.pid) == process.pid:
             return True
-        return len(self._settings_of_script.get(_script(process), ())) > 1  # Another rank runs the same script.
+        script = _script(process)
+        has_sibling = len(self._settings_of_script.get(script, ())) > 1
+        return has_sibling and self._main_script in (None, script) and _is_python(process)
 
     def _is_worker(self, process: psutil.Process) -> bool:
         if _WORKER_COMMAND.search(" ".join(process.cmdline())):
@@ -88,7 +92,7 @@ class RankFinder:
         fields = read_text(f"/proc/{process.pid}/stat").rpartition(")")[2].split()
         is_fork = bool(fields and int(fields[6]) & _FORKED_WITHOUT_EXEC)
         is_daemon = _session(process.pid) not in {_session(0), *self._sessions}
-        return is_fork and not is_daemon and "python" in os.path.basename(process.exe())
+        return is_fork and not is_daemon and _is_python(process)
 
 
 def _rank_settings(environment: dict[str, str]) -> _RankSettings:
@@ -99,6 +103,10 @@ def _script(process: psutil.Process) -> str:
     """Return the first argument that is not an option: a Python process's script, module or code."""
     arguments = [word for word in process.cmdline()[1:] if not word.startswith("-")]
     return os.path.basename(arguments[0]) if arguments else str(process.name())
+
+
+def _is_python(process: psutil.Process) -> bool:
+    return "python" in os.path.basename(process.exe()).lower()
 
 
 def _session(pid: int) -> int:
