@@ -45,10 +45,11 @@ class Jobs:
             "bash", "-c", line, "bash", *self.command(job, *options), cwd=self.folder
         )
 
-    def start(self, job, *options, mounts=None, ignored=(), clock_speed=1):
+    def start(self, job, *options, mounts=None, ignored=(), clock_speed=1, own_session=True):
         """Start `run` in a session of its own. Returns once the job has printed a line, which is kept as `ready`.
 
         `run` starts with the signals in `ignored` ignored, and its monotonic clock goes `clock_speed` times as fast.
+        Without `own_session` it only has a process group of its own, which lets SIGTSTP suspend it.
         """
         command = self.command(job, *options)
         if clock_speed != 1:
@@ -61,8 +62,7 @@ class Jobs:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            start_new_session=True,
-            preexec_fn=lambda: default_signals(ignored),
+            preexec_fn=lambda: (os.setsid() if own_session else os.setpgid(0, 0), default_signals(ignored)),
         )
         self._started.append(process)
         process.ready = process.stdout.readline()

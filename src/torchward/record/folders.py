@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from torchward.storage import syscalls, tempfiles
+from torchward.storage.places import state_folder
 
 KEPT_RUNS = 100
 REPORT_NAME = "report.json"
@@ -27,9 +28,7 @@ def journal_name(run: str) -> str:
 
 
 def default_root() -> str:
-    import platformdirs
-
-    return os.path.join(platformdirs.user_state_dir("torchward", appauthor=False), "runs")
+    return os.path.join(state_folder(), "runs")
 
 
 def journals_in(folder: str) -> list[str]:

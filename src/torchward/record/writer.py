@@ -176,7 +176,7 @@ class RecordWriter:
 
 
 def _make_folder(folder: str) -> str:
-    os.makedirs(folder, mode=0o700, exist_ok=True)
+    syscalls.makedirs(folder, mode=0o700, exist_ok=True)
     return folder
 
 

@@ -2,6 +2,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from tests.supervisor.jobs import alive, finish, has_noted, wait_until
@@ -12,7 +13,7 @@ COUNTS_SIGNALS = """
     print("ready", flush=True)
     while not count:
         time.sleep(0.05)
-    time.sleep(2)
+    time.sleep(1)
     print(len(count))
 """
 
@@ -67,6 +68,17 @@ def test_every_catchable_signal_reaches_the_job_once(jobs, send):
             os.kill(process.pid, signal.SIGRTMAX)  # A second copy would arrive before this does.
             assert int(process.stdout.readline()) == signal.SIGRTMAX
     assert process.poll() is None
+
+
+def test_stop_signal_for_run_alone_suspends_the_job_until_sigcont(jobs):
+    process = jobs.start("print(os.getpid(), flush=True); time.sleep(600)", own_session=False)
+    both = psutil.Process(process.pid), psutil.Process(int(process.ready))
+    process.send_signal(signal.SIGTSTP)
+    wait_until(lambda: all(one.status() == psutil.STATUS_STOPPED for one in both))
+    process.send_signal(signal.SIGCONT)
+    wait_until(lambda: all(one.status() != psutil.STATUS_STOPPED for one in both))
+    process.terminate()
+    assert finish(process).returncode == 143
 
 
 @pytest.mark.parametrize("number", [signal.SIGALRM, signal.SIGRTMIN + 3])

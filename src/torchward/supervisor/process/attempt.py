@@ -49,6 +49,8 @@ class Attempt:
         self._context, self._console, self._grace = context, context.console, context.options.grace
         self._ranks: RankFinder | None = None
         self._exited = threading.Event()
+        if context.options.record:  # It may be on the job's disk, so reserve the report's space before the job starts.
+            context.record.tick()
         self._output = JobOutput(context)
         with ExitStack() as cleanup:
             self._job_signals: deque[int] = cleanup.enter_context(signals.catch_for_job())

@@ -68,9 +68,9 @@ class Relay:
 
     def listen(self, on_output: Callable[[bytes], None]) -> None:
         """Have a thread pass the job's output to `on_output`, which must neither raise nor print."""
-        if self._on_output is None:
+        is_first, self._on_output = self._on_output is None, on_output
+        if is_first:
             threading.Thread(target=self._read_reports, name="relay", daemon=True).start()
-        self._on_output = on_output
 
     def flush(self, message: bytes = b"", *, drop_buffer: bool = False) -> bool:
         """Pass on all that the job has written so far, and then `message`. Returns False if no relay runs."""
