@@ -17,7 +17,7 @@ from torch.utils.serialization import config
 
 import torchward
 from tests.serialization.objects import by_torch, noise
-from torchward.serialization import internals, records
+from torchward.serialization import internals, verified_reader
 
 STATE = {"model": {"bias": noise(40), "weight": noise(300_000, seed=1), "head": noise(200_000, seed=2)}, "step": 3}
 HEALTHY = by_torch(STATE)
@@ -37,9 +37,10 @@ def path(tmp_path):
 @pytest.fixture(params=["path", "mmap", "file", "offset", "buffer", "gzip", "url", "other-torch"])
 def load(request, path, monkeypatch):
     """Loads the given bytes by each way in."""
-    monkeypatch.setattr(records, "_SHARE", 128 << 10)
+    monkeypatch.setattr(verified_reader, "_BYTES_PER_TASK", 128 << 10)
+    monkeypatch.setattr(verified_reader, "_BYTES_PER_THREAD", 128 << 10)
     if request.param == "other-torch":
-        monkeypatch.setattr(internals, "_uses", lambda *names: False)
+        monkeypatch.setattr(internals, "can_hook_load", lambda: False)
 
     def load(data):
         path.write_bytes({"offset": b"before" + data, "gzip": gzip.compress(data, 1)}.get(request.param, data))
@@ -243,10 +244,12 @@ def test_mapping_by_default_is_verified_too(path):
 
 
 def test_reading_ahead_is_bounded(path, monkeypatch):
-    monkeypatch.setattr(records, "_READ_AHEAD", 500_000)
+    monkeypatch.setattr(verified_reader, "_READ_AHEAD", 500_000)
     torch.save([noise(200_000) for _ in range(9)], path)
-    begun, begin, held = [], records.CheckedRecords._begin, []
-    monkeypatch.setattr(records.CheckedRecords, "_begin", lambda *arguments: begun.append(1) or begin(*arguments))
+    begun, begin, held = [], verified_reader._VerifiedReader._start_reading, []
+    monkeypatch.setattr(
+        verified_reader._VerifiedReader, "_start_reading", lambda *arguments: begun.append(1) or begin(*arguments)
+    )
     torchward.load(path, lambda storage, location: held.append(len(begun) - len(held)))
     assert held == [3] * 7 + [2, 1]
 

@@ -32,7 +32,11 @@ HOOKS = {
         Hook("torch", "saves.entry_points.guard_torchscript", "torch.jit.save"),
         Hook("torch.export", "saves.entry_points.guard_export", "torch.export.save"),
         Hook("torch._dynamo", "saves.entry_points.hide_from_compiler", "saves inside compiled functions"),
-        Hook("torch.serialization", "saves.failed_loads.install", "the check of a file that fails to load"),
+    ),
+    "verify": (
+        Hook("torch", "loads.check_failed_loads", "the check of a file that fails to load"),
+        Hook("torch", "loads.verify_checksums", "the checksums of torch.load"),
+        Hook("torch._dynamo", "loads.hide_from_compiler", "loads inside compiled functions"),
     ),
     "frameworks": (
         Hook("lightning.fabric.plugins.io.torch_io", "frameworks.lightning.install", "Lightning's checkpoints"),

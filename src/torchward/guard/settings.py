@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torchward.findings.units import parse_time
 
-PROTECTIONS = ("saves", "shm", "stacks", "frameworks")
+PROTECTIONS = ("saves", "verify", "shm", "stacks", "frameworks")
 
 
 @dataclass(frozen=True)

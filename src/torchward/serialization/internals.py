@@ -1,7 +1,7 @@
-"""Every use of a private torch name by this package. Tested on torch 2.9 and 2.13.
+"""Every use of a private torch name in this package. Loads are tested on torch 2.1 to 2.13, and saves on 2.9 to 2.13.
 
-Nothing here is trusted blindly: `archive.can_pack` first compares a save with torch's own, and a load that finds a
-name missing verifies the file and then calls `torch.load`.
+Each use has a fallback. `archive.can_pack` compares a sample with torch's own bytes before `pickle_apart` is trusted,
+and `can_hook_load` inspects `torch.load` before it is hooked.
 """
 
 import copyreg
@@ -9,32 +9,34 @@ import functools
 import inspect
 import io
 import pickle
+import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol, cast
 
 import torch
 from torch import serialization
 
+from torchward.findings.debug import debug
+
 
 class _NoHooks:
-    """Pickles as an empty `OrderedDict` does, in a fraction of the time."""
+    """A tensor's empty backward hooks. It pickles to the same bytes as an empty `OrderedDict`, but faster."""
 
     __slots__ = ()
     reduced = (OrderedDict, ())
 
 
-_STORAGE = object()  # Stands for the storage of the tensor that was reduced last.
+_STORAGE = object()  # A placeholder for the storage of the tensor that was reduced most recently.
 _NEVER_STORAGES = frozenset({int, str, tuple, bool, float, list, dict, type, types.FunctionType, _NoHooks})
 
 
-def unguarded(name: str) -> Callable[..., Any]:
-    """torch's own `save` or `load`, from under the guard."""
-    function: Callable[..., Any] = inspect.unwrap(getattr(serialization, name))
-    return function
+def unguarded(name: str) -> Any:
+    """Return a function of `torch.serialization`, such as `save`, without the guard's wrapper. None if it is gone."""
+    return inspect.unwrap(getattr(serialization, name, None))  # type: ignore[arg-type]
 
 
 def storage_alignment() -> int:
@@ -42,12 +44,12 @@ def storage_alignment() -> int:
 
 
 def is_customised() -> bool:
-    """Whether `torch.save` has been told to leave out data or checksums."""
+    """Return whether `torch.save` has been told to leave out data or checksums."""
     return serialization._serialization_tls.skip_data or not serialization.get_crc32_options()
 
 
 def name_digest(names: Iterable[str]) -> int:
-    """The first half of `serialization_id`. It follows the order of a C++ hash table, so only torch can tell it."""
+    """Return the first half of `serialization_id`. It depends on the order of a C++ hash table, so ask torch."""
     writer: Any = torch._C.PyTorchFileWriter(io.BytesIO())
     try:
         for name in names:
@@ -58,13 +60,14 @@ def name_digest(names: Iterable[str]) -> int:
 
 
 class _Pickler(pickle.Pickler):
-    """In Python 3.13.0, only a subclass takes a `persistent_id`."""
+    """In Python 3.13.0, `persistent_id` can be assigned only on an instance of a subclass."""
 
 
 def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.UntypedStorage]]:
-    """The `data.pkl` that `torch.save` makes of `obj`, and the storages that it refers to, in order.
+    """Return the `data.pkl` that `torch.save` makes of `obj`, and the storages that it refers to, in order.
 
-    torch spends its time asking each object if it is a storage, and each tensor if it is one of a dozen rare kinds.
+    This follows `torch.serialization._save`, but is faster. torch spends most of its time checking whether each object
+    is a storage, and whether each tensor is of a rare kind. Here, plain tensors and built-in types skip both.
     """
     storages: list[torch.UntypedStorage] = []
     keys: dict[int, str] = {}
@@ -72,9 +75,9 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
     storage_types = _storage_types()
     rebuild, metadata_of = torch._utils._rebuild_tensor_v2, torch._C._get_tensor_metadata  # type: ignore[attr-defined]
     cpu_comes_first = serialization._package_registry[0][1] is serialization._cpu_tag
-    last: tuple[object, ...] = ()
+    last_id: tuple[object, ...] = ()
 
-    def refer(storage: Any, dtype: torch.dtype, kind: type, location: str, count: int) -> tuple[object, ...]:
+    def storage_id(storage: Any, dtype: torch.dtype, kind: type, location: str, count: int) -> tuple[object, ...]:
         if location != "meta" and (address := storage.data_ptr()) and dtypes.setdefault(address, dtype) != dtype:
             raise RuntimeError("Cannot save multiple tensors or storages that view the same data as different types")
         key = keys.setdefault(storage._cdata, str(len(keys)))
@@ -83,7 +86,7 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
         return ("storage", kind, key, location, count)
 
     def reduce_tensor(tensor: torch.Tensor) -> Any:
-        nonlocal last
+        nonlocal last_id
         dtype = tensor.dtype
         if (
             dtype not in storage_types
@@ -97,7 +100,7 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
             return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL if protocol is None else protocol)
         storage = tensor.untyped_storage()
         location = "cpu" if on_cpu and cpu_comes_first else serialization.location_tag(storage)
-        last = refer(storage, dtype, storage_types[dtype], location, storage.nbytes() // dtype.itemsize)
+        last_id = storage_id(storage, dtype, storage_types[dtype], location, storage.nbytes() // dtype.itemsize)
         shape, stride = tuple(tensor.shape), tensor.stride()
         return rebuild, (_STORAGE, tensor.storage_offset(), shape, stride, tensor.requires_grad, _NoHooks())
 
@@ -105,19 +108,19 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
         if type(obj) in _NEVER_STORAGES:
             return None
         if obj is _STORAGE:
-            return last
+            return last_id
         if isinstance(obj, torch.TypedStorage):
             storage, kind = obj._untyped_storage, getattr(torch, obj._pickle_storage_type())
-            return refer(storage, obj.dtype, kind, _location(obj, storage), obj._size())
+            return storage_id(storage, obj.dtype, kind, _location(obj, storage), obj._size())
         if torch.is_storage(obj):
             kind = serialization.normalize_storage_type(type(obj))
-            return refer(obj, torch.uint8, kind, _location(obj, obj), obj.nbytes())
+            return storage_id(obj, torch.uint8, kind, _location(obj, obj), obj.nbytes())
         return None
 
     pickled = io.BytesIO()
     pickler = _Pickler(pickled, protocol)
     pickler.persistent_id = persistent_id  # type: ignore[method-assign]
-    if torch.Tensor.__reduce_ex__.__globals__ is vars(torch._tensor):  # Nobody has replaced it.
+    if torch.Tensor.__reduce_ex__.__globals__ is vars(torch._tensor):  # No library has replaced it.
         pickler.dispatch_table = {
             torch.Tensor: reduce_tensor,
             _NoHooks: attrgetter("reduced"),
@@ -129,7 +132,7 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
 
 @functools.cache
 def _storage_types() -> dict[torch.dtype, type]:
-    """The class by which the pickle names the storage of each ordinary dtype."""
+    """Return the storage class that a pickle names for each dtype, leaving out the quantized ones."""
     names = torch.storage._dtype_to_storage_type_map()
     return {dtype: getattr(torch, name) for dtype, name in names.items() if not name.startswith("Q")}
 
@@ -139,74 +142,160 @@ def _location(obj: object, storage: Any) -> str:
     return str(serialization.location_tag(storage) if fake is None else fake)
 
 
-class Records(Protocol):
-    """Where a load gets its bytes. Names are as torch has them: `data.pkl`, `data/0`."""
+class RecordReader(Protocol):
+    """Where a load gets its bytes. Records are named as torch names them: `data.pkl`, `data/0`."""
 
     def read(self, name: str) -> bytes: ...
 
     def storage(self, name: str, size: int) -> torch.UntypedStorage: ...
 
 
-def load_through(open_records: Callable[[Any], AbstractContextManager[Records | None]]) -> Callable[..., Any] | None:
-    """`torch.load`, reading each zip archive through `open_records(file)`, or by itself where that gives None.
+@dataclass(frozen=True)
+class TorchArchive:
+    """A zip archive that `torch.load` has opened and is about to unpickle. As a `RecordReader`, it is torch's own."""
 
-    It is a copy of torch's own function with a few global names bound anew, so that the safe default, the unpickler,
-    the environment's overrides and the other formats all stay torch's. None if this torch is built otherwise.
+    file: BinaryIO
+    start: int
+    _reader: Any
+    _args: tuple[Any, ...]
+    _kwargs: dict[str, Any]
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether the load uses `mmap=True`."""
+        return self._kwargs.get("overall_storage") is not None
+
+    def read(self, name: str) -> bytes:
+        return cast(bytes, self._reader.get_record(name))
+
+    def storage(self, name: str, size: int) -> torch.UntypedStorage:
+        tensor = self._reader.get_storage_from_record(name, size, torch.UntypedStorage)
+        return cast(torch.UntypedStorage, tensor._typed_storage()._untyped_storage)
+
+    def unpickle(self, records: RecordReader | None = None) -> Any:
+        """Finish the load with torch's own code, reading through `records` if it is given."""
+        load, reader = unguarded("_load"), self._reader
+        if records is not None:
+            reader = _Overlay(
+                reader,
+                get_record=records.read,
+                get_storage_from_record=lambda name, size, kind: _StorageAsTensor(records.storage(name, size)),
+            )
+        if _mentions(load, "detect_fake_mode"):
+            # torch 2.9 and 2.13 ask twice for each storage whether tensors are fake, which is slower than a small read.
+            fake_mode = torch._guards.detect_fake_mode(None)
+            guards = _Overlay(torch._guards, detect_fake_mode=lambda inputs: fake_mode)
+            load = _with_globals(load, torch=_Overlay(torch, _guards=guards))
+        return load(reader, *self._args, **self._kwargs)
+
+
+LoadArchive = Callable[[TorchArchive], Any]
+"""Takes over a load once torch has opened its zip archive, and returns the loaded object."""
+
+CheckTorchScript = Callable[[BinaryIO, int], object]
+"""Is given the file and the archive's offset in it, before `torch.load` passes them on to `torch.jit.load`."""
+
+
+def can_hook_load() -> bool:
+    """Return whether `torch.load` is built in the way that `hooked_load` and `hook_every_load` rely on."""
+    load = unguarded("load")
+    return (
+        _mentions(load, "_load", "_is_torchscript_zip", "opened_file", "orig_position")
+        and _mentions(unguarded("_load"), "get_storage_from_record", "_typed_storage", "_untyped_storage")
+        and _mentions(unguarded("_is_torchscript_zip"))
+    )
+
+
+def hooked_load(load_archive: LoadArchive, check_torchscript: CheckTorchScript) -> Callable[..., Any]:
+    """Return a private copy of `torch.load` that calls the two hooks."""
+    return _with_globals(unguarded("load"), **_load_hooks(load_archive, check_torchscript))
+
+
+def hook_every_load(load_archive: LoadArchive, check_torchscript: CheckTorchScript) -> None:
+    """Make `torch.load` itself call the two hooks.
+
+    The function is not replaced. So its signature, its defaults, the lines that its warnings point to, and names that
+    were bound by `from torch import load` all stay as they are.
     """
-    load, load_zip = unguarded("load"), getattr(serialization, "_load", None)
-    if not (_uses(load, "_open_zipfile_reader") and _uses(load_zip, "get_storage_from_record", "detect_fake_mode")):
+    vars(serialization).update(_load_hooks(load_archive, check_torchscript))
+
+
+def after_every_load(callback: Callable[[Any, BaseException | None], object]) -> None:
+    """Call `callback(file, error)` as `torch.load` leaves the `with` block that holds its file open."""
+
+    def with_callback(original: Callable[..., Any]) -> Callable[..., Any]:
+        def __exit__(self: Any, kind: object, error: BaseException | None, traceback: object) -> Any:
+            try:
+                callback(self.file_like, error)
+            finally:
+                original(self, kind, error, traceback)
+
+        return __exit__
+
+    for opener in (serialization._open_file, serialization._open_buffer_reader):
+        opener.__exit__ = with_callback(opener.__exit__)  # type: ignore[method-assign]
+
+
+def _load_hooks(load_archive: LoadArchive, check_torchscript: CheckTorchScript) -> dict[str, Callable[..., Any]]:
+    """Return replacements for two functions that `torch.load` calls. Other callers get torch's behaviour."""
+    original_load, original_is_torchscript = unguarded("_load"), unguarded("_is_torchscript_zip")
+
+    @functools.wraps(original_load)
+    def load(zip_file: Any, *args: Any, **kwargs: Any) -> Any:
+        if (opened := _file_being_loaded(sys._getframe(1))) is None:
+            return original_load(zip_file, *args, **kwargs)
+        return load_archive(TorchArchive(*opened, zip_file, args, kwargs))
+
+    @functools.wraps(original_is_torchscript)
+    def is_torchscript(zip_file: Any) -> Any:
+        if (answer := original_is_torchscript(zip_file)) and (opened := _file_being_loaded(sys._getframe(1))):
+            check_torchscript(*opened)
+        return answer
+
+    return {"_load": load, "_is_torchscript_zip": is_torchscript}
+
+
+def _file_being_loaded(caller: types.FrameType) -> tuple[BinaryIO, int] | None:
+    """If `caller` is `torch.load`, return its file and the archive's offset. torch's C++ reader exposes neither."""
+    if (caller.f_globals.get("__name__"), caller.f_code.co_name) != ("torch.serialization", "load"):
+        debug("not verifying an archive that %s reads through torch's private functions", caller.f_code.co_name)
         return None
-
-    @contextmanager
-    def open_reader(file: Any) -> Iterator[object]:
-        with serialization._open_zipfile_reader(file) as reader, open_records(file) as records:
-            if records is None:
-                yield reader
-            else:
-                yield _Overlay(
-                    reader,
-                    get_record=records.read,
-                    get_storage_from_record=lambda name, size, kind: _Loaded(records.storage(name, size)),
-                )
-
-    # torch asks twice per storage whether tensors are being faked, which takes longer than reading a small one.
-    fake_mode = torch._guards.detect_fake_mode(None)
-    asked_once = _Overlay(torch, _guards=_Overlay(torch._guards, detect_fake_mode=lambda inputs: fake_mode))
-    return _rebound(load, _open_zipfile_reader=open_reader, _load=_rebound(load_zip, torch=asked_once))
+    return caller.f_locals["opened_file"], caller.f_locals["orig_position"]
 
 
 @functools.cache
-def _uses(function: object, *names: str) -> bool:
-    """Whether it is `torch.serialization`'s own function, and it or one inside it mentions all of `names`."""
+def _mentions(function: object, *names: str) -> bool:
+    """Return whether `function` is defined in `torch.serialization`, and it or an inner function uses all `names`."""
     if not isinstance(function, types.FunctionType) or function.__globals__ is not vars(serialization):
         return False
     codes = [code for code in (function.__code__, *function.__code__.co_consts) if isinstance(code, types.CodeType)]
-    return {name for code in codes for name in code.co_names}.issuperset(names)
+    return {name for code in codes for name in code.co_names + code.co_varnames}.issuperset(names)
 
 
-def _rebound(function: Any, **names: object) -> Callable[..., Any]:
+def _with_globals(function: Any, **names: object) -> Callable[..., Any]:
+    """Return a copy of `function` in which some global names have other values."""
     copy = types.FunctionType(function.__code__, function.__globals__ | names, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
 class _Overlay:
-    """An object with some attributes replaced."""
+    """A view of an object in which some attributes are replaced."""
 
-    def __init__(self, beneath: object, **replaced: object) -> None:
-        self._beneath = beneath
+    def __init__(self, original: object, **replaced: object) -> None:
+        self._original = original
         vars(self).update(replaced)
 
     def __getattr__(self, name: str) -> Any:
-        value = vars(self)[name] = getattr(self._beneath, name)
+        value = vars(self)[name] = getattr(self._original, name)
         return value
 
 
-class _Loaded:
-    """As much of a tensor as torch uses to get at its storage."""
+class _StorageAsTensor:
+    """Stands in for the tensor that torch's reader returns, of which `torch.load` takes only the storage."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._untyped_storage = storage
 
-    def _typed_storage(self) -> "_Loaded":
+    def _typed_storage(self) -> "_StorageAsTensor":
         return self

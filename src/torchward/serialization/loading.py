@@ -4,22 +4,18 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import IO, Any, BinaryIO, cast
 
 from torchward import formats
 from torchward.findings import DamagedCheckpoint, printable
+from torchward.findings.debug import debug
 from torchward.formats.damage import damaged
-from torchward.formats.errors import CannotJudge, Fault
-from torchward.formats.source import Source
-from torchward.formats.zip.directory import STORED, read_directory
+from torchward.formats.errors import Fault
 from torchward.serialization import internals, pending
-from torchward.serialization.gc_pause import collector_paused
-from torchward.serialization.records import CheckedRecords
 from torchward.serialization.saving import absolute, name_of
+from torchward.serialization.verified_reader import unpickle_verified, verify_whole
 from torchward.storage.locations import again_if_replaced, is_url, open_read
-from torchward.storage.thread_pool import ThreadPool, cores
 
 
 def load(
@@ -31,10 +27,30 @@ def load(
     mmap: bool | None = None,
     **pickle_load_args: Any,
 ) -> Any:
-    """Load from a path, an fsspec URL or a file object as `torch.load` does, with the same defaults.
+    """Load a checkpoint like `torch.load`, and verify its checksums, which torch never does.
 
-    Raises `DamagedCheckpoint` if a checksum fails, or the file is cut short, empty or no checkpoint at all. With
-    `mmap=True` the whole file is verified first, and then mapped. Other errors are torch's own.
+    The pickle is verified before it runs, and each tensor before any code sees it. The call first waits for any
+    `save_async` to the same file.
+
+    Args:
+        f: A path, an fsspec URL or a seekable file object.
+        map_location: As in `torch.load`.
+        pickle_module: As in `torch.load`.
+        weights_only: As in `torch.load`, with the same default and the same environment variables.
+        mmap: Map the file instead of reading it. The whole file is verified first.
+        **pickle_load_args: As in `torch.load`.
+
+    Returns:
+        The object that was saved.
+
+    Raises:
+        DamagedCheckpoint: The file fails a checksum, is truncated or empty, or is a web page or a Git LFS pointer.
+        OSError: The file cannot be read, or gave different bytes when it was read again.
+        Exception: Any other error is the one that `torch.load` raises.
+
+    Example:
+        >>> state = torchward.load("model.pt", map_location="cpu")
+        >>> model.load_state_dict(state)
     """
     options = {"map_location": map_location, "pickle_module": pickle_module, "weights_only": weights_only, "mmap": mmap}
     options |= pickle_load_args
@@ -49,7 +65,8 @@ def _load_url(url: str, options: dict[str, Any]) -> Any:
     with open_read(url) as file:
         if not (options["mmap"] or url.endswith(".safetensors")):
             return _load(file, url, options | {"mmap": False})
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # torch takes these only by path.
+        # torch maps a file, or recognizes safetensors, only when it is given a path.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             with open(local := os.path.join(folder, f"download{os.path.splitext(url)[1]}"), "wb") as copy:
                 shutil.copyfileobj(file, copy)
             return _load(local, url, options)
@@ -57,67 +74,49 @@ def _load_url(url: str, options: dict[str, Any]) -> Any:
 
 def _load(source: str | BinaryIO, name: str, options: dict[str, Any]) -> Any:
     start = 0
-    with suppress(AttributeError, OSError):  # torch has the words for a file that cannot seek.
+    with suppress(AttributeError, OSError):  # torch has its own error for a file that cannot seek.
         start = 0 if isinstance(source, str) else source.tell()
-    mapped = _maps_by_default() if options["mmap"] is None else options["mmap"]
+
+    def load_archive(archive: internals.TorchArchive) -> Any:
+        if not archive.is_mapped:
+            return unpickle_verified(archive)
+        _raise_if_bad(archive.file, start, name)
+        return archive.unpickle()
+
     try:
-        if load := internals.load_through(lambda file: _open_records(file, start, name, mapped=mapped)):
-            with collector_paused():
-                return load(source, **options)
-        _verify(source, start, name)
+        if internals.can_hook_load():
+            torch_load = internals.hooked_load(load_archive, lambda file, _: _raise_if_bad(file, start, name))
+            return torch_load(source, **options)
+        debug("verifying %s in a separate pass, because this torch.load cannot be hooked", name)
+        _raise_if_bad(source, start, name)
         return internals.unguarded("load")(source, **options)
     except (DamagedCheckpoint, MemoryError):
         raise
     except Exception as error:
-        second_look = None
+        # Check the whole file. That names every damaged tensor, and replaces torch's misleading errors.
+        result = None
         with suppress(OSError, AttributeError, ValueError):
-            second_look = _verify(source, start, name)
+            result = _raise_if_bad(source, start, name)
         if not isinstance(error, Fault):
             raise
-        if second_look is not None and second_look.verdict == "ok":  # Nobody should set this file aside.
+        if result is not None and result.verdict == "ok":  # The read was at fault, so the file must not be set aside.
             raise OSError(errno.EIO, f"It {printable(str(error))} on one reading, and not on the next", name) from None
-        raise _refusal(damaged(name, "torch-zip", error)) from None
+        raise _damaged_checkpoint(damaged(name, "torch-zip", error)) from None
 
 
-@contextmanager
-def _open_records(file: BinaryIO, start: int, name: str, *, mapped: bool) -> Iterator[CheckedRecords | None]:
-    """Records that are verified as they are read; or None, with all of them verified, where torch has to read."""
-    whole = Source(file)
-    source, records = whole.part(start, whole.size), []
-    with suppress(CannotJudge):
-        records = [] if mapped else read_directory(source)
-    if not records or any(record.method != STORED or record.name.endswith("/constants.pkl") for record in records):
-        _verify(file, start, name)
-        yield None
-        return
-    with ThreadPool(cores()) as crew:
-        checked = CheckedRecords(file, start, source, records, crew)
-        yield checked
-        checked.check_the_rest()
-
-
-def _verify(source: str | BinaryIO, start: int, name: str) -> formats.CheckResult | None:
-    """Raise if any of the file is bad, naming all the tensors that are."""
-    if isinstance(source, str):
-        if not os.path.isfile(source):  # Opening a pipe again would wait for ever.
-            return None
+def _raise_if_bad(source: str | BinaryIO, start: int, name: str) -> formats.CheckResult | None:
+    """Check the whole file. Raise `DamagedCheckpoint` if it is bad, and otherwise return the result."""
+    if not isinstance(source, str):
+        result = verify_whole(source, start, name)
+    elif os.path.isfile(source):
         with open(source, "rb") as file:
-            result = formats.verify_file(file, name)
+            result = verify_whole(file, 0, name)
     else:
-        source.seek(start)
-        result = formats.verify_file(source, name)
+        return None  # Opening a pipe again would block for ever.
     if result.is_bad:
-        raise _refusal(result) from None
+        raise _damaged_checkpoint(result) from None
     return result
 
 
-def _refusal(result: formats.CheckResult) -> DamagedCheckpoint:
+def _damaged_checkpoint(result: formats.CheckResult) -> DamagedCheckpoint:
     return DamagedCheckpoint(f"{printable(result.path)} cannot be loaded.", result.findings)
-
-
-def _maps_by_default() -> bool:
-    try:
-        from torch.utils.serialization import config
-    except ImportError:  # Before torch 2.6.
-        return False
-    return bool(config.load.mmap)
