@@ -144,12 +144,12 @@ def lost_output(context: RunContext, *, job_failed: bool) -> list[Finding]:
 
 
 def _write_failure(relay: Relay, problem: str, detail: str) -> Finding:
-    from torchward.storage.failure import describe_failure
+    from torchward.storage.failure import WriteError
 
     path = "standard output" if relay.destination == STDOUT else "standard error"
     with suppress(OSError):
         path = os.readlink(f"/proc/self/fd/{relay.destination}")
-    finding = describe_failure(relay.error, path) or describe_failure(errno.EIO, path)
+    finding = WriteError(relay.error).describe(path) or WriteError(errno.EIO).describe(path)
     assert finding is not None
     summary = f"{problem} to {path}: {os.strerror(relay.error or errno.EIO)}."
     evidence = tuple(replace(item, source="output") for item in finding.evidence)
