@@ -1,3 +1,5 @@
+import ast
+import errno
 import re
 import shlex
 import sys
@@ -10,7 +12,10 @@ from tests.diagnosis.reading import answer
 from tests.support.processes import ROOT, run
 from torchward import causes
 from torchward.causes import Platform, Situation, Trait
+from torchward.causes.cause import Resource
 from torchward.findings import Fix, as_text
+from torchward.record import gauges
+from torchward.record.masking import mask_finding
 from torchward.render.catalogue import as_markdown
 
 CAUSES = causes.catalogue()
@@ -115,3 +120,83 @@ def test_an_unknown_cause_is_a_key_error(name):
 def test_the_page_of_causes_is_current():
     page = (ROOT / "docs/causes.md").read_text("utf-8")
     assert page == as_markdown(), "run: python -m torchward.render.catalogue > docs/causes.md"
+
+
+NEW_CAUSE = """
+from errno import EXDEV
+
+from torchward.causes.cause import Cause, Trait
+from torchward.causes.signs import certain, in_frames, likely
+from torchward.findings import Fix
+
+CAUSE = Cause(
+    id="tape-jam",
+    summary="The tape jammed.",
+    explanation="It happens.",
+    signs=(certain("tape is jammed"), likely("ValueError", during=(in_frames("on tape", r"tapelib/.*:rewind"),))),
+    fixes=lambda situation: [Fix("Use a pencil.")],
+    restart_helps=True,
+    traits=Trait.FAILED_WRITE,
+    explains=("gpu-oom",),
+    errnos=(EXDEV,),
+)
+"""
+USES_THE_NEW_CAUSE = r"""
+import errno, sys
+import torchward, torchward.causes.storage
+torchward.causes.storage.__path__.append(sys.argv[1])
+from torchward import causes
+from torchward.render.catalogue import as_markdown
+from torchward.supervisor.restarts import Failure, reason_not_to_restart
+
+JAM, STEPS = "The tape is jammed\n", "".join(f"step {n} loss 0.1\n" for n in range(9000))
+for log in (
+    STEPS + JAM + STEPS + "RuntimeError: unexpected EOF, expected 8 more bytes",
+    "RuntimeError: CUDA out of memory.\n[E] " + JAM,
+    'Traceback (most recent call last):\n  File "tapelib/io.py", line 3, in rewind\nValueError: 3',
+):
+    print(torchward.explain(log)[0].cause)
+print(causes.for_errno(errno.EXDEV), "Use a pencil." in as_markdown())
+print(reason_not_to_restart([Failure([causes.finding("tape-jam", "")], False, False, False)]))
+"""
+
+
+def test_one_new_file_adds_a_cause_that_is_matched_ranked_and_documented(tmp_path):
+    (tmp_path / "tape_jam.py").write_text(NEW_CAUSE)
+    result = run(sys.executable, "-c", USES_THE_NEW_CAUSE, tmp_path)
+    assert result.stdout.split() == ["tape-jam"] * 4 + ["True", "None"], result.stderr
+
+
+def test_no_module_outside_causes_lists_or_compares_cause_ids():
+    def is_id(node):
+        return isinstance(node, ast.Constant) and node.value in CAUSES
+
+    offenders = []
+    for path in (ROOT / "src/torchward").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if path.parent.parent.name != "causes" else ():
+            listed = node.elts if isinstance(node, ast.List | ast.Set | ast.Tuple) else []
+            listed = [*node.keys, *node.values] if isinstance(node, ast.Dict) else listed
+            compared = list(ast.walk(node)) if isinstance(node, ast.Compare | ast.MatchValue) else []
+            if sum(map(is_id, listed)) > 1 or any(map(is_id, compared)):
+                offenders.append(f"{path.relative_to(ROOT)}:{node.lineno}")
+    assert offenders == []
+
+
+def test_each_errno_has_one_cause_even_in_a_process_out_of_descriptors():
+    declared = [(code, cause.id) for cause in CAUSES.values() for code in cause.errnos]
+    assert [(code, causes.for_errno(code)) for code, _ in declared] == declared
+    assert (causes.for_errno(errno.ENOSPC), causes.for_errno(errno.EINVAL)) == ("disk-full", None)
+
+
+def test_each_resource_is_a_gauge():
+    assert set(get_args(Resource)) <= {value for value in vars(gauges).values() if isinstance(value, str)}
+
+
+def test_masking_changes_no_fix_of_the_catalogue():
+    findings = [causes.finding(cause, "", situation=Situation(where)) for cause in CAUSES for where in EVERYWHERE]
+    assert [finding for finding in set(findings) if mask_finding(finding) != finding] == []
+
+
+def test_no_fix_refers_to_candidates_that_may_not_be_shown():
+    steps = [cause.confirm(Situation()).text for cause in CAUSES.values() if cause.confirm]
+    assert not [text for text in steps if re.search(r"\b(?:them apart|the two|candidates)\b", text)]

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.diagnosis.reading import training
 from tests.support.processes import SHARED, needs_shared, run, torchward
 
 FULL = "OSError: [Errno 28] No space left on device: 'ckpt/a.pt'\n"
@@ -101,3 +102,15 @@ def test_control_characters_never_reach_the_terminal(error):
 def test_the_founding_reports_get_their_causes_and_cures(log, words):
     output = torchward("explain", SHARED / f"logs/founding-{log}.log").stdout
     assert output.startswith(words[0]) and all(word in output for word in words)
+
+
+@pytest.mark.parametrize("options", [(), ("--json",), ("--inspect",)])
+def test_secrets_are_masked_in_findings_and_in_ordinary_errors(options):
+    log = (
+        "PermissionError: [Errno 13] Permission denied: 's3://bob:sw0rdf1sh99@bucket/a.pt'\n"
+        + training(20)
+        + 'Traceback (most recent call last):\n  File "fit.py", line 3, in <module>\n'
+        + '    login(password="sw0rdf1sh99")\nValueError: bad option --api-key sw0rdf1sh99\n'
+    )
+    output = torchward("explain", *options, input=log).stdout
+    assert "permission-denied" in output and "login(password=" in output and "sw0rdf1sh" not in output

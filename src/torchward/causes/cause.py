@@ -26,6 +26,8 @@ class Trait(Flag):
     """A write was refused, so the file does not exist."""
     DAMAGED_FILE = auto()
     """A file could not be read because of its contents."""
+    WRONG_FORMAT = auto()
+    """A file is not in the format that its loader expects."""
     SINGLE_FILE = auto()
     """It concerns one file, which a program can often do without."""
     BREAKS_PROCESS = auto()

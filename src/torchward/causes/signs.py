@@ -1,7 +1,7 @@
-"""The language in which a cause says how it shows in a log.
+"""The building blocks with which a cause describes how it shows in a log.
 
-A term is a wording or a `Fact`. A wording matches whatever its case, spacing, quotes and line breaks; in it, `*` stands
-for a short stretch of anything and `#` for a number.
+A sign is made of terms. A term is either a phrase or a `Fact`. A phrase matches regardless of case, spacing, quotes and
+line breaks. In a phrase, `*` stands for up to 200 characters and `#` for a number.
 """
 
 from enum import IntEnum
@@ -11,68 +11,102 @@ from torchward.findings import Confidence
 
 
 class Fact(str):
-    """Something that is known of an error apart from its words: its number, its signal, what its frames were doing."""
+    """A property of an error other than its text, such as its errno, its signal or what its traceback was doing."""
+
+
+class FrameFact(Fact):
+    """A fact that holds if a regular expression matches the traceback, written as one `path:function` per line."""
+
+    pattern: str
+    innermost: bool
+
+
+def in_frames(description: str, pattern: str, *, innermost: bool = False) -> FrameFact:
+    """Define a fact about a traceback. With `innermost`, only the last four frames are searched.
+
+    A cause that needs such a fact can define it in its own file.
+    """
+    fact = FrameFact(description)
+    fact.pattern, fact.innermost = pattern, innermost
+    return fact
 
 
 SAVING = Fact("while writing a file")
 LOADING = Fact("while loading a checkpoint")
 RESTORING = Fact("in code that restores a model")
-READING_INDEX = Fact("reading the index of a distributed checkpoint")
-ASSIGNING = Fact("inside torch's `load_state_dict`")
-SAMPLING = Fact("while reading a sample")
-SHARING = Fact("while sharing memory between processes")
-SPAWNING = Fact("while starting a process")
-COMMUNICATING = Fact("in torch.distributed")
-CONNECTING = Fact("while the ranks connect")
-FORKED = Fact("in a forked process")
 UNPICKLING = Fact("inside torch's unpickler")
-READING_ARRAY = Fact("while numpy reads an array from a file")
-EXECUTING = Fact("while starting another program")
-COPYING = Fact("in `copy.deepcopy`")
-RECEIVING = Fact("while receiving a batch")
-STOPPING_WORKERS = Fact("while the DataLoader ends its own workers")
-REIMPORTING = Fact("a new process that starts another while it imports the main script")
 RAISED = Fact("as an exception")
 NO_FRAMES = Fact("with no traceback")
 IN_WORKER = Fact("in a DataLoader worker")
-
+SAMPLING = in_frames(
+    "while reading a sample",
+    r"_utils/fetch\.py|:_worker_loop|:(pil|default)_loader|data\w*(/\w+)?\.py:\S*__getitem__",
+)
+FORKED = in_frames(
+    "in a forked process", r"process\.py:_bootstrap|popen_fork\.py|:_worker_loop|pool\.py:worker|spawn\.py:_wrap"
+)
+STOPPING_WORKERS = in_frames("while the DataLoader stops its own workers", r"_shutdown_workers|:_exit_function")
+SHARING = in_frames(
+    "while sharing memory between processes",
+    r"multiprocessing/(reductions|synchronize|shared_memory|heap)\.py|:\S*(_new_shared|_share_f|share_memory_)",
+    innermost=True,
+)
+SPAWNING = in_frames(
+    "while starting a process",
+    r"multiprocessing/(popen_\w+|forking)\.py:(?!poll|wait)|(?<!torch)/multiprocessing/spawn\.py:_main"
+    r"|reduction\.py:dump\b|:_execute_child|threading\.py:start",
+    innermost=True,
+)
+EXECUTING = in_frames("while starting another program", r":_execute_child", innermost=True)
+COMMUNICATING = in_frames(
+    "in torch.distributed",
+    r"torch/distributed/(?!checkpoint|elastic/multiprocessing)|parallel/distributed",
+    innermost=True,
+)
 
 HALF_BUILT_OBJECT = r"'(?-i:(?!Namespace|Tensor)[A-Z])\w+' object has no attribute"
+"""For `Cause.later_errors`: the program uses an object whose setup was cut short by the caught error."""
 
 
 def errno(number: int) -> Fact:
-    """An error number as Linux counts them. The text beside it may be in any language."""
+    """Match an errno by its Linux number, whatever the language of the message."""
     return Fact(f"errno {number}")
 
 
 def winerror(number: int) -> Fact:
+    """Match a Windows error code."""
     return Fact(f"WinError {number}")
 
 
 def signal(name: str) -> Fact:
-    """A process ended by this signal, in any shell's or launcher's words."""
+    """Match the death of a process by a signal, such as `KILL`, however a shell or a launcher reports it."""
     return Fact(f"death by SIG{name}")
 
 
 def file_named(*patterns: str) -> tuple[str, ...]:
-    """Wordings for the path in question, whether the message, a frame's code or an earlier line names it."""
+    """Match the path of the file that failed, whether the message, the traceback or an earlier line gives it."""
     return tuple(f"<file {pattern}>" for pattern in patterns)
 
 
-class Standing(IntEnum):
-    """How far a sign gives way to the other failures in the same log."""
+class Priority(IntEnum):
+    """How a sign ranks against the other failures in the same log. The lowest value wins."""
 
     ROOT = 0
-    AFTERMATH = 1
-    """Any failure elsewhere in the job, even an ordinary bug, leaves this sign too."""
+    SIDE_EFFECT = 1
+    """A failure elsewhere in the job, even an ordinary bug, can leave this sign too."""
     LAST_RESORT = 2
-    """It says so little that it counts only where nothing else does."""
+    """The sign is so vague that it counts only if nothing else does."""
 
 
 class Sign(NamedTuple):
-    """Any of `terms`, beside any of `given`, during any of `during`, and without any of `unless`.
+    """One way in which a cause shows in a log. Create it with `certain`, `likely` or `possible`.
 
-    `or_else` names, in order, the causes that leave the same sign.
+    Attributes:
+        terms: One of these must match.
+        given: If not empty, one of these must match too.
+        during: If not empty, one of these facts must hold.
+        unless: None of these may match.
+        or_else: Other causes that leave the same sign, the most likely first.
     """
 
     confidence: Confidence
@@ -81,10 +115,10 @@ class Sign(NamedTuple):
     during: tuple[Fact, ...]
     unless: tuple[str, ...]
     or_else: tuple[str, ...]
-    standing: Standing
+    priority: Priority
 
 
-class _Grade:
+class _SignFactory:
     def __init__(self, confidence: Confidence) -> None:
         self._confidence = confidence
 
@@ -95,9 +129,9 @@ class _Grade:
         during: tuple[Fact, ...] = (),
         unless: tuple[str, ...] = (),
         or_else: tuple[str, ...] = (),
-        standing: Standing = Standing.ROOT,
+        priority: Priority = Priority.ROOT,
     ) -> Sign:
-        return Sign(self._confidence, terms, given, during, unless, or_else, standing)
+        return Sign(self._confidence, terms, given, during, unless, or_else, priority)
 
 
-certain, likely, possible = _Grade("certain"), _Grade("likely"), _Grade("possible")
+certain, likely, possible = _SignFactory("certain"), _SignFactory("likely"), _SignFactory("possible")

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import click
 
 from torchward.cli.options import json_option
-from torchward.diagnosis.conclusions import Diagnosis, diagnose
-from torchward.diagnosis.events import Log
-from torchward.diagnosis.sources import NotALog, logs_in, read_log
+from torchward.diagnosis.read.files import NO_LOG_IN_FOLDER, NotALogError, logs_in
+from torchward.diagnosis.reader import Diagnosis, Log, diagnose, read_log
 from torchward.findings import printable, root_cause
 from torchward.render.diagnosis import print_diagnosis
 from torchward.render.json import print_json
@@ -28,7 +27,7 @@ def command(logs: tuple[str, ...], inspect: bool, as_json: bool) -> None:
     Reads files, folders of per-rank logs, or standard input, all as one job. Exits 0 if it found the cause, else 1.
     """
     read = list(_read(logs or (_STDIN,)))
-    diagnosis = _inspected(read) if inspect else diagnose(read)
+    diagnosis = (_inspected(read) if inspect else diagnose(read)).masked()
     if as_json:
         bug = diagnosis.exception
         print_json(findings=[finding.to_dict() for finding in diagnosis.findings], exception=bug and bug.to_dict())
@@ -44,7 +43,7 @@ def _inspected(logs: list[Log]) -> Diagnosis:
 
 
 def _read(arguments: tuple[str, ...]) -> Iterator[Log]:
-    """Each log. One that was named and holds no text gets a line; so does a folder that holds no log."""
+    """Yield each log. Print a message for an argument that is empty, binary, or a folder without logs."""
     with progress("reading") as update:
         groups = {name: list(logs_in(name)) if os.path.isdir(name) else [name] for name in arguments}
         paths = [path for group in groups.values() for path in group]
@@ -56,7 +55,7 @@ def _read(arguments: tuple[str, ...]) -> Iterator[Log]:
             update(done, total or None)
 
         for argument, group in groups.items():
-            problem: object = "holds no log (*.log, *.out, *.err, *.txt, stdout or stderr) with any text"
+            problem: object = f"{argument} {NO_LOG_IN_FOLDER}"
             for path in group:
                 try:
                     if path == _STDIN and sys.stdin.isatty():
@@ -64,10 +63,10 @@ def _read(arguments: tuple[str, ...]) -> Iterator[Log]:
                     with click.open_file(path, "rb") as stream:
                         yield read_log(stream, _name(path), on_read)
                     problem = None
-                except NotALog as reason:
+                except NotALogError as reason:
                     problem = reason if path == argument else problem
             if problem:
-                click.echo(printable(f"torchward: {_name(argument)} {problem}"), err=True)
+                click.echo(printable(f"torchward: {problem}"), err=True)
 
 
 def _name(path: str) -> str:

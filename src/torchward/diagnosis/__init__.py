@@ -1,28 +1,88 @@
-"""From a log's text to ranked findings. It is pure: it opens no path that a log names.
+"""Find out why a job failed. This is the only package that chooses a root cause.
 
-`skimming` picks the lines worth reading, `lines` undoes their shape, `assembly` joins them into `events`, `judging`
-tests each against the catalogue, `survival` and `ranking` separate cause from consequence, and `conclusions` words it.
+A log passes through four stages: `read` (bytes to lines), `parse` (lines to events), `match` (events to causes) and
+`rank` (causes to a root cause). `report` writes the findings, and `reader` runs it all. No stage opens a path that a
+log names.
 """
 
+import os
+from contextlib import suppress
 from traceback import format_exception
+from typing import TYPE_CHECKING
 
 from torchward.findings import DamagedCheckpoint, Finding, SaveError
+
+if TYPE_CHECKING:
+    from torchward.diagnosis.events import Log
 
 __all__ = ["explain"]
 
 
-def explain(failure: BaseException | str) -> list[Finding]:
-    """Why a job failed, root cause first, from an exception or the text of a log. Empty for an ordinary bug."""
-    from torchward.diagnosis.reader import LogReader
+def explain(failure: BaseException | str | os.PathLike[str]) -> list[Finding]:
+    """Find out why a job failed.
+
+    Args:
+        failure: An exception, the text of a log, or the path of a log file or of a folder of per-rank logs. A string is
+            taken as a path if that path exists, or if it is one word that looks like a log's name.
+
+    Returns:
+        The findings, root cause first, with secrets masked. There is no error among them if the job succeeded or died
+        of an ordinary bug.
+
+    Raises:
+        OSError: The path cannot be read.
+        ValueError: The file is empty or binary, or the folder holds no log.
+        TypeError: `failure` has any other type.
+
+    Example:
+        >>> try:
+        ...     train()
+        ... except Exception as error:
+        ...     for finding in torchward.explain(error):
+        ...         print(finding.cause, finding.confidence, finding.summary)
+        ...     raise
+        >>> torchward.explain("job.log")[0].cause
+        'disk-full'
+    """
+    from torchward.diagnosis.reader import Diagnosis, LogReader, diagnose
     from torchward.host.platforms import current_platforms
 
-    if isinstance(failure, str):
-        reader, text = LogReader("log"), failure
-    elif isinstance(failure, BaseException):
-        if isinstance(failure, SaveError | DamagedCheckpoint) and failure.findings:
-            return list(failure.findings)
-        reader, text = LogReader("exception", current_platforms()), "".join(format_exception(failure))
+    if isinstance(failure, SaveError | DamagedCheckpoint) and failure.findings:
+        diagnosis = Diagnosis(tuple(failure.findings))
+    elif isinstance(failure, os.PathLike) or (isinstance(failure, str) and _is_path(failure)):
+        diagnosis = diagnose(_read_logs(os.path.expanduser(failure)))
+    elif isinstance(failure, str | BaseException):
+        is_text = isinstance(failure, str)
+        reader = LogReader("log") if is_text else LogReader("exception", current_platforms())
+        reader.feed(
+            (failure if isinstance(failure, str) else "".join(format_exception(failure))).encode(errors="replace")
+        )
+        diagnosis = reader.finish()
     else:
-        raise TypeError(f"explain takes an exception or a log's text, not {type(failure).__name__}")
-    reader.feed(text.encode(errors="replace"))
-    return list(reader.finish().findings)
+        raise TypeError(f"explain takes an exception or a log's text or path, not {type(failure).__name__}")
+    return list(diagnosis.masked().findings)
+
+
+def _is_path(text: str) -> bool:
+    from torchward.diagnosis.read.files import LOG_NAME
+
+    if "\n" in text:
+        return False
+    looks_like_one = text.split() == [text] and (LOG_NAME.search(text) or text.startswith(("/", "./", "~/")))
+    return bool(looks_like_one) or os.path.exists(os.path.expanduser(text))
+
+
+def _read_logs(path: str) -> list["Log"]:
+    from torchward.diagnosis.read.files import NO_LOG_IN_FOLDER, NotALogError, logs_in
+    from torchward.diagnosis.reader import read_log
+
+    if not os.path.isdir(path):
+        with open(path, "rb") as stream:
+            return [read_log(stream, path)]
+    logs = []
+    for name in logs_in(path):
+        with suppress(NotALogError):
+            logs += _read_logs(name)
+    if not logs:
+        raise NotALogError(f"{path} {NO_LOG_IN_FOLDER}")
+    return logs

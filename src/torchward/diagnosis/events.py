@@ -1,78 +1,148 @@
-"""What a log says happened."""
+"""The types that the stages of a diagnosis pass to each other."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from torchward.causes import Platform
-from torchward.causes.signs import Sign, Standing
-from torchward.diagnosis.frames import Frame
+from torchward import causes
+from torchward.causes import Platform, Trait
+from torchward.causes.signs import Priority, Sign
+from torchward.findings import Confidence, Finding
 
-Fate = Literal["fatal", "unknown", "caught", "mild"]
-"""`fatal` ended a process. `caught` was printed by a handler. `mild` is a warning, or says that it was dealt with."""
-
-
-class Verdict(NamedTuple):
-    """The cause that an event shows, at `offset` in its text. `stated` means that torchward printed it into the log."""
-
-    cause: str
-    sign: Sign
-    offset: int = 0
-    stated: bool = False
+Impact = Literal["fatal", "unknown", "caught", "minor"]
+"""`fatal` ended a process. `caught` was printed by a handler. `minor` is a warning, or says that it was dealt with."""
 
 
-class Moment(NamedTuple):
-    """A place in one log: how many events, and how many lines of training progress, had come by then."""
+class Frame(NamedTuple):
+    """One frame of a traceback. `source` is its line of code, if the traceback shows it."""
+
+    path: str
+    line: int | None
+    function: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return self.path + f":{self.line}" * bool(self.line) + f", in {self.function}" * bool(self.function)
+
+    @property
+    def location(self) -> str:
+        """`path:function` with forward slashes, which is what patterns for frames are matched against."""
+        return f"{self.path}:{self.function}".replace("\\", "/")
+
+
+class Timestamp(NamedTuple):
+    """The time on a log line. glog's format, which torch uses, has no year."""
+
+    year: int | None
+    month: int
+    day: int
+    clock: str
+
+
+class LogPosition(NamedTuple):
+    """A place in one log, as the number of events and of lines of training progress that came before it."""
 
     order: int = 0
     progress: int = 0
 
 
-@dataclass(eq=False)
-class Event:
-    """An exception with its frames, or a message from a library, a shell, a scheduler or the kernel.
+class SignMatch(NamedTuple):
+    """The cause that an event shows. `offset` is where the sign starts in the event's normalized text.
 
-    `echo` marks an error that only reports another. `chain` is shared by exceptions raised in handling one another.
-    `sample` is the guard's sentence on the sample that was being loaded.
+    `from_torchward` means that no sign was needed, because torchward diagnosed the failure when it happened.
+    """
+
+    cause: str
+    sign: Sign
+    offset: int = 0
+    from_torchward: bool = False
+
+    @classmethod
+    def diagnosed(cls, cause: str, confidence: Confidence) -> "SignMatch":
+        return cls(cause, Sign(confidence, (), (), (), (), (), Priority.ROOT), from_torchward=True)
+
+    @property
+    def alternatives(self) -> tuple[str, ...]:
+        """The other causes that the sign does not rule out."""
+        return () if self.sign.confidence == "certain" else self.sign.or_else
+
+
+@dataclass(eq=False)
+class FailureEvent:
+    """An exception, a message from a library, shell, scheduler or kernel, or something that `run` observed.
+
+    Attributes:
+        text: The message, with its lines joined.
+        lines: The lines of an exception's message as they were printed, including blank ones.
+        chain: The exceptions that were raised while handling one another, oldest first. They share this list.
+        path: The file that the error is about.
+        sample: A sentence that names the dataset sample that was being loaded.
+        notes: The notes that the guard added to the exception.
+        is_secondary: Whether it only reports another error, as torchrun's `ChildFailedError` does.
+        finding: The finding of the guard or the monitor, which knew more than the log shows.
+        recovered: Whether the guard saw the process continue after this failure.
     """
 
     source: str
     line: int
-    moment: Moment
+    position: LogPosition
     text: str
-    fate: Fate = "unknown"
+    impact: Impact = "unknown"
     rank: int | None = None
-    time: str | None = None
+    time: Timestamp | None = None
     is_exception: bool = False
+    lines: tuple[str, ...] = ()
     frames: tuple[Frame, ...] = ()
-    chain: list["Event"] = field(default_factory=list, repr=False)
+    chain: list["FailureEvent"] = field(default_factory=list, repr=False)
     path: str | None = None
     sample: str | None = None
-    verdict: Verdict | None = None
-    echo: bool = False
-    interrupt: bool = False
+    notes: tuple[str, ...] = ()
+    match: SignMatch | None = None
+    is_secondary: bool = False
+    is_interrupt: bool = False
+    finding: Finding | None = None
+    recovered: bool = False
+
+    @classmethod
+    def observed(cls, finding: Finding) -> "FailureEvent":
+        """Create an event for something that `run` observed and that is not in any log."""
+        match = SignMatch.diagnosed(finding.cause, finding.confidence)
+        return cls("", 0, LogPosition(), finding.summary, "fatal", match=match, finding=finding)
 
     @property
     def cause(self) -> str | None:
-        """The cause that it shows, if that is better than a guess."""
-        return self.verdict.cause if self.verdict and self.verdict.sign.confidence != "possible" else None
+        """The cause that the event shows, if that is at least likely."""
+        return self.match.cause if self.match and self.match.sign.confidence != "possible" else None
 
     @property
-    def standing(self) -> Standing | None:
-        return self.verdict.sign.standing if self.verdict and self.cause else None
+    def priority(self) -> Priority | None:
+        return self.match.sign.priority if self.match and self.cause else None
+
+    @property
+    def is_certain(self) -> bool:
+        return self.match is not None and self.match.sign.confidence == "certain"
 
     @property
     def is_bug(self) -> bool:
-        """Whether it is an error in its own right that shows no cause of the catalogue."""
-        return not self.echo and self.verdict is None
+        """Whether this is an error in its own right that matches no cause."""
+        return not self.is_secondary and self.match is None
+
+    @property
+    def is_handled(self) -> bool:
+        """Whether a handler printed this, or it is a plain message. Either way, it did not end a process itself."""
+        return self.impact == "caught" or (self.impact == "unknown" and not self.is_exception and not self.frames)
+
+    def has(self, traits: Trait) -> bool:
+        """Return whether the event's cause has any of `traits`."""
+        return causes.has(self.cause, traits)
 
 
 @dataclass(frozen=True)
 class Log:
-    """One source, read to its end. `complete` is false if its repeats were too many for all to be counted."""
+    """One parsed log. `complete` is false if it repeated its errors too often for all of them to be counted."""
 
-    events: tuple[Event, ...]
+    events: tuple[FailureEvent, ...]
     lines: int
     progress: int
-    last_success: Moment | None
+    last_success: LogPosition | None
     platforms: frozenset[Platform]
     complete: bool

@@ -5,6 +5,9 @@ Each line is written and recognized here, so that a change of wording cannot bre
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from torchward.findings.finding import Confidence, Severity
 
 PREFIX = "torchward: "
 
@@ -12,6 +15,24 @@ _SAMPLE = re.compile(
     rf"{PREFIX}(the (?:sample|batch) that failed .{{1,300}})|in <(loading samples? [^>]{{1,300}})>",
 )
 _EXITING = "exiting on "
+_HEADING = re.compile(r"(?<![\w-])([a-z-]{4,30}) \((warning, )?(certain|likely|possible)\)(?: |$)")
+
+
+class Heading(NamedTuple):
+    """The start of a printed finding, such as `disk-full (certain)`."""
+
+    cause: str
+    confidence: Confidence
+    severity: Severity
+
+    def __str__(self) -> str:
+        return f"{self.cause} ({'warning, ' * (self.severity == 'warning')}{self.confidence})"
+
+
+def read_heading(line: str) -> Heading | None:
+    """Return the heading near the start of a log line, if it has one."""
+    found = _HEADING.search(line, 0, 200) if " (" in line else None
+    return Heading(found[1], cast(Confidence, found[3]), "warning" if found[2] else "error") if found else None
 
 
 def failed_sample(lookups: Sequence[str]) -> str:
@@ -41,7 +62,6 @@ def saved_and_exiting(step: int, signal_name: str) -> str:
     return f"{PREFIX}step {step} is saved; {_EXITING}{signal_name}"
 
 
-def read_exit_signal(line: str) -> str | None:
-    """If a log line is from `saved_and_exiting`, return the name of the signal."""
-    found = re.search(rf"{PREFIX}.*{_EXITING}(SIG\w+)", line) if _EXITING in line else None
-    return found[1] if found else None
+def is_saved_and_exiting(line: str) -> bool:
+    """Return whether a line is from `saved_and_exiting`. It is evidence of a signal, unlike torchward's other lines."""
+    return f"{_EXITING}SIG" in line

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable
 
 from torchward.findings.finding import Evidence, Finding
+from torchward.findings.notes import Heading
 
 # C0 and C1 controls, line separators, bidirectional overrides, and the surrogates of undecodable file names.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,8 +32,8 @@ def place_of(evidence: Evidence) -> str:
 
 def as_text(finding: Finding, style: Style = lambda role, text: text) -> str:
     """What happened, the proof, then what to do."""
-    grade = finding.confidence if finding.severity == "error" else f"warning, {finding.confidence}"
-    lines = [f"{style(finding.severity, printable(f'{finding.cause} ({grade})'))}  {printable(finding.summary)}"]
+    heading = printable(str(Heading(finding.cause, finding.confidence, finding.severity)))
+    lines = [f"{style(finding.severity, heading)}  {printable(finding.summary)}"]
     lines += [f"  {printable(detail)}" for detail in finding.details]
     lines += [f"  {style('source', printable(place_of(e)))}  {printable(e.text)}" for e in finding.evidence]
     if finding.fixes:

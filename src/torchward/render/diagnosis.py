@@ -1,4 +1,4 @@
-"""A diagnosis at a terminal."""
+"""Print a diagnosis at a terminal."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import click
 
-from torchward.diagnosis.conclusions import Diagnosis
+from torchward.diagnosis.reader import Diagnosis
 from torchward.findings import as_text, printable, root_cause
 from torchward.findings.text import place_of
 from torchward.render.terminal import style
@@ -18,9 +18,9 @@ _NOT_THE_PROGRAM = re.compile(
 )
 
 
-def print_diagnosis(diagnosis: Diagnosis, err: bool = False) -> None:
-    """Print the findings or, where none is the answer, what there is instead."""
-    click.echo("\n\n".join(_paragraphs(diagnosis)), err=err)
+def print_diagnosis(diagnosis: Diagnosis) -> None:
+    """Print the findings. If none is a root cause, first say what the log shows instead."""
+    click.echo("\n\n".join(_paragraphs(diagnosis)))
 
 
 def _paragraphs(diagnosis: Diagnosis) -> Iterator[str]:
@@ -33,8 +33,9 @@ def _paragraphs(diagnosis: Diagnosis) -> Iterator[str]:
         if finding not in candidates:
             yield as_text(finding, style)
         elif finding is candidates[0]:
+            these = "these causes" if len(candidates) > 1 else "this cause"
             brief = (as_text(replace(f, evidence=(), fixes=(), details=()), style) for f in candidates)
-            yield "\n  ".join(["The log alone does not rule these out:", *brief])
+            yield "\n  ".join([f"The log does not rule out {these}:", *brief])
 
 
 def _no_answer(diagnosis: Diagnosis) -> str:
@@ -47,23 +48,23 @@ def _no_answer(diagnosis: Diagnosis) -> str:
             "  To see the Python line that it was on, run it again with: python -X faulthandler"
         )
     if diagnosis.interrupted:
-        return "The job was interrupted, as by Ctrl-C. That is no failure of the machine."
+        return "The job was interrupted, as by Ctrl-C. That is not a failure of the machine."
     if any(finding.severity == "error" for finding in diagnosis.findings):
-        return "The log does not settle why the job failed. These are the candidates."
+        return "The log does not show for sure why the job failed."
     if diagnosis.findings:
         return "Nothing in the log ended the job."
     return "The log shows no failure that torchward knows."
 
 
 def opinion_of(error: str) -> str:
-    """What can be said of an exception that shows no cause of the catalogue."""
+    """Return a sentence on whether an exception that matches no cause is a bug in the program."""
     if _NOT_THE_PROGRAM.search(error):
         return "This error has no cause that torchward knows. It may lie in the network, a driver or the installation."
     return "This looks like an ordinary error in the program, not a failure of the machine."
 
 
 def describe_bug(diagnosis: Diagnosis) -> str:
-    """The first real exception and the user's own frame, as plain text; empty if there is none."""
+    """Describe the ordinary error and the user's frame as plain text. Returns an empty string if there is none."""
     if (error := diagnosis.exception) is None:
         return ""
     lines = [opinion_of(error.evidence.text), f"  {place_of(error.evidence)}  {error.evidence.text}"]

@@ -1,28 +1,24 @@
-"""How an attempt ended, in findings."""
+"""Collect what was observed during an attempt, and ask the ranker in `diagnosis` how it ended."""
 
-import signal
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torchward import causes
-from torchward.findings import Evidence, Finding, Fix, root_cause
-from torchward.findings.finding import Confidence, Severity, as_warning
+from torchward.diagnosis.rank.observations import GuardReport, RunObservations, StopSignal
+from torchward.findings import Finding, Fix, root_cause
 from torchward.findings.units import count
 from torchward.host.platforms import current_platforms
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.process import signals
 from torchward.supervisor.process.attempt import Attempt
-from torchward.supervisor.ranking import ranked
 
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis
 
-_SIGKILLED = 137
-
 
 @dataclass
 class Outcome:
-    """`stopped` says that a person or a scheduler ended the job, and `interrupted` that it was a person."""
+    """How an attempt ended. `stopped` means that a person or a scheduler ended it; `interrupted`, that a person did."""
 
     started: float
     seconds: float
@@ -34,10 +30,10 @@ class Outcome:
 
     @property
     def ordinary_bug(self) -> bool:
-        return self.diagnosis is not None and self.diagnosis.exception is not None and not root_cause(self.findings)
+        return self.diagnosis is not None and self.diagnosis.exception is not None
 
     def to_dict(self) -> dict[str, Any]:
-        bug = self.diagnosis.exception if self.diagnosis and self.ordinary_bug else None
+        bug = self.diagnosis.exception if self.diagnosis else None
         return {
             "started": round(self.started, 3),
             "seconds": round(self.seconds, 3),
@@ -48,116 +44,68 @@ class Outcome:
 
 
 def judge(attempt: Attempt, context: RunContext) -> Outcome:
+    """Return the outcome of an attempt that has ended."""
     outcome = Outcome(attempt.started, attempt.seconds, attempt.exit_code)
-    number = attempt.stopped_by.number if attempt.stopped_by else _signal_to_job(attempt)
-    outcome.interrupted = number in signals.FROM_THE_KEYBOARD
-    outcome.stopped = number is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
-    if attempt.exit_code or attempt.log.mentions_sigterm:
-        with context.console.optional("reading the job's log"):
-            outcome.diagnosis = attempt.log.diagnose()
-            outcome.interrupted |= outcome.diagnosis.interrupted and number is None
-            outcome.stopped |= outcome.diagnosis.interrupted
-    with context.console.optional("the diagnosis"):
-        preemption = None if outcome.interrupted else number
-        outcome.findings = (_failure if attempt.exit_code else _success)(attempt, context, outcome, preemption)
-    if attempt.exit_code and (root := root_cause(outcome.findings)):
-        outcome.stopped |= root.cause == "preempted"  # Only the log knows of a cancel that went to `srun` or to a rank.
-        with context.console.optional("looking for the last good checkpoint"):
-            _add_last_good(attempt, context, outcome)
+    stop_signal = _stop_signal(attempt)
+    outcome.interrupted = stop_signal in signals.FROM_THE_KEYBOARD
+    outcome.stopped = stop_signal is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
+    failed_saves = attempt.seen.failed_saves
+    if attempt.exit_code or stop_signal or failed_saves or attempt.log.mentions_sigterm:  # Else skip the imports.
+        with context.console.optional("the diagnosis"):
+            outcome.diagnosis = _diagnose(attempt, context, stop_signal)
+            outcome.findings = list(outcome.diagnosis.findings)
+            outcome.interrupted |= outcome.diagnosis.interrupted
+            outcome.stopped |= outcome.interrupted
+    if not attempt.exit_code and failed_saves and not any(save.finding for save in failed_saves):
+        failed = count(len({save.path for save in failed_saves}), "save")
+        context.console.say(
+            f"warning: The job exited 0, but {failed} had failed. {failed_saves[-1].path} was not written."
+        )
+    if root := root_cause(outcome.findings):
+        # Only the log shows a cancellation that was sent to `srun` or to one rank.
+        outcome.stopped |= causes.has(root.cause, causes.Trait.STOP_REQUEST)
+        if not outcome.stopped:  # Verifying a large checkpoint would use up the time that a scheduler allows.
+            with context.console.optional("looking for the last good checkpoint"):
+                _add_last_good(attempt, context, outcome)
     return outcome
 
 
-def _signal_to_job(attempt: Attempt) -> int | None:
-    """A signal that asks a job to stop, and that someone else sent to the job alone."""
+def _stop_signal(attempt: Attempt) -> int | None:
+    """Return the signal that asked the job to stop, whether it was sent to `run` or only to the job."""
+    if attempt.stopped_by:
+        return attempt.stopped_by.number
     number = attempt.exit_code - 128
     return number if number in signals.PASSED_ON and attempt.stacks is None else None
 
 
-def _success(attempt: Attempt, context: RunContext, outcome: Outcome, number: int | None) -> list[Finding]:
-    findings = []
-    if failed := attempt.seen.failed_saves:
-        note = f"The job exited 0, but {count(len({save.path for save in failed}), 'save')} had failed."
-        if finding := next((save.finding for save in reversed(failed) if save.finding), None):
-            findings.append(replace(as_warning(finding), details=(note, *finding.details)))
-        else:
-            context.console.say(f"warning: {note} {failed[-1].path} was not written.")
-    logged = outcome.diagnosis.findings if outcome.diagnosis else []
-    if number is None and any(finding.cause == "preempted" for finding in logged):
-        number = signal.SIGTERM
-    if number is not None:
-        summary = f"The job exited 0, but only after {signals.name_of(number)}: it may not have finished."
-        findings.append(_preempted(summary, number, "likely", "warning"))
-    return findings
+def _diagnose(attempt: Attempt, context: RunContext, stop_signal: int | None) -> "Diagnosis":
+    from torchward.diagnosis.reader import diagnose
 
-
-def _failure(attempt: Attempt, context: RunContext, outcome: Outcome, number: int | None) -> list[Finding]:
-    seen, diagnosis = attempt.seen, outcome.diagnosis
-    logged = list(diagnosis.findings) if diagnosis else []
-    live = [as_warning(f.finding) if f.outlived else f.finding for f in seen.faults if f.finding]
+    platforms, seen = current_platforms(), attempt.seen
+    logs, stop, hang = [], None, None
+    with context.console.optional("reading the job's log"):
+        logs.append(attempt.log.close())
+    if stop_signal is not None:
+        name = signals.name_of(stop_signal)
+        stop = StopSignal(name, "run" if attempt.stopped_by else "job" if attempt.died_of else "exit-code")
     if attempt.stacks is not None:
         from torchward.supervisor.watch.stacks import hang_finding
 
-        hang = hang_finding(attempt.stacks, context.options.hang_timeout or 0, causes.Situation(current_platforms()))
-        echoes = ("preempted", "oom-killed", "peer-lost", "worker-crash")  # Of our own SIGTERM and SIGKILL.
-        logged = [hang, *(finding for finding in logged if finding.cause not in echoes)]
-    elif outcome.interrupted:
-        return [as_warning(finding) for finding in ranked([], live, [], otherwise_explained=True)]
-    if context.monitor is not None and not attempt.killed:
-        logged = context.monitor.explain_kill(attempt.exit_code, logged)
-    if number is not None and attempt.stacks is None:
-        logged = _with_preemption(logged, _stop(attempt, number))
-    acquittal = context.monitor.acquittal if context.monitor else None
-    killed = bool(acquittal) or attempt.exit_code == _SIGKILLED
-    findings = ranked(logged, live, seen.forks, otherwise_explained=killed or bool(diagnosis and diagnosis.exception))
-    if killed and not root_cause(findings):
-        summary = acquittal or "The job was killed by SIGKILL, which leaves no word of who sent it."
-        guess = causes.finding("preempted", summary, confidence="possible", catalogue_fixes=False)
-        others = [finding for finding in findings if finding.cause != guess.cause]
-        findings = sorted([*others, guess], key=lambda finding: finding.severity != "error")
-        outcome.diagnosis = None  # What the survivors raised is no bug.
-    return findings
-
-
-def _stop(attempt: Attempt, number: int) -> Finding:
-    """Only a signal that `run` got is known to have come from outside, and any program may exit with 128+N."""
-    name = signals.name_of(number)
-    if attempt.stopped_by:
-        return _preempted(f"The job was stopped from outside, by {name}.", number, "certain", "error")
-    if attempt.died_of:
-        return _preempted(f"The job died of {name}, which was sent to it and not to `run`.", number, "likely", "error")
-    summary = f"The job exited with {attempt.exit_code}, as one does that was stopped by {name}."
-    guess = _preempted(summary, number, "likely" if number == signal.SIGTERM else "possible", "error")
-    return replace(guess, evidence=())
-
-
-def _with_preemption(logged: list[Finding], stop: Finding) -> list[Finding]:
-    """The signal explains dead workers and lost peers. It does not explain a disk that was full at the last save."""
-    root = root_cause(logged)
-    if root is not None and root.cause == "preempted":
-        return logged
-    if root is not None and stop.confidence == "possible":
-        return logged
-    if root is None or root.cause in ("peer-lost", "worker-crash") or root.confidence != "certain":
-        return [stop, *logged]
-    return [*logged, stop]
-
-
-def _preempted(summary: str, number: int, confidence: Confidence, severity: Severity) -> Finding:
-    name = signals.name_of(number)
-    return causes.finding(
-        "preempted",
-        summary,
-        confidence=confidence,
-        severity=severity,
-        situation=causes.Situation(current_platforms(), message=name),
-        evidence=[Evidence("signal", name)],
+        hang = hang_finding(attempt.stacks, context.options.hang_timeout or 0, causes.Situation(platforms))
+    observed = RunObservations(
+        attempt.exit_code,
+        stop=stop,
+        interrupted=stop_signal in signals.FROM_THE_KEYBOARD,
+        hang=hang,
+        reports=tuple(GuardReport(f.finding, f.peer.rank, f.path, f.outlived) for f in seen.faults if f.finding),
+        fork_hazards=tuple(seen.forks),
+        memory=context.monitor.memory_facts() if context.monitor and attempt.exit_code and not attempt.killed else None,
     )
+    return diagnose(logs, platforms, observed)
 
 
 def _add_last_good(attempt: Attempt, context: RunContext, outcome: Outcome) -> None:
-    """Not after a signal: verifying a large checkpoint would use up the time that a scheduler allows."""
-    if outcome.stopped:
-        return
+    """Add the checkpoint to resume from as the first finding's last fix."""
     from torchward.supervisor.last_good import last_good
 
     try:

@@ -1,16 +1,16 @@
-"""Whether to start a failed job again, and how soon."""
+"""Decide whether to restart a failed job, and how long to wait first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchward.findings import Finding, root_cause
+from torchward.findings import Finding
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 60.0
 
 
 @dataclass(frozen=True)
 class Failure:
-    """A failed attempt. `stopped` means that a person or a scheduler ended it, and `saved` that it got further."""
+    """A failed attempt. `stopped` means that a person or a scheduler ended it; `saved`, that it saved a checkpoint."""
 
     findings: Sequence[Finding]
     stopped: bool
@@ -19,14 +19,12 @@ class Failure:
 
     @property
     def cause(self) -> str | None:
-        """A guess is enough here, where no bug explains the failure: a bare SIGKILL leaves nothing better."""
-        guess = None if self.ordinary_bug else next((f for f in self.findings if f.severity == "error"), None)
-        best = root_cause(self.findings) or guess
-        return best.cause if best else None
+        """The ranker's first error, even if it is only possible: a bare SIGKILL leaves nothing better."""
+        return None if self.ordinary_bug else next((f.cause for f in self.findings if f.severity == "error"), None)
 
 
 def reason_not_to_restart(failures: Sequence[Failure]) -> str | None:
-    """Why the last of `failures` should be the end; None if a restart can help."""
+    """Return why the last of `failures` should not be retried, or None if a restart can help."""
     from torchward import causes
 
     last = failures[-1]

@@ -139,7 +139,7 @@ def test_a_file_server_that_never_answers_does_not_hold_the_caller(monkeypatch):
         assert monitor.sample() == []
         assert asked.wait(60)
         assert monitor.sample() == []
-    assert monitor.explain_kill(1, []) == []
+    assert monitor.memory_facts().kill is None
     answer.set()
 
 

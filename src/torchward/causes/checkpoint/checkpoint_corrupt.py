@@ -12,7 +12,7 @@ from torchward.causes.signs import (
     RAISED,
     RESTORING,
     UNPICKLING,
-    Standing,
+    Priority,
     certain,
     file_named,
     likely,
@@ -73,7 +73,7 @@ CAUSE = Cause(
             "could not find MARK",
             during=(RESTORING, NO_FRAMES),
             or_else=_OTHER_FILES,
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             "Bad CRC-32",
@@ -89,7 +89,7 @@ CAUSE = Cause(
             during=(LOADING,),
             unless=_OPENED_AS_TEXT,
             or_else=_OTHER_FILES,
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             "Unable to load weights from * checkpoint file",
@@ -100,7 +100,7 @@ CAUSE = Cause(
             "Error while deserializing header",
             "torchward.DamagedCheckpoint",
             or_else=("checkpoint-truncated", "git-lfs-pointer"),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
         likely("with files saved in * legacy .tar format", given=_OWN_CHECKPOINT, or_else=("weights-only-blocked",)),
         likely(
@@ -112,7 +112,7 @@ CAUSE = Cause(
             during=(UNPICKLING,),
             unless=("Weights only",),
             or_else=_OTHER_FILES,
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
         likely(
             *SAID_TO_BE_DAMAGED,
@@ -120,7 +120,7 @@ CAUSE = Cause(
             during=(RESTORING,),
             unless=("not found", "No such file"),
             or_else=_OTHER_FILES,
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=replace_or_salvage,

@@ -2,10 +2,13 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, resume_from_older
-from torchward.causes.signs import NO_FRAMES, RAISED, READING_INDEX, RESTORING, SAVING, certain, errno, likely
+from torchward.causes.signs import NO_FRAMES, RAISED, RESTORING, SAVING, certain, errno, in_frames, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
+_READING_INDEX = in_frames(
+    "reading the index of a distributed checkpoint", r"checkpoint/state_dict_loader\.py:local_step$", innermost=True
+)
 _PARTS = (
     ".distcp",
     ".metadata",
@@ -51,7 +54,7 @@ CAUSE = Cause(
         likely(errno(2), given=_PARTS, unless=(SAVING,)),
         certain("does not appear to have a file named *-of-#", "does not appear to have files named"),
         likely("is not a distributed checkpoint", "metadata is None", during=(RESTORING, NO_FRAMES)),
-        likely("AssertionError", during=(READING_INDEX,)),  # All that torch 2.9 says of a missing `.metadata`.
+        likely("AssertionError", during=(_READING_INDEX,)),  # All that torch 2.9 says of a missing `.metadata`.
         likely("Unable to find 'latest' file at", given=(RAISED,)),  # As a warning, it only means a first run.
         likely(
             "Can't find a valid checkpoint at",

@@ -1,6 +1,6 @@
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, replace_or_salvage
-from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAWNING, Standing, certain, errno, likely
+from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAWNING, Priority, certain, errno, likely
 
 CAUSE = Cause(
     id="checkpoint-truncated",
@@ -83,7 +83,7 @@ CAUSE = Cause(
             "Compressed file ended before",
             during=(NO_FRAMES,),
             or_else=("corrupt-sample",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
     ),
     fixes=replace_or_salvage,

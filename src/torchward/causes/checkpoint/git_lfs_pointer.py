@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, first_byte
 from torchward.causes.signs import certain, likely
 from torchward.causes.situation import Situation
@@ -30,6 +30,7 @@ CAUSE = Cause(
     fixes=_fixes,
     confirm=check_file,
     restart_helps=False,
+    traits=Trait.WRONG_FORMAT,
     later_errors=WITHOUT_THE_CHECKPOINT,
     inspect="file",
 )

@@ -2,10 +2,15 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import ASSIGNING, NO_FRAMES, RAISED, RESTORING, Standing, certain, likely
+from torchward.causes.signs import NO_FRAMES, RAISED, RESTORING, Priority, certain, in_frames, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
+_ASSIGNING = in_frames(
+    "inside torch's `load_state_dict`",
+    r"torch/(nn/modules/module|optim/optimizer)\.py:(_load_from|load)_state_dict$",
+    innermost=True,
+)
 _WRAPPERS = {"module.": "DataParallel or DDP", "_orig_mod.": "torch.compile"}
 # Loaders that go on without the weights that do not fit print the same lists.
 _LISTS = (
@@ -85,10 +90,10 @@ CAUSE = Cause(
             "Cannot load model parameters from checkpoint * architectures match",
             "Missing optimizer state for parameter * in checkpoint",
         ),
-        likely("Cannot load * because * expected shape", during=(RESTORING, NO_FRAMES), standing=Standing.AFTERMATH),
+        likely("Cannot load * because * expected shape", during=(RESTORING, NO_FRAMES), priority=Priority.SIDE_EFFECT),
         certain(*_LISTS, "weights were not initialized from checkpoint", given=(RAISED,)),
-        likely(*_LISTS, standing=Standing.LAST_RESORT),
-        likely(ASSIGNING, given=("size", "shape", "KeyError"), standing=Standing.LAST_RESORT),
+        likely(*_LISTS, priority=Priority.LAST_RESORT),
+        likely(_ASSIGNING, given=("size", "shape", "KeyError"), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
     details=_details,

@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import COPYING, SAVING, SPAWNING, Standing, certain, likely
+from torchward.causes.signs import SAVING, SPAWNING, Priority, certain, in_frames, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
+_COPYING = in_frames("in `copy.deepcopy`", r"/copy\.py:", innermost=True)
 _REFUSALS = (
     "Can't pickle",
     "cannot pickle",
@@ -40,8 +41,8 @@ CAUSE = Cause(
     fails this way has already emptied the old file, and leaves a small zip without `data.pkl` in its place.""",
     signs=(
         certain(*_REFUSALS, during=(SAVING,)),
-        likely(*_REFUSALS, unless=(COPYING,)),
-        likely("EOFError: Ran out of input", during=(SPAWNING,), standing=Standing.LAST_RESORT),
+        likely(*_REFUSALS, unless=(_COPYING,)),
+        likely("EOFError: Ran out of input", during=(SPAWNING,), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
     restart_helps=False,

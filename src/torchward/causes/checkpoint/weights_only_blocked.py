@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.checkpoint import check_file
-from torchward.causes.signs import HALF_BUILT_OBJECT, Standing, certain, likely
+from torchward.causes.signs import HALF_BUILT_OBJECT, Priority, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -67,7 +67,7 @@ CAUSE = Cause(
             "we changed the default value of the weights_only argument",
             "we now require users to upgrade torch to at least v2.6",
             or_else=("checkpoint-corrupt", "not-a-checkpoint"),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes.cause import Cause, Trait
 from torchward.causes.checkpoint import check_file, first_byte
 from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, certain, file_named, likely
 from torchward.causes.situation import Situation
@@ -79,5 +79,6 @@ CAUSE = Cause(
     confirm=check_file,
     follows=("checkpoint-truncated",),
     restart_helps=False,
+    traits=Trait.WRONG_FORMAT,
     inspect="file",
 )

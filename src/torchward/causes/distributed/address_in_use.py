@@ -2,7 +2,7 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import RAISED, Standing, certain, errno, likely, winerror
+from torchward.causes.signs import RAISED, Priority, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -33,7 +33,7 @@ CAUSE = Cause(
         certain(*_TAKEN, unless=("[c10d]",)),
         likely(_CANNOT_LISTEN, given=(RAISED,), unless=(errno(13), errno(99))),
         # Each of torchrun's agents on one host tries to be the server, and all but one log this and go on.
-        likely(*_TAKEN, _CANNOT_LISTEN, unless=(errno(13), errno(99)), standing=Standing.LAST_RESORT),
+        likely(*_TAKEN, _CANNOT_LISTEN, unless=(errno(13), errno(99)), priority=Priority.LAST_RESORT),
         likely("Stop_waiting response is expected"),
     ),
     fixes=_fixes,

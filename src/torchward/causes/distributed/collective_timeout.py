@@ -3,11 +3,12 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.distributed import READ_ALL_RANKS
-from torchward.causes.signs import COMMUNICATING, CONNECTING, Standing, certain, likely
+from torchward.causes.signs import COMMUNICATING, Priority, certain, in_frames, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 from torchward.findings.units import format_time
 
+_CONNECTING = in_frames("while the ranks connect", r"rendezvous|:init_process_group")
 _AT_THE_START = ("clients joined", "initializing process group", "members to join", "RendezvousTimeoutError")
 
 
@@ -46,7 +47,7 @@ CAUSE = Cause(
             "Timeout at NCCL work",
             "Caught collective operation timeout",
             or_else=("peer-lost",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             "Timed out initializing process group in store based barrier",
@@ -65,21 +66,21 @@ CAUSE = Cause(
             "got error: Socket Timeout",
             "Application timeout caused pair closure",
             or_else=("network-fault", "peer-lost"),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             "Operation timed out",
             "Wait timeout",
             "Read timeout",
             during=(COMMUNICATING,),
-            unless=(CONNECTING,),
-            standing=Standing.AFTERMATH,
+            unless=(_CONNECTING,),
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             "NCCL communicator was aborted",
             "NCCL operations have failed or timed out",
             or_else=("peer-lost", "network-fault"),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
 from torchward.causes.distributed import READ_ALL_RANKS
-from torchward.causes.signs import COMMUNICATING, Standing, certain, errno, likely, winerror
+from torchward.causes.signs import COMMUNICATING, Priority, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -56,7 +56,7 @@ CAUSE = Cause(
             "NET/OFI Request * completed with error",
             "Unable to find address for",
             unless=("ibv_open_device", "ibv_get_async_event"),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             errno(110),
@@ -71,7 +71,7 @@ CAUSE = Cause(
             given=_BETWEEN_RANKS,
             unless=(*_HARMLESS, "ConnectionPool(host", "urlopen error"),
             or_else=("peer-lost",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             "The client socket has timed out after",
@@ -92,10 +92,10 @@ CAUSE = Cause(
             "UCX ERROR * Destination is unreachable",
             "NCCL WARN *Connect to * failed",
             or_else=("peer-lost",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
-        likely("Proxy Call to rank # failed (Connect)", or_else=("shm-exhausted",), standing=Standing.LAST_RESORT),
-        likely("DistNetworkError", "RendezvousConnectionError", or_else=("peer-lost",), standing=Standing.LAST_RESORT),
+        likely("Proxy Call to rank # failed (Connect)", or_else=("shm-exhausted",), priority=Priority.LAST_RESORT),
+        likely("DistNetworkError", "RendezvousConnectionError", or_else=("peer-lost",), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
     confirm=lambda situation: READ_ALL_RANKS,

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.distributed import READ_ALL_RANKS
-from torchward.causes.signs import COMMUNICATING, Standing, errno, likely, winerror
+from torchward.causes.signs import COMMUNICATING, Priority, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -37,7 +37,7 @@ CAUSE = Cause(
             "pair.cc:#] Socket closed",
             "Socket unexpectedly closed",
             or_else=("network-fault",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             errno(104),
@@ -45,13 +45,13 @@ CAUSE = Cause(
             winerror(10054),
             given=(COMMUNICATING, "gloo", "NCCL", "c10d", "TCPStore", "DistNetworkError", "DistStoreError"),
             or_else=("network-fault",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             "RuntimeError: Connection reset by peer",
             "failed to send a keep-alive heartbeat to the rendezvous",
             or_else=("network-fault", "collective-timeout"),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Standing, certain, likely, signal
+from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Priority, certain, likely, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -84,9 +84,9 @@ CAUSE = Cause(
             "Pod was active on the node longer than the specified deadline",
             "has exceeded the maximum execution time",
             "The runner has received a shutdown signal",
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
-        certain(signal("TERM"), signal("HUP"), given=_RANK_REPORTS, standing=Standing.AFTERMATH),
+        certain(signal("TERM"), signal("HUP"), given=_RANK_REPORTS, priority=Priority.SIDE_EFFECT),
         likely(
             signal("HUP"),
             signal("USR1"),
@@ -100,9 +100,9 @@ CAUSE = Cause(
             "SIGTERMException",
             "qmaster enforced h_rt",
             unless=(_AFTER_A_FAILURE,),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
-        likely("Job allocation # has been revoked", unless=("Relinquishing",), standing=Standing.AFTERMATH),
+        likely("Job allocation # has been revoked", unless=("Relinquishing",), priority=Priority.SIDE_EFFECT),
         likely(
             signal("TERM"),
             "STEP # ON * CANCELLED AT",
@@ -110,20 +110,20 @@ CAUSE = Cause(
             given=("got signal", "death signal", "Received", "CANCELLED"),
             unless=(_AFTER_A_FAILURE,),
             or_else=("peer-lost",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             signal("TERM"),
             during=(IN_WORKER,),
             unless=(STOPPING_WORKERS,),
             or_else=("worker-crash",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(
             signal("TERM"),
             "Job step aborted: Waiting up to",
             unless=(STOPPING_WORKERS, *(f"Terminated {watcher}" for watcher in _WATCHERS)),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

@@ -2,9 +2,13 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.checkpoint import SAID_TO_BE_DAMAGED
-from torchward.causes.signs import RAISED, READING_ARRAY, SAMPLING, Standing, certain, likely, possible, winerror
+from torchward.causes.signs import RAISED, SAMPLING, Priority, certain, in_frames, likely, possible, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
+
+_READING_ARRAY = in_frames(
+    "while numpy reads an array from a file", r"numpy/\S*:read_array|numpy/\S*memmap\.py", innermost=True
+)
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -95,11 +99,11 @@ CAUSE = Cause(
         likely(
             "cannot reshape array of size",
             "mmap length is greater than file size",
-            given=(READING_ARRAY,),
+            given=(_READING_ARRAY,),
             during=(SAMPLING,),
         ),
-        likely("libpng error", standing=Standing.AFTERMATH),
-        likely("Premature end of JPEG file", "Corrupt JPEG data", "corrupt image/label", standing=Standing.LAST_RESORT),
+        likely("libpng error", priority=Priority.SIDE_EFFECT),
+        likely("Premature end of JPEG file", "Corrupt JPEG data", "corrupt image/label", priority=Priority.LAST_RESORT),
         possible("!_src.empty() in function", "!ssize.empty() in function", during=(SAMPLING,)),
         likely("tarfile.ReadError", given=("webdataset", ".tar>")),
         likely(
@@ -107,7 +111,7 @@ CAUSE = Cause(
             given=(RAISED,),
             during=(SAMPLING,),
             unless=("not found", "No such file"),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from errno import EMFILE, ENFILE
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import Standing, certain, errno, likely
+from torchward.causes.signs import Priority, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -35,7 +35,7 @@ CAUSE = Cause(
             "unable to open shared memory object * in read-write mode",
             unless=(errno(2), errno(13), errno(28), errno(30), errno(17)),
             or_else=("shm-exhausted",),
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
     ),
     fixes=_fixes,

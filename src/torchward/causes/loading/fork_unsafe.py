@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import FORKED, Standing, certain, likely
+from torchward.causes.signs import FORKED, Priority, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -41,7 +41,7 @@ CAUSE = Cause(
             "runtime_error: Couldn't close file", "what(): Couldn't close file", "RuntimeError: Couldn't close file"
         ),
         likely("DECRYPTION_FAILED_OR_BAD_RECORD_MAC", "MDB_BAD_RSLOT", during=(FORKED,)),
-        likely("OMP: Error *13: Assertion failure at", standing=Standing.AFTERMATH),
+        likely("OMP: Error *13: Assertion failure at", priority=Priority.SIDE_EFFECT),
     ),
     fixes=_fixes,
     details=_details,

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.loading import WITHOUT_WORKERS
-from torchward.causes.signs import Standing, certain, likely
+from torchward.causes.signs import Priority, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -22,7 +22,7 @@ CAUSE = Cause(
     explanation="""The workers are alive but sent nothing in time. They are waiting on slow storage, are deadlocked on a
     lock that was held at the fork, or failed in the thread that sends their batches.""",
     signs=(
-        certain("DataLoader timed out after", standing=Standing.AFTERMATH),
+        certain("DataLoader timed out after", priority=Priority.SIDE_EFFECT),
         likely("AF_UNIX path too long"),
     ),
     fixes=_fixes,

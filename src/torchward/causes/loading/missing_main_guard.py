@@ -1,9 +1,14 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause
-from torchward.causes.signs import REIMPORTING, SPAWNING, Standing, certain, errno, likely
+from torchward.causes.signs import SPAWNING, Priority, certain, errno, in_frames, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
+
+_REIMPORTING = in_frames(
+    "a new process that starts another while it imports the main script",
+    r":_check_not_importing_main|:_fixup_main_from_\w+\n[\s\S]*:get_preparation_data",
+)
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -24,8 +29,8 @@ CAUSE = Cause(
             "Attempt to start a new process before the current process",
             'The "freeze_support()" line can be omitted',
         ),
-        likely(errno(32), during=(SPAWNING,), or_else=("host-oom",), standing=Standing.LAST_RESORT),
-        certain(REIMPORTING),
+        likely(errno(32), during=(SPAWNING,), or_else=("host-oom",), priority=Priority.LAST_RESORT),
+        certain(_REIMPORTING),
     ),
     fixes=_fixes,
     restart_helps=False,

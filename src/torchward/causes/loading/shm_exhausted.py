@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import IN_WORKER, SHARING, Standing, certain, errno, likely, possible, signal
+from torchward.causes.signs import IN_WORKER, SHARING, Priority, certain, errno, likely, possible, signal
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
 from torchward.findings import Fix
@@ -70,10 +70,10 @@ CAUSE = Cause(
             "exceeds /dev/shm size",
             "100% /dev/shm",
             unless=_OTHER_REASONS,
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
         likely(errno(12), during=(SHARING,), unless=("mmap",), or_else=("host-oom",)),
-        likely(signal("BUS"), or_else=("worker-crash", "storage-io-error"), standing=Standing.AFTERMATH),
+        likely(signal("BUS"), or_else=("worker-crash", "storage-io-error"), priority=Priority.SIDE_EFFECT),
         likely(errno(38), during=(SHARING,)),
         possible("ncclSystemError", "NCCL error * unhandled system error", or_else=("network-fault",)),
     ),

@@ -2,9 +2,11 @@ from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.loading import WITHOUT_WORKERS
-from torchward.causes.signs import IN_WORKER, RECEIVING, STOPPING_WORKERS, Standing, certain, errno, likely, signal
+from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Priority, certain, errno, in_frames, likely, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
+
+_RECEIVING = in_frames("while receiving a batch", r"reductions\.py:rebuild_storage")
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -23,9 +25,11 @@ CAUSE = Cause(
         certain(
             "Unexpected segmentation fault encountered in worker",
             "Unexpected floating-point exception encountered in worker",
-            standing=Standing.AFTERMATH,
+            priority=Priority.SIDE_EFFECT,
         ),
-        certain(*map(signal, ("SEGV", "ABRT", "ILL", "FPE", "TRAP")), during=(IN_WORKER,), standing=Standing.AFTERMATH),
+        certain(
+            *map(signal, ("SEGV", "ABRT", "ILL", "FPE", "TRAP")), during=(IN_WORKER,), priority=Priority.SIDE_EFFECT
+        ),
         likely(
             "DataLoader worker (pid* exited unexpectedly",
             "DataLoader worker (pid* is killed by signal",
@@ -33,16 +37,16 @@ CAUSE = Cause(
             "Pin memory thread exited unexpectedly",
             unless=(signal("INT"), STOPPING_WORKERS),
             or_else=("oom-killed", "shm-exhausted"),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
         likely(
             "EOFError",
             errno(2),
             errno(104),
             errno(111),
-            during=(RECEIVING,),
+            during=(_RECEIVING,),
             or_else=("oom-killed", "fd-exhausted"),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

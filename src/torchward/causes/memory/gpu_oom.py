@@ -2,7 +2,7 @@ import re
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import HALF_BUILT_OBJECT, RAISED, Standing, certain, likely
+from torchward.causes.signs import HALF_BUILT_OBJECT, RAISED, Priority, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 from torchward.findings.units import parse_size
@@ -147,13 +147,13 @@ CAUSE = Cause(
             "RuntimeError: Invalid buffer size: #",
             "Free memory on device * is less than desired",
         ),
-        likely("Unable to find a valid cuDNN algorithm to run convolution", standing=Standing.AFTERMATH),
+        likely("Unable to find a valid cuDNN algorithm to run convolution", priority=Priority.SIDE_EFFECT),
         likely(
             ": out of memory",
             "ran out of memory",
             given=("cuda", "GPU", "VRAM"),
             during=(RAISED,),
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

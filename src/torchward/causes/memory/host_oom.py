@@ -4,7 +4,7 @@ from errno import ENOMEM
 
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.memory import more_memory
-from torchward.causes.signs import SHARING, Standing, certain, errno, likely, winerror
+from torchward.causes.signs import SHARING, Priority, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 from torchward.findings.units import format_size, parse_size
@@ -85,7 +85,7 @@ CAUSE = Cause(
             "enforce fail at CPUAllocator.cpp",
             "enforce fail at alloc_cpu.cpp * err == 0",
         ),
-        likely("failed to map segment from shared object", standing=Standing.LAST_RESORT),
+        likely("failed to map segment from shared object", priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
     details=_details,

@@ -1,6 +1,6 @@
 from torchward.causes.cause import Cause, Trait
 from torchward.causes.memory import more_memory
-from torchward.causes.signs import Standing, certain, likely, possible, signal
+from torchward.causes.signs import Priority, certain, likely, possible, signal
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -65,9 +65,9 @@ CAUSE = Cause(
         certain("OOMKilled", "OOM Killed", unless=("OOMKilled: false",)),
         certain("killed by the OOM killer", unless=("common causes include",)),
         # Ray names it first among its guesses at why a worker is gone.
-        likely("common causes include: * OOM killer", or_else=("preempted",), standing=Standing.AFTERMATH),
-        likely(signal("KILL"), or_else=("preempted",), standing=Standing.AFTERMATH),
-        likely("Exceeded step memory limit", standing=Standing.LAST_RESORT),
+        likely("common causes include: * OOM killer", or_else=("preempted",), priority=Priority.SIDE_EFFECT),
+        likely(signal("KILL"), or_else=("preempted",), priority=Priority.SIDE_EFFECT),
+        likely("Exceeded step memory limit", priority=Priority.LAST_RESORT),
         possible(
             "The kernel appears to have died",
             "Kernel died",
@@ -76,7 +76,7 @@ CAUSE = Cause(
             "The Kernel crashed",
             "session crashed for an unknown reason",
         ),
-        likely("tcmalloc: large alloc", given=("^C",), standing=Standing.AFTERMATH),  # How Colab shows a kill.
+        likely("tcmalloc: large alloc", given=("^C",), priority=Priority.SIDE_EFFECT),  # How Colab shows a kill.
     ),
     fixes=more_memory,
     confirm=_confirm,

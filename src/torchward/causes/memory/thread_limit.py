@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import NO_FRAMES, SPAWNING, Standing, certain, errno, likely
+from torchward.causes.signs import NO_FRAMES, SPAWNING, Priority, certain, errno, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -54,7 +54,7 @@ CAUSE = Cause(
             given=("BlockingIOError", "RuntimeError"),
             during=(NO_FRAMES,),
             unless=_NOT_A_THREAD,
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

@@ -22,6 +22,6 @@ def show_limits(situation: Situation) -> Fix:
     if situation.on("windows"):
         return Fix("See whether the drive is full.", "Get-PSDrive -PSProvider FileSystem")
     return Fix(
-        "Tell them apart by the free space and inodes, the quota and the limit on a file's size.",
+        "Confirm the cause: check the free space, free inodes, your quota and the file size limit.",
         f"df -h {situation.disk}; df -i {situation.disk}; quota -s; ulimit -f",
     )

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from errno import ENOSPC
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import SAVING, Standing, certain, errno, likely, winerror
+from torchward.causes.signs import SAVING, Priority, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY, show_limits
 from torchward.findings import Fix
@@ -84,14 +84,14 @@ CAUSE = Cause(
         ),
         likely("write(): fd # failed with Input/output error", or_else=("storage-io-error", "disk-quota")),
         likely("No usable temporary directory found", or_else=("read-only-filesystem", "inodes-exhausted")),
-        likely("unexpected pos # vs #", or_else=_OTHER_WRITE_FAILURES, standing=Standing.AFTERMATH),
+        likely("unexpected pos # vs #", or_else=_OTHER_WRITE_FAILURES, priority=Priority.SIDE_EFFECT),
         likely(
             "Unable to * file (file write failed",
             "Wrote fewer bytes than requested",
             "PytorchStreamWriter failed",
             "Failed to write all bytes",
             or_else=_OTHER_WRITE_FAILURES,
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from errno import ENOENT, ENOTDIR
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import EXECUTING, SAVING, Standing, certain, errno, likely, winerror
+from torchward.causes.signs import EXECUTING, SAVING, Priority, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
 from torchward.findings import Fix
@@ -31,7 +31,7 @@ CAUSE = Cause(
             given=(SAVING, "Error while serializing", "Unable to * create file"),
             unless=(*SHARED_MEMORY, EXECUTING),
         ),
-        likely("cannot create *: No such file or directory", unless=SHARED_MEMORY, standing=Standing.LAST_RESORT),
+        likely("cannot create *: No such file or directory", unless=SHARED_MEMORY, priority=Priority.LAST_RESORT),
         likely(
             "RuntimeError: File * cannot be opened",
             "PytorchStreamWriter failed opening archive",

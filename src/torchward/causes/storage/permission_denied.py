@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from errno import EACCES, EPERM
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import EXECUTING, NO_FRAMES, RAISED, SAVING, Standing, certain, errno, likely, winerror
+from torchward.causes.signs import EXECUTING, NO_FRAMES, RAISED, SAVING, Priority, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
 from torchward.findings import Fix
@@ -55,7 +55,7 @@ CAUSE = Cause(
             errno(13),
             "problem when trying to write in your cache folder",
             unless=_NOT_A_FILE,
-            standing=Standing.LAST_RESORT,
+            priority=Priority.LAST_RESORT,
         ),
         likely(errno(13), given=SHARED_MEMORY),
         likely(errno(1), given=("PermissionError", "OSError", SAVING), unless=(*_NOT_A_FILE, "killpg", "ulimit")),
@@ -66,7 +66,7 @@ CAUSE = Cause(
             unless=("->",),
             or_else=("file-locked",),
         ),
-        likely("Errno 1] Operation not permitted", during=(NO_FRAMES,), standing=Standing.LAST_RESORT),
+        likely("Errno 1] Operation not permitted", during=(NO_FRAMES,), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
     restart_helps=False,

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from errno import EROFS
 
 from torchward.causes.cause import Cause, Trait
-from torchward.causes.signs import RAISED, Standing, certain, errno, likely, winerror
+from torchward.causes.signs import RAISED, Priority, certain, errno, likely, winerror
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
@@ -38,7 +38,7 @@ CAUSE = Cause(
     signs=(
         certain(errno(30), winerror(19), given=(RAISED, "Errno", "os error", "NCCL")),
         certain("kind: ReadOnlyFilesystem", "Remounting filesystem read-only"),
-        likely(errno(30), standing=Standing.LAST_RESORT),
+        likely(errno(30), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
     restart_helps=False,

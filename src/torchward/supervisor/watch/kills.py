@@ -1,70 +1,67 @@
-"""Matching the kills that the kernel counts with the job's processes that went at the same time.
+"""Match the OOM kills that the kernel counts with the job's processes that ended at the same time.
 
-A count alone proves nothing: a notebook or another job in the same container may have been the victim.
+The count alone proves nothing, because the victim may have been a notebook or another job in the same container.
 """
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torchward.diagnosis.rank.observations import NEARLY_FULL, CountedKill, MemoryFacts, ProcessMemory
 from torchward.host.cgroups import CgroupMemory
-from torchward.host.platforms import current_platforms
 from torchward.record import gauges
 from torchward.record.gauges import Reading
-from torchward.supervisor.watch.processes import Process
 from torchward.supervisor.watch.sampler import KillCounts, Sample
-from torchward.supervisor.watch.verdict import TIGHT, Kill, MemoryFacts
 
-_LAST_SECONDS = 60.0
-_LATELY_SECONDS = 3600.0  # The other ranks of a killed one may wait so long before they fail.
-_DYING_SECONDS = 5.0  # The count rises first, and a large process takes a while to give up its pages.
+_HISTORY_SECONDS = 60.0
+_RECENT_SECONDS = 3600.0  # After one rank is killed, the others may wait this long before they fail.
+_DYING_SECONDS = 5.0  # The count rises first, and a large process takes a while to release its memory.
 
 
-class KillLog:
-    """Follows one attempt, from the counts and the cgroup at its start."""
+class OomKillTracker:
+    """Tracks one attempt. The arguments are the kill counts and the cgroup at its start."""
 
     def __init__(self, counts: KillCounts, cgroup: CgroupMemory | None) -> None:
         self._counts = counts
         self._first_peak = cgroup.peak if cgroup else None
-        self._processes: tuple[Process, ...] = ()
-        self._levels: deque[tuple[float, Reading]] = deque()
+        self._processes: tuple[ProcessMemory, ...] = ()
+        self._readings: deque[tuple[float, Reading]] = deque()
         self._rose_at: float | None = None
         self._any_rose_at = float("-inf")
-        self._kill: tuple[float, Kill] | None = None
+        self._kill: tuple[float, CountedKill] | None = None
 
     def add(self, sample: Sample) -> None:
         alive = {process.pid for process in sample.processes}
         gone = [process for process in self._processes if process.pid not in alive]
-        self._levels += [
+        self._readings += [
             (sample.time, sample.gauges[name])
             for name in (gauges.CGROUP_MEMORY, gauges.MACHINE_MEMORY)
             if name in sample.gauges
         ]
         self._match(sample.time, sample.kills, gone, ended=False)
-        while self._levels and self._levels[0][0] < sample.time - _LAST_SECONDS:
-            self._levels.popleft()
-        self._processes = sample.processes or self._processes
+        while self._readings and self._readings[0][0] < sample.time - _HISTORY_SECONDS:
+            self._readings.popleft()
+        self._processes = tuple(ProcessMemory(p.pid, p.name, p.resident) for p in sample.processes) or self._processes
 
     def facts(self, now: float, counts: KillCounts, cgroup: CgroupMemory | None) -> MemoryFacts:
-        """What is known once the attempt has ended."""
+        """Return what is known about memory, once the attempt has ended."""
         self._match(now, counts, self._processes, ended=True)
         kill = replace(self._kill[1], seconds_before_end=now - self._kill[0]) if self._kill else None
         limited = cgroup if cgroup and cgroup.limit else None
-        if kill and limited and (peak := self._exact_peak(limited)) and peak.share >= TIGHT:
+        if kill and limited and (peak := self._exact_peak(limited)) and peak.share >= NEARLY_FULL:
             kill = replace(kill, peak=peak)
         fullest = self._fullest()
         shown = kill.peak if kill else fullest
         return MemoryFacts(
             kill=kill,
-            counted=counts.cgroup is not None or counts.machine is not None,
-            others=now - self._any_rose_at < _LATELY_SECONDS,
+            counts_kills=counts.cgroup is not None or counts.machine is not None,
+            any_recent_kill=now - self._any_rose_at < _RECENT_SECONDS,
             fullest=fullest,
             processes=self._processes,
             limit_file=limited.limit_file if limited and shown and shown.limit == limited.limit else None,
-            platforms=current_platforms(),
         )
 
-    def _match(self, now: float, counts: KillCounts, gone: Sequence[Process], *, ended: bool) -> None:
+    def _match(self, now: float, counts: KillCounts, gone: Sequence[ProcessMemory], *, ended: bool) -> None:
         in_cgroup = counts.cgroup is not None
         ours, anyones = _rose(self._counts.cgroup, counts.cgroup), _rose(self._counts.machine, counts.machine)
         if ours or anyones:
@@ -75,19 +72,19 @@ class KillLog:
         if self._rose_at is None:
             return
         if gone or ended:
-            self._kill, self._rose_at = (now, Kill(0.0, in_cgroup, tuple(gone), self._fullest())), None
+            self._kill, self._rose_at = (now, CountedKill(0.0, in_cgroup, tuple(gone), self._fullest())), None
         elif now - self._rose_at > _DYING_SECONDS:
             self._rose_at = None
 
     def _fullest(self) -> Reading | None:
-        """Of the smallest limit, since a sudden allocation meets that first, unless another was nearly reached."""
-        readings = [reading for _, reading in self._levels]
+        """Return the highest reading of the smallest limit, which a spike hits first, or of a nearly full limit."""
+        readings = [reading for _, reading in self._readings]
         smallest = min((reading.limit for reading in readings), default=None)
-        suspects = (reading for reading in readings if reading.limit == smallest or reading.share >= TIGHT)
+        suspects = (reading for reading in readings if reading.limit == smallest or reading.share >= NEARLY_FULL)
         return max(suspects, key=lambda reading: reading.share, default=None)
 
     def _exact_peak(self, cgroup: CgroupMemory) -> Reading | None:
-        """The kernel's own peak, which sees what samples miss. It is the group's for life, so it must have risen."""
+        """Return the kernel's own peak, which catches spikes between samples, if it rose during this attempt."""
         if cgroup.limit and cgroup.peak and _rose(self._first_peak, cgroup.peak):
             return Reading(min(cgroup.peak, cgroup.limit), cgroup.limit)
         return None

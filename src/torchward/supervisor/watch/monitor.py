@@ -1,20 +1,21 @@
-"""Watching a job from outside: samples for the record, warnings in time, and the verdict on a kill."""
+"""Sample a job's resources from outside it, for the record and for early warnings."""
 
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
+from torchward.diagnosis.rank.observations import MemoryFacts
 from torchward.findings import Finding
+from torchward.findings.debug import debug
 from torchward.record.gauges import Reading
 from torchward.record.writer import RecordWriter
-from torchward.supervisor.watch import verdict
 from torchward.supervisor.watch.disks import Disks, disk_gauges
 from torchward.supervisor.watch.forecasts import Forecaster
-from torchward.supervisor.watch.kills import KillLog
+from torchward.supervisor.watch.kills import OomKillTracker
 from torchward.supervisor.watch.pace import Pace
 from torchward.supervisor.watch.sampler import Sampler
 from torchward.supervisor.watch.saves import Save
@@ -22,120 +23,125 @@ from torchward.supervisor.watch.saves import Save
 _SAMPLES_CORE_SHARE = 0.003
 _DISKS_CORE_SHARE = 0.002
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL, _SAMPLES_PER_AGE = 0.35, 2.0, 20
-_PATIENCE_SECONDS = 0.1
+_WAIT_SECONDS = 0.1
 _MOST_WAITING_SAVES = 100_000
 
 T = TypeVar("T")
 
 
 class Monitor:
-    """One per run; none of its methods raises. `root` is where /proc and /sys are found, for the memory's limits.
+    """Samples the attempts of one run. No method raises.
 
-    Each look is taken in a thread, since a dead file server or GPU holds a system call for ever.
-    `acquittal` is a sentence for the user, if the last `explain_kill` cleared memory of a SIGKILL.
+    Samples are taken in a thread, because a dead file server or GPU can block a system call forever. `root` is the
+    folder that holds /proc and /sys.
     """
 
     def __init__(self, record: RecordWriter, checkpoint_dir: str | None, root: str = "/") -> None:
-        self.acquittal: str | None = None
         self._record = record
         self._root = root
         self._folders = [*filter(None, [checkpoint_dir]), os.curdir, os.environ.get("TMPDIR") or "/tmp"]
         self._disks = Disks()
         self._forecaster = Forecaster()
-        self._attempt: _Attempt | None = None
+        self._attempt: _WatchedAttempt | None = None
         self._saves: deque[Save] = deque(maxlen=_MOST_WAITING_SAVES)
         self._warnings: deque[Finding] = deque()
         self._samples_pace, self._disks_pace = Pace(_SAMPLES_CORE_SHARE), Pace(_DISKS_CORE_SHARE)
-        self._look: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
 
     def watch(self, pid: int) -> None:
-        """An attempt has started, as process `pid`."""
+        """Start sampling a new attempt, whose main process is `pid`."""
         self._attempt = None
-        with suppress(Exception):
-            self._attempt = _Attempt(pid, self._root)
+        with _failure_ignored("starting to sample"):
+            self._attempt = _WatchedAttempt(pid, self._root)
             self._forecaster.restart()
 
     def saved(self, path: str, size: int, seconds: float) -> None:
-        """A checkpoint, or one file of it, is whole."""
-        with suppress(Exception):
+        """Record that a checkpoint, or one of its files, has been saved."""
+        with _failure_ignored("recording a save"):
             now = time.monotonic()
             self._saves.append(Save(os.fspath(path), int(size), now - seconds, now))
 
     def sample(self) -> list[Finding]:
         """Take a sample if one is due, and return the new warnings."""
-        with suppress(Exception):
-            if self._attempt is not None and not (self._look and self._look.is_alive()):
-                self._start_look(self._attempt)
+        with _failure_ignored("a sample"):
+            if self._attempt is not None and not (self._thread and self._thread.is_alive()):
+                self._start_sample(self._attempt)
         self._record.tick()
-        return list(_drained(self._warnings))
+        return list(_drain(self._warnings))
 
-    def explain_kill(self, exit_code: int, findings: Sequence[Finding]) -> list[Finding]:
-        """The `findings` of an attempt that has just failed, set right by what is known of its memory."""
-        self.acquittal = None
-        with suppress(Exception):
-            if self._look is not None:
-                self._look.join(10 * _PATIENCE_SECONDS)
+    def memory_facts(self) -> MemoryFacts | None:
+        """Return the state of memory for the attempt that has just ended, or None if it was not measured."""
+        with _failure_ignored("reading the OOM kill counters"):
+            if self._thread is not None:
+                self._thread.join(10 * _WAIT_SECONDS)
             if (attempt := self._attempt) is not None:
                 cgroup = attempt.sampler.cgroup()
-                facts = attempt.kills.facts(time.monotonic(), attempt.sampler.kill_counts(cgroup), cgroup)
-                self.acquittal = verdict.acquittal(exit_code, findings, facts)
-                return verdict.corrected(exit_code, findings, facts)
-        return list(findings)
+                return attempt.kills.facts(time.monotonic(), attempt.sampler.kill_counts(cgroup), cgroup)
+        return None
 
-    def _start_look(self, attempt: "_Attempt") -> None:
-        whole = time.monotonic() >= attempt.next_sample and self._samples_pace.allows()
-        if whole or ((self._saves or self._forecaster.undecided) and self._disks_pace.allows()):
-            self._look = threading.Thread(target=self._take_look, args=(attempt, whole), daemon=True)
-            self._look.start()
-            self._look.join(_PATIENCE_SECONDS)
+    def _start_sample(self, attempt: "_WatchedAttempt") -> None:
+        full = time.monotonic() >= attempt.next_sample and self._samples_pace.allows()
+        if full or ((self._saves or self._forecaster.undecided) and self._disks_pace.allows()):
+            self._thread = threading.Thread(target=self._take_sample, args=(attempt, full), daemon=True)
+            self._thread.start()
+            self._thread.join(_WAIT_SECONDS)
 
-    def _take_look(self, attempt: "_Attempt", whole: bool) -> None:
-        with suppress(Exception):
-            if not whole:
+    def _take_sample(self, attempt: "_WatchedAttempt", full: bool) -> None:
+        with _failure_ignored("a sample"):
+            if not full:
                 with self._disks_pace.charging():
                     after_save = bool(self._saves)
-                    disks = self._look_at_disks()
+                    disks = self._sample_disks()
                     if after_save:
                         self._record.note("sample", gauges=disks)
-            elif not attempt.sampled:  # Not charged: it meets every process of the machine, and loads the GPU's driver.
-                self._look_at_all(attempt)
+            elif not attempt.sampled:  # The first sample lists all processes and loads the GPU driver.
+                self._sample_everything(attempt)
             else:
                 with self._samples_pace.charging():
-                    self._look_at_all(attempt)
+                    self._sample_everything(attempt)
                 attempt.sampler.tree.measure_sharing()
 
-    def _look_at_disks(self) -> dict[str, Reading]:
+    def _sample_disks(self) -> dict[str, Reading]:
         for folder in self._folders:
             self._disks.watch(folder)
-        saves = [(m, save) for save in _drained(self._saves) if (m := self._disks.watch(os.path.dirname(save.path)))]
+        saves = [(m, save) for save in _drain(self._saves) if (m := self._disks.watch(os.path.dirname(save.path)))]
         spaces = self._disks.read()
         self._warnings += self._forecaster.from_disks(saves, spaces, time.monotonic())
         return disk_gauges(spaces.items())
 
-    def _look_at_all(self, attempt: "_Attempt") -> None:
+    def _sample_everything(self, attempt: "_WatchedAttempt") -> None:
         attempt.schedule()
-        sample = attempt.sampler.sample(self._look_at_disks())
+        sample = attempt.sampler.sample(self._sample_disks())
         attempt.kills.add(sample)
         self._record.note("sample", gauges=sample.gauges)
         self._warnings += self._forecaster.from_sample(sample)
 
 
-class _Attempt:
+class _WatchedAttempt:
     def __init__(self, pid: int, root: str) -> None:
         self.sampler = Sampler(pid, root)
         cgroup = self.sampler.cgroup()
-        self.kills = KillLog(self.sampler.kill_counts(cgroup), cgroup)
+        self.kills = OomKillTracker(self.sampler.kill_counts(cgroup), cgroup)
         self.started = self.next_sample = time.monotonic()
         self.sampled = False
 
     def schedule(self) -> None:
-        """A young job is sampled more often, since all of it may be over in seconds."""
+        """Set the time of the next sample. A young job is sampled more often, since it may end within seconds."""
         now = time.monotonic()
         interval = (now - self.started) / _SAMPLES_PER_AGE
         self.next_sample = now + min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
         self.sampled = True
 
 
-def _drained(queue: deque[T]) -> Iterator[T]:
-    """Safe while another thread appends."""
+@contextmanager
+def _failure_ignored(what: str) -> Iterator[None]:
+    """A failure of the monitor must never stop the job."""
+    try:
+        yield
+    except Exception as error:
+        debug("the monitor skipped %s: %r", what, error)
+
+
+def _drain(queue: deque[T]) -> Iterator[T]:
+    """Pop the items that are in the queue now. Another thread may append meanwhile."""
     return (queue.popleft() for _ in range(len(queue)))

@@ -1,0 +1,74 @@
+"""Work out from a traceback what the program was doing: loading, saving, reading a sample and so on."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from torchward import causes
+from torchward.causes import signs
+from torchward.causes.signs import Fact, FrameFact
+from torchward.diagnosis.events import Frame
+from torchward.diagnosis.parse.frames import user_frame
+
+_INNERMOST = 4
+
+_TORCH_LOADS = re.compile(
+    r"torch/(jit/_)?serialization\.py:\S*(load|_reader|_is_zipfile|find_class|restore_location|_deserialize)"
+    r"|_weights_only_unpickler|safetensors/\w+\.py:load|state_dict_loader\.py|:read_metadata|:load_from_json"
+    r"|:load_torch_file|torch/export/\S*:load|torchward/\S*:load\b"
+)
+_UNPICKLER = re.compile(r"_weights_only_unpickler\.py|torch/serialization\.py:(_legacy_load|_load)$")
+_LOAD_CALL = re.compile(r"\b(?:torch|jit|th|T|dcp)\.load\(|\bload_file\(|\bsafe_open\(|\bf\.get_tensor\(")
+_UNPICKLE_CALL = re.compile(r"(?:pickle|pkl|joblib|dill|np|numpy|onnx)\.loads?\(|[uU]npickler\S*\.load\(")
+_WEIGHTS = re.compile(r"model|checkpoint|ckpt|weight|state|resume|network|\.pth?\b", re.IGNORECASE)
+_RESTORES = re.compile(r"(?:load|read|clean_line)\w*(?:checkpoint|ckpt|weights|state_dict|model|network)|resume", re.I)
+_WRITES = re.compile(r"(?:^|[_.])(?:save|dump|write|export|mkdir|makedirs|to_csv|mk[sd]temp|_open_zipfile_writer)")
+_READS_OR_WRITES = re.compile(rf"^_?(?:load|read|imread)|{_WRITES.pattern}")
+_WRITE_CALL = re.compile(r"""open\(.*["'][wax][bt+]{0,2}["']|(?:\bsave|\.to_csv|mkdir|makedirs|write|\.dump)\w*\(""")
+_READ_CALL = re.compile(r"(?:open|load|read|remove|unlink|rmtree|listdir|stat|getsize|rename)\w*\(")
+
+
+@cache
+def _declared_facts() -> dict[FrameFact, re.Pattern[str]]:
+    """Return the frame facts that any sign in the catalogue uses, with their compiled patterns."""
+    all_signs = (sign for cause in causes.catalogue().values() for sign in cause.signs)
+    terms = (term for sign in all_signs for term in (*sign.terms, *sign.given, *sign.during, *sign.unless))
+    return {term: re.compile(term.pattern) for term in terms if isinstance(term, FrameFact)}
+
+
+def frame_facts(frames: Sequence[Frame]) -> Iterator[Fact]:
+    """Yield the facts that hold for a traceback with at least one frame."""
+    inner = frames[-_INNERMOST:]
+    everywhere, innermost = ("\n".join(frame.location for frame in part) for part in (frames, inner))
+    for fact, pattern in _declared_facts().items():
+        if pattern.search(innermost if fact.innermost else everywhere):
+            yield fact
+    if _UNPICKLER.search(inner[-1].location):
+        yield signs.UNPICKLING
+    if "__getitem__" in innermost and (user := user_frame(frames)) and user.function.endswith("__getitem__"):
+        yield signs.SAMPLING
+    if _TORCH_LOADS.search(everywhere) or _unpickles_weights(frames[-1]):
+        yield signs.LOADING
+        yield signs.RESTORING
+    elif _writes(inner):
+        yield signs.SAVING
+    elif any(_RESTORES.search(frame.function) for frame in inner):
+        yield signs.RESTORING
+
+
+def _unpickles_weights(frame: Frame) -> bool:
+    if _LOAD_CALL.search(frame.source):
+        return True
+    return bool(_UNPICKLE_CALL.search(frame.source) and _WEIGHTS.search(f"{frame.function} {frame.source}"))
+
+
+def _writes(inner: Sequence[Frame]) -> bool:
+    source = inner[-1].source
+    if "multiprocessing/" in inner[-1].location:
+        return False
+    if _WRITE_CALL.search(source) or _WRITE_CALL.search((user_frame(inner) or inner[-1]).source):
+        return True
+    if _READ_CALL.search(source) and "mode" not in source:
+        return False
+    io_functions = (frame.function for frame in reversed(inner) if _READS_OR_WRITES.search(frame.function))
+    return bool(_WRITES.search(next(io_functions, "")))

@@ -1,0 +1,64 @@
+"""Test an event's text and facts against every sign in the catalogue."""
+
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from torchward import causes
+from torchward.causes.signs import Fact, Priority, Sign
+from torchward.diagnosis.events import SignMatch
+from torchward.diagnosis.phrases import find_phrase, keyword
+
+
+class _IndexedTerm(NamedTuple):
+    cause: str
+    sign: Sign
+    term: str
+
+
+@cache
+def _index() -> tuple[dict[str, list[_IndexedTerm]], dict[str, list[_IndexedTerm]]]:
+    """Index the catalogue's terms: phrases by their keyword, and facts by themselves."""
+    phrases: dict[str, list[_IndexedTerm]] = {}
+    facts: dict[str, list[_IndexedTerm]] = {}
+    for cause in causes.catalogue().values():
+        for sign in cause.signs:
+            for term in sign.terms:
+                table, key = (facts, term) if isinstance(term, Fact) else (phrases, keyword(term))
+                table.setdefault(key, []).append(_IndexedTerm(cause.id, sign, term))
+    return phrases, facts
+
+
+def keywords() -> Iterable[str]:
+    return _index()[0]
+
+
+@lru_cache(maxsize=64)  # Each rank of a job often prints the same error.
+def best_match(words: str, limit: int, facts: frozenset[Fact]) -> SignMatch | None:
+    """Return the best sign that matches one of `facts`, or a phrase that starts before `limit` in normalized text."""
+    by_keyword, by_fact = _index()
+    seen = [(entry, 0) for fact in sorted(facts) for entry in by_fact.get(fact, ())]
+    for found in filter(words.__contains__, by_keyword):
+        starts = ((entry, find_phrase(entry.term, words)) for entry in by_keyword[found])
+        seen += [(entry, start) for entry, start in starts if start is not None and start < limit]
+
+    def holds(terms: Iterable[str]) -> bool:
+        return any(term in facts if isinstance(term, Fact) else find_phrase(term, words) is not None for term in terms)
+
+    def applies(sign: Sign) -> bool:
+        return all(holds(terms) for terms in (sign.given, sign.during) if terms) and not holds(sign.unless)
+
+    seen = [(entry, start) for entry, start in seen if applies(entry.sign)]
+    roots = {entry.cause for entry, _ in seen if entry.sign.priority is Priority.ROOT}
+    seen = [(entry, start) for entry, start in seen if not any(causes.follows(entry.cause, root) for root in roots)]
+    if not seen:
+        return None
+    best, start = min(seen, key=lambda pair: _sort_key(pair[0]))
+    return SignMatch(best.cause, best.sign, start)
+
+
+def _sort_key(entry: _IndexedTerm) -> tuple[int, ...]:
+    """Prefer the sign with the higher priority, then the higher confidence, then more conditions, then more text."""
+    sign, length = entry.sign, 0 if isinstance(entry.term, Fact) else len(entry.term)
+    conditions = bool(sign.given) + bool(sign.during)
+    return sign.confidence == "possible", sign.priority, sign.confidence != "certain", -conditions, -length

@@ -1,0 +1,145 @@
+"""Classify a line: an exception, source code, a warning, training progress, a success message or prose."""
+
+import re
+from typing import Literal
+
+from torchward.diagnosis.read.lines import is_warning
+
+_START = 400
+"""Only this many characters of a line are used to classify it."""
+
+_CLASS = (
+    r"(?:\w+\.){0,12}\w{0,60}?(?:\w(?:Error|Interrupt)|Exception|SystemExit|BadZip[Ff]ile|BadGzipFile|StopIteration)"
+    r"|(?:\w+\.){1,12}(?:[eE]rror|Empty|Timeout|RemoteTraceback|DamagedCheckpoint)"
+)
+_CLASS_HINT = re.compile(r"rror|Exception|Interrupt|Exit|Bad|Stop|\.[ETRD]")
+_EXCEPTION = re.compile(rf"(?<![\w./\\-])(?:{_CLASS})(?:\(\w+\))?(?P<end>:(?!:)|$|(?=\([\"'\d]))")
+_ANY_CLASS = re.compile(r"(?:\w+\.)*[A-Z][a-z]+[A-Z][a-z]\w*(?:: |:?$)|(?:\w+\.)+[A-Za-z]\w*: ")
+_BEFORE_NO_EXCEPTION = re.compile(r"(?:\b(?:except|raise|class|import|as)\b[\w ,.(]*|\w\(f?[\"'][^\"']*|^\s*#.*)$")
+
+_CODE = re.compile(
+    r"\s*(?:#(?![\d#]|SBATCH)|(?:raise|assert|return|def|elif|except|import) \S|(?:if|with|for|while) .*:$"
+    r"|\++ (?:trap|echo|export|grep) "
+    r"|[\w.]*(?:print|warn|warning|info|debug|error|exception|write)\(f?[\"']"
+    r"|(?!errno)\w[\w.\[\], ]{0,80} [+|]?= \S*[(\[\"'])"
+)
+_SETTING = re.compile(
+    r"\s*(?:[-{]\s?)?[\"']?(?P<key>[\w.-]{1,60})[\"']?\s?(?::\s?[\"'\[{]|=\S)"
+    r"|.*\bNamespace\(|.{0,200}?\{['\"]\w+['\"]: "
+)
+_REPORT = re.compile(
+    r"(?:^|[\s{\"'])(?:err|exc|fail|fatal|message|msg|reason|detail|status|state|log\b|evalue)\w*[\"']?\s?[:=]|Errno|\wError:|OOMK",
+    re.IGNORECASE,
+)
+_SYSTEM_MESSAGE = re.compile(
+    r"\s*(?:\[[IWEF]\d{0,4} |\[?ERROR\b|slurmstepd|srun:|wandb:|frame #|={5}|-{5}|terminate called|libc\+\+abi|```"
+    r"|Exception (?:in|ignored|raised)|Process \S+:$|!!! |FAILED |.{0,80}NCCL (?:WARN|INFO)|Sender: LSF|TERM_"
+    r"|(?:rm|cp|mv|ln|ls|du|df|sh|cat|tar|tee|bash|find|mkdir|chmod|touch|rsync): |\S+: line \d+: )"
+)
+_DEALT_WITH = re.compile(
+    r"retry|trying again|skip|(?<!nohup: )(?<!it or )ignor|fall(?:ing|s|) ?back|continuing|\brecover|will try"
+    r"|halving|caught and"
+    r"|(?<!try )(?<!consider )\b(?:reducing|lowering|decreasing|trying) (?:the )?batch.size(?: to|:)? \d"
+    r"|trying port|\bus(?:e|ing) (?:the next|another|a random)",
+    re.IGNORECASE,
+)
+_CONTINUES = re.compile(r"[,.;-] (?:skipping|retrying|ignoring|continuing)\b[^.]{0,60}\.*$", re.IGNORECASE)
+_SIGNAL_HANDLING = re.compile(
+    r"\b(?:if|when(?:ever)?|until|in case|(?:up)?on receiving)\b[^.,;:]{0,60}?\b(?:(?-i:SIG[A-Z])|signal|code \d)"
+    r"|code \d+ (?:means|indicates)|\b(?:install|regist)\w* .{0,40}handler|handler .{0,40}\b(?:install|regist)",
+    re.IGNORECASE,
+)
+_NOTICE = re.compile(r"\(tasks / actors\) killed|(?i:received|caught) (?:signal )?SIG(?:USR|HUP)")
+_PROSE = re.compile(
+    r"\b(?:I|I'm|I've|[Mm]y|[Aa]nyone|[Tt]hanks)[ ,][a-z]|^\W*(?:[Tt]ip|[Hh]int|[Nn]ote|NOTE|If you)\b"
+    r"|^\W*(?:If the|To (?:avoid|prevent)|In case)\b"
+)
+_PROGRESS = re.compile(
+    r"(?:\b|_)(?:epochs?|steps?|iter|iteration|batch|tick|loss|acc|accuracy|episode)[ :=#'\"\[\](|]{1,5}\d"
+    r"|\d ?(?:it/s|s/it)\b",
+    re.IGNORECASE,
+)
+_SUCCESS = re.compile(
+    r"training (?:is |has )?(?:finished|completed?|done|succeeded)|(?:finished|done) training"
+    r"|successfully (?:completed|finished)|(?:completed|finished|exits) successfully|train_runtime"
+    r"|`Trainer.fit` stopped: `max|finish\.\.\. \(success\)|exit code:? 0\b|^\W*all done|^=* ?\d+ passed"
+    r"|\d epochs completed in",
+    re.IGNORECASE,
+)
+
+
+def exception_start(text: str, after_frames: bool) -> int | None:
+    """Return where an exception's class name starts in this line. Directly after frames, any class name counts."""
+    if after_frames and _ANY_CLASS.match(text, 0, _START) and not is_warning(text.partition(":")[0]):
+        return 0
+    found = _EXCEPTION.search(text, 0, 5 * _START) if _CLASS_HINT.search(text, 0, 5 * _START) else None
+    if found is None:
+        return None
+    if before := text[: found.start()].strip():
+        called = text[found.end() :].startswith("(")
+        is_named = found["end"] or after_frames or before.endswith(":")
+        if called or not is_named or _BEFORE_NO_EXCEPTION.search(before[-200:]):
+            return None
+    return found.start()
+
+
+def is_code(text: str) -> bool:
+    """Return whether a line is source code, a comment or a dump of settings. Its words are then not evidence."""
+    if _CODE.match(text, 0, _START):
+        return True
+    setting = _SETTING.match(text, 0, _START)
+    return bool(
+        setting and not (setting["key"] or "").lower().endswith("error") and not _REPORT.search(text, 0, 5 * _START)
+    )
+
+
+def is_system_message(text: str) -> bool:
+    """Return whether a line starts like a message from a shell, a scheduler or a native library."""
+    return bool(_SYSTEM_MESSAGE.match(text))
+
+
+def starts_new_entry(text: str) -> bool:
+    """Return whether a line starts a new log entry, rather than continuing an exception's message."""
+    return is_system_message(text) or is_progress(text) or is_success(text) or is_warning(text) or is_prose(text)
+
+
+def is_prose(text: str) -> bool:
+    """Return whether a line is a person's text around a pasted log, or a program's advice."""
+    return bool(_PROSE.search(text, 0, _START))
+
+
+def describes_signal_handling(text: str) -> bool:
+    """Return whether a line says what the program would do on a signal, not that a signal arrived."""
+    return bool(_SIGNAL_HANDLING.search(text, 0, _START)) and not re.search("(?i)error|fail|fatal|died", text[:_START])
+
+
+def is_survivable_notice(text: str) -> bool:
+    """Return whether a line reports a kill or a signal that need not end the job. Ray retries killed tasks."""
+    return bool(_NOTICE.search(text, 0, _START))
+
+
+def is_minor(text: str) -> bool:
+    return is_warning(text) or is_prose(text) or bool(_DEALT_WITH.search(text, 0, _START))
+
+
+def says_it_continues(text: str) -> bool:
+    """Return whether a handler printed this error and added that it skips or retries."""
+    return bool(_CONTINUES.search(text, max(0, len(text) - _START)))
+
+
+def announced_impact(line: str) -> Literal["fatal", "minor"] | None:
+    """Return the impact of a traceback, if the line before it gives it away."""
+    if "Error executing job" in line or "!!! Exception during processing" in line:  # Hydra's and ComfyUI's handlers.
+        return "fatal"
+    if "Exception ignored" in line or "Logging error" in line:
+        return "minor"
+    return "minor" if _DEALT_WITH.search(line, 0, _START) and re.search("(?i)fail|error|not", line[:_START]) else None
+
+
+def is_progress(text: str) -> bool:
+    """Return whether a line shows training progress. The summary that wandb prints after a crash does not."""
+    return bool(_PROGRESS.search(text, 0, _START)) and not text.startswith(("wandb:", "slurmstepd", "srun:"))
+
+
+def is_success(text: str) -> bool:
+    return bool(_SUCCESS.search(text, 0, _START))

@@ -1,0 +1,1 @@
+"""Stage 4: choose the root cause among the events of a job. No other package does that."""

@@ -1,0 +1,75 @@
+"""Find the log files in a folder, and read a file after checking that it is text."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import IO
+
+import webencodings
+
+_CHUNK = 1 << 18
+_SAMPLE = 1 << 13
+_CONTROLS = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+_BINARY_SHARE = 0.03
+_FEWEST_CONTROLS = 8
+_ZIP_MAGIC = b"PK\x03\x04"  # A checkpoint of small or constant values has few control characters.
+
+LOG_NAME = re.compile(
+    r"\.(?:log|out|err|txt|[oe]\d+)(?:\.\d+)?$|^(?:std(?:out|err)|error\.json)$|log[^.]*(?:\.\d+)?$", re.I
+)
+_RANK_IN_PATH = re.compile(
+    r"(?:rank|worker(?:log)?|proc)[-_.]?(\d{1,6})(?!\d)|attempt_\d+[/\\](\d{1,6})[/\\]", re.IGNORECASE
+)
+
+NO_LOG_IN_FOLDER = "holds no log (*.log, *.out, *.err, *.txt, stdout or stderr) with any text"
+
+
+class NotALogError(ValueError):
+    """The input is empty or binary."""
+
+
+def logs_in(folder: str) -> Iterator[str]:
+    """Yield the files under `folder` whose names look like logs, with `rank2` before `rank10`."""
+
+    def fail(error: OSError) -> None:
+        if error.filename == folder:
+            raise error
+
+    for parent, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = sorted((name for name in folders if not _is_hidden_or_venv(parent, name)), key=_natural_order)
+        paths = (os.path.join(parent, name) for name in sorted(names, key=_natural_order) if LOG_NAME.search(name))
+        yield from filter(os.path.isfile, paths)
+
+
+def _is_hidden_or_venv(parent: str, name: str) -> bool:
+    return name.startswith(".") or os.path.exists(os.path.join(parent, name, "pyvenv.cfg"))
+
+
+def _natural_order(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def read_chunks(stream: IO[bytes], name: str) -> Iterator[bytes]:
+    """Yield a stream's bytes in chunks. Raises NotALogError if it is empty or binary."""
+    data = stream.read(_CHUNK)
+    _require_text(data, name)
+    while data:
+        yield data
+        data = stream.read(_CHUNK) if len(data) == _CHUNK else b""  # A terminal reports end of file only once.
+
+
+def rank_in_path(path: str) -> int | None:
+    """Return the rank in a name such as `rank3.log`, or torchrun's `attempt_0/3/stderr.log`."""
+    ranks = _RANK_IN_PATH.findall(path)
+    return int("".join(ranks[-1])) if ranks else None
+
+
+def _require_text(start: bytes, name: str) -> None:
+    text = webencodings.decode(start, "utf-8")[0]
+    if not text.strip() and len(start) < _CHUNK:
+        raise NotALogError(f"{name} is empty")
+    sample = text.replace("\0", "")[:_SAMPLE]
+    controls = len(_CONTROLS.findall(sample))
+    is_binary = start.startswith(_ZIP_MAGIC) or controls >= max(_FEWEST_CONTROLS, _BINARY_SHARE * len(sample))
+    if is_binary or not (sample or len(start) == _CHUNK):
+        raise NotALogError(f"{name} is binary, not a log; to verify a checkpoint, use `torchward check`")

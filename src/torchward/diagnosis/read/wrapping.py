@@ -1,0 +1,39 @@
+"""Rejoin lines that a terminal or a mail program wrapped."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+_WIDTHS = range(40, 201)
+_FEWEST_BREAKS = 3
+_HARD_SHARE = 0.6
+_FRESH_START = re.compile(r"\s*(?:\[rank\d|\d{4}-\d\d-\d\d[ T]|File \"|Traceback \(|Killed$|[\u2500-\u257f])|$")
+_RULE = re.compile(r"[-=_*+|\u2500-\u257f]$")
+
+
+def unwrap(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Yield each rejoined line with the index of its first part. Text that was not wrapped is unchanged."""
+    width = max((len(line) for line in lines if " " in line.strip()), default=0)
+    breaks = {at for at in range(len(lines) - 1) if width in _WIDTHS and _is_wrapped(lines[at], lines[at + 1], width)}
+    hard = {at for at in breaks if len(lines[at]) == width}
+    if len(hard) >= _HARD_SHARE * len(breaks):
+        breaks, separator = hard, ""
+    else:
+        breaks, separator = {at for at in breaks if not lines[at + 1].startswith(" ")}, " "
+    if len({_start(lines[at + 1]) for at in breaks}) < _FEWEST_BREAKS:
+        breaks = set()
+    first = 0
+    for at in range(len(lines)):
+        if at not in breaks:
+            yield first, separator.join(lines[first : at + 1])
+            first = at + 1
+
+
+def _is_wrapped(line: str, following: str, width: int) -> bool:
+    """Return whether `following` continues `line`, because its first word would not have fitted there."""
+    if _FRESH_START.match(following) or _start(line) == _start(following) or _RULE.search(line[-2:-1] + line[-1:]):
+        return len(line) == width and bool(following) and line[-2:].isalpha() and following[:1].islower()
+    return len(line) + 1 + len(following.partition(" ")[0]) > width
+
+
+def _start(line: str) -> str:
+    return re.sub(r"\d", "", line[:8])

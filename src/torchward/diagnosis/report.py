@@ -1,0 +1,190 @@
+"""Turn a ranking into a `Diagnosis`: findings with their evidence, details and fixes."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from torchward import causes
+from torchward.causes import Platform, Situation, Trait
+from torchward.diagnosis.events import FailureEvent, Frame, SignMatch
+from torchward.diagnosis.evidence import evidence_for, is_personal
+from torchward.diagnosis.parse.frames import user_frame
+from torchward.diagnosis.rank.causality import is_consequence
+from torchward.diagnosis.rank.log_order import LogRanking
+from torchward.diagnosis.rank.ranker import Ranking
+from torchward.findings import Evidence, Finding
+from torchward.findings.finding import as_warning
+from torchward.findings.units import count
+
+_MOST_EVIDENCE = 3
+_MOST_LOG_WARNINGS = 3
+
+
+@dataclass(frozen=True)
+class OrdinaryError:
+    """An exception that matches no cause, with the innermost frame of the user's own code.
+
+    `sample` and `consequence` are sentences that name the failing dataset sample and a later error that this caused.
+    """
+
+    evidence: Evidence
+    frame: Frame | None
+    sample: str | None = None
+    consequence: str | None = None
+
+    @property
+    def type(self) -> str:
+        """The exception's class, as Python prints it."""
+        return re.split(r"[:(]", self.evidence.text)[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"type": self.type, **asdict(self.evidence), "frame": self.frame and self.frame._asdict()}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Why a job failed.
+
+    Attributes:
+        findings: The root cause first, then other candidates, then warnings.
+        exception: The ordinary error that ended the job, if no cause did.
+        interrupted: Whether a person stopped the job.
+        situation: The path and message of the first finding, if it came from a log.
+        crash: A native crash, such as a segmentation fault, that no cause explains.
+    """
+
+    findings: tuple[Finding, ...] = ()
+    exception: OrdinaryError | None = None
+    interrupted: bool = False
+    situation: Situation | None = None
+    crash: Evidence | None = None
+
+    def masked(self) -> "Diagnosis":
+        """Return a copy to show to the user, with tokens, keys and passwords masked. Evidence is masked already."""
+        if not self.findings and not self.exception:
+            return self
+        from torchward.record.masking import mask_finding, mask_text
+
+        if error := self.exception:
+            frame = error.frame and error.frame._replace(source=mask_text(error.frame.source))
+            error = replace(error, frame=frame, sample=error.sample and mask_text(error.sample))
+        return replace(self, findings=tuple(map(mask_finding, self.findings)), exception=error)
+
+
+def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: bool) -> Diagnosis:
+    """Describe a ranking. `complete` is false if some repeated errors were not counted."""
+    logs, first = ranking.logs, next(iter(ranking.errors), None)
+    findings: dict[str, Finding] = {}
+    situation = exception = crash = None
+    for event in ranking.errors:
+        described: Iterator[Finding] = iter([event.finding] if event.finding else [])
+        if event.match and not event.finding:
+            related = [e for e in logs.ending if e.cause == event.cause or e is logs.fatal_consequence]
+            own_situation = _situation(event, platforms, [e for e in related if e.impact != "minor"])
+            situation = own_situation if event is first else situation
+            described = _errors(event, event.match, own_situation, logs, complete)
+        for finding in described:
+            findings.setdefault(finding.cause, finding)
+    if first and first.match is None and first.is_exception:
+        consequence = _consequence(logs.fatal_consequence, first) if logs.fatal_consequence else None
+        exception = OrdinaryError(evidence_for(first), _frame(first), _sample([first]), consequence)
+    elif first and first.match is None:
+        crash = evidence_for(first)
+    _add_warnings(findings, ranking, platforms)
+    return Diagnosis(tuple(findings.values()), exception, ranking.interrupted, situation, crash)
+
+
+def _frame(event: FailureEvent) -> Frame | None:
+    return next(filter(None, (user_frame(link.frames) for link in (event, *event.chain))), None)
+
+
+def _sample(events: Sequence[FailureEvent]) -> str | None:
+    return next((link.sample for event in events for link in (event, *event.chain) if link.sample), None)
+
+
+def _situation(event: FailureEvent, platforms: frozenset[Platform], related: Sequence[FailureEvent] = ()) -> Situation:
+    path = next((link.path for link in (event, *event.chain, *related) if link.path), None)
+    return Situation(platforms, path=path, message=" ".join(event.text.split()))
+
+
+def _errors(
+    root: FailureEvent, match: SignMatch, situation: Situation, logs: LogRanking, complete: bool
+) -> Iterator[Finding]:
+    """Yield the finding for an event, then one for each other cause that leaves the same sign."""
+    cause = causes.get(match.cause)
+    same = [event for event in logs.ending if event.match and event.match.cause == cause.id]
+    evidence = _distinct_evidence(root, same)
+    yield causes.finding(
+        cause.id,
+        cause.summary,
+        confidence=match.sign.confidence,
+        situation=situation,
+        details=[*(cause.details(situation) if cause.details else ()), *_circumstances(root, same, logs, complete)],
+        evidence=evidence,
+        fixes=[cause.confirm(situation)] if match.alternatives and cause.confirm else [],
+    )
+    for other in map(causes.get, match.alternatives):
+        yield causes.finding(other.id, other.summary, confidence="possible", situation=situation, evidence=evidence[:1])
+
+
+def _distinct_evidence(root: FailureEvent, others: Sequence[FailureEvent]) -> list[Evidence]:
+    """Quote the first event with each message, so that the same error on 512 ranks is shown once."""
+    firsts: dict[str, FailureEvent] = {}
+    for event in (root, *others):
+        key = "".join(filter(str.isalpha, event.text[:100]))[:40]
+        if key not in firsts and (event is root or not (_is_prose(event) or event.text.startswith("frame #"))):
+            firsts[key] = event
+    return [evidence_for(event) for event in list(firsts.values())[:_MOST_EVIDENCE]]
+
+
+def _is_prose(event: FailureEvent) -> bool:
+    return not event.is_exception and not event.finding and is_personal(event.text)
+
+
+def _circumstances(root: FailureEvent, same: Sequence[FailureEvent], logs: LogRanking, complete: bool) -> Iterator[str]:
+    """Say where the error was raised, which rank failed first, and which error was only a consequence."""
+    if frame := _frame(root):
+        yield f"Raised from {frame}."
+    if sample := _sample([root, *same]):
+        yield sample
+    others = sorted({event.rank for event in same if event.rank is not None} - {root.rank})
+    if root.rank is not None and others:
+        also = count(len(others), "other rank") if len(others) > 1 else f"rank {others[0]}"
+        yield f"Rank {root.rank} reported it first, then {'' if complete else 'at least '}{also}."
+    elif root.rank is not None and not root.has(Trait.LOST_PEER | Trait.RANK_TIMEOUT):
+        yield f"Rank {root.rank} failed first."
+    consequences = (e for e in logs.ending if e.cause != root.cause and is_consequence(e, root) and not _is_prose(e))
+    if first := logs.fatal_consequence or next(consequences, None):
+        yield _consequence(first, root)
+
+
+def _consequence(event: FailureEvent, root: FailureEvent) -> str:
+    where = f"line {event.line}" if event.source == root.source else f"{event.source}:{event.line}"
+    # Naming a stop or a failed write here would be wrong: the event only looked like one.
+    labels = [event.cause] if event.cause and not event.has(Trait.STOP_REQUEST | Trait.FAILED_WRITE) else []
+    labels += [] if event.rank is None else [f"on rank {event.rank}"]
+    what = f" ({', '.join(labels)})" if labels else ""
+    return f"The error at {where}{what} is a consequence."
+
+
+def _add_warnings(findings: dict[str, Finding], ranking: Ranking, platforms: frozenset[Platform]) -> None:
+    """Add one warning for each cause that has no finding yet."""
+    from_log = 0
+    for event in ranking.warnings:
+        if event.match is None or event.match.cause in findings or _is_prose(event):
+            continue
+        if event.finding:
+            findings[event.match.cause] = as_warning(event.finding)
+        elif (from_log := from_log + 1) <= _MOST_LOG_WARNINGS:
+            findings[event.match.cause] = causes.finding(
+                event.match.cause,
+                causes.get(event.match.cause).summary,
+                confidence=event.match.sign.confidence,
+                severity="warning",
+                situation=_situation(event, platforms),
+                details=[
+                    "The job went on after this." if event in ranking.logs.survived else "The log shows this too."
+                ],
+                evidence=[evidence_for(event)],
+            )
