@@ -1,4 +1,4 @@
-"""What is known of one failure, from a log or from the machine: all that a cause needs to word its fixes."""
+"""What is known about one failure, from a log or from the machine."""
 
 import re
 from dataclasses import dataclass, replace
@@ -15,9 +15,15 @@ _IN_A_CHECKPOINT = re.compile(
 
 @dataclass(frozen=True)
 class Situation:
-    """Every field is optional. `needed` and `available` are in the resource's own unit: bytes, inodes, descriptors.
+    """The facts that a cause uses to write its fixes. Every field is optional.
 
-    `path` is the file that failed (a folder to write in ends with a slash), and `message` the error's own text.
+    Attributes:
+        path: The file that failed. The path of a folder ends with a slash.
+        needed: How much of the resource is needed, in its own unit: bytes, inodes or descriptors.
+        available: How much of it there is.
+        message: The text of the error.
+        hard_limit_too_low: Whether raising the soft limit to the hard limit would not be enough.
+        offer_upgrade: False if the caller gives its own command for upgrading the package.
     """
 
     platforms: frozenset[Platform] = frozenset()
@@ -26,12 +32,15 @@ class Situation:
     needed: int | None = None
     available: int | None = None
     message: str = ""
+    hard_limit_too_low: bool = False
+    offer_upgrade: bool = True
 
     def on(self, *platforms: Platform) -> bool:
+        """Return whether the job runs on any of `platforms`."""
         return not self.platforms.isdisjoint(platforms)
 
     def quoted(self, path: str) -> str:
-        """`path` as one word for this platform's shell: PowerShell on Windows."""
+        """Quote `path` for this platform's shell, which is PowerShell on Windows."""
         if self.on("windows"):
             return "'" + "".join(char * 2 if char in "'\u2018\u2019\u201a\u201b" else char for char in path) + "'"
         return shell_path(path)

@@ -9,7 +9,7 @@ from torchward.findings import Evidence
 
 _LONGEST = 240
 _HEAD = 50
-_WRAPPED_LENGTH = 70
+_WRAPPED_LENGTH = 60
 _MOST_MASKED = 4000
 
 _PERSONAL = re.compile(
@@ -18,6 +18,7 @@ _PERSONAL = re.compile(
     r"|(?:How|What|Why) (?:to|do|does|can|could|should|is|am|causes)\b[^.?]{0,200}\?)"
 )
 _SENTENCE_END = re.compile(r".*[.!?](?= )")
+_LACKS_ITS_MESSAGE = re.compile(r"(?!Assertion|Memory|EOF|NotImplemented)[\w.]+Error")
 _ERROR_WORDS = re.compile(r"\w(?:Error|Exception)\b|[Ee]rror:|cannot open|undefined symbol|DLL load|Errno")
 
 
@@ -68,5 +69,6 @@ def _continues(previous: str, line: str) -> bool:
     """Return whether `line` is more of an exception's message. `previous` is empty after a blank line."""
     if is_personal(line):
         return False
-    is_wrapped = len(previous) >= _WRAPPED_LENGTH and not previous.endswith((".", "!", "?")) and not line[0].isupper()
-    return line.startswith(" ") or previous.endswith((":", ",", "(")) or is_wrapped or bool(_ERROR_WORDS.search(line))
+    is_wrapped = len(previous) >= _WRAPPED_LENGTH and previous[-1].isalpha() and not line[0].isupper()
+    is_unfinished = is_wrapped or previous.endswith((":", ",", "(")) or _LACKS_ITS_MESSAGE.fullmatch(previous)
+    return bool(is_unfinished or line.startswith(" ") or _ERROR_WORDS.search(line))

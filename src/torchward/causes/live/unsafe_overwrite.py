@@ -6,7 +6,8 @@ from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("Upgrade safetensors.", 'pip install --upgrade "safetensors>=0.8"')
+    if situation.offer_upgrade:
+        yield Fix("Upgrade safetensors.", 'pip install --upgrade "safetensors>=0.8"')
     yield Fix("Until then, give each save a new name.")
 
 

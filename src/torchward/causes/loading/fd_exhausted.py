@@ -11,7 +11,9 @@ _USUAL_LIMIT = 65536
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     limit = max(_USUAL_LIMIT, situation.needed or 0)
-    if not situation.on("windows"):
+    if situation.hard_limit_too_low and not situation.on("windows", "macos"):
+        yield Fix("Raise both limits for this shell.", f"sudo prlimit --pid $$ --nofile={limit}")
+    elif not situation.on("windows"):
         highest = limit if situation.on("macos") else '"$(ulimit -Hn)"'
         yield Fix("Raise the limit on descriptors before you start the job.", f"ulimit -n {highest}")
     if situation.on("docker"):

@@ -12,7 +12,7 @@ def _details(situation: Situation) -> Iterator[str]:
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    if "close file" in situation.message:
+    if "close file" in situation.message and situation.offer_upgrade:
         yield Fix("Upgrade to matplotlib 3.3 or later.", 'pip install --upgrade "matplotlib>=3.3"')
     yield Fix("Start workers afresh rather than by fork.", 'DataLoader(dataset, ..., multiprocessing_context="spawn")')
     yield Fix("Or plot, and use threaded libraries, only after the workers have started.")

@@ -16,7 +16,8 @@ def _details(situation: Situation) -> Iterator[str]:
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("Upgrade to numpy 1.23 or later, which needs Python 3.8.", 'pip install --upgrade "numpy>=1.23"')
+    if situation.offer_upgrade:
+        yield Fix("Upgrade to numpy 1.23 or later, which needs Python 3.8.", 'pip install --upgrade "numpy>=1.23"')
     yield Fix("If you cannot, make the array's other dimensions smaller, or free that much memory.")
 
 
