@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
+import shlex
+import time
 
 import pytest
 import torch
 
 from tests.formats import samples
 from tests.support.processes import TORCHWARD, torchward
+from torchward.findings.units import format_size
 
 WHOLE = samples.zip_bytes(samples.training_state(100))
 
@@ -21,12 +25,16 @@ def folder(tmp_path):
 
 
 def test_check_prints_a_table_and_what_is_wrong(folder):
+    os.utime(folder / "model_1.pt", (time.time() - 3 * 3600,) * 2)
     done = torchward("check", ".", cwd=folder)
     assert done.returncode == 1
     assert [line.split()[:4] for line in done.stdout.splitlines()[1:3]] == [
         ["ok", "torch-zip", "contents", "./model_1.pt"],
         ["damaged", "torch-zip", "structure", "./model_2.pt"],
     ]
+    heading, row, *_ = (re.split(r"\s{2,}", line) for line in done.stdout.splitlines())
+    assert heading == ["VERDICT", "FORMAT", "VERIFIED", "PATH", "STEP", "SIZE", "AGE", "NOTE"]
+    assert row[4:] == ["1", format_size(len(WHOLE)), "3 hours", "torch.load"]
     assert "optim.state.0.exp_avg" in done.stdout
     assert done.stdout.endswith("2 checkpoints: 1 ok, 1 damaged.\n")
 
@@ -69,6 +77,25 @@ def test_latest_prints_only_the_path_and_tells_what_it_passed_over(folder):
 def test_latest_tells_none_from_all_damaged(folder):
     outcomes = [torchward("latest", folder / "not-yet"), torchward("latest", folder, "--glob", "*_2.pt")]
     assert [(done.returncode, done.stdout) for done in outcomes] == [(1, ""), (3, "")]
+
+
+@pytest.mark.parametrize("names", [["G_1.pt", "D_1.pt"], ["run 1/model_1.pt"]])
+def test_latest_exits_4_with_a_command_that_settles_the_doubt(tmp_path, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(WHOLE)
+    done = torchward("latest", ".", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (4, "")
+    assert all(name in done.stderr for name in names)
+    again = torchward(*shlex.split(done.stderr.rpartition(": torchward ")[2]), cwd=tmp_path)
+    assert again.stdout.strip().removeprefix("./") in names
+
+
+def test_latest_reports_a_cut_best_checkpoint(folder):
+    (folder / "best.pt").write_bytes(WHOLE[:999])
+    done = torchward("latest", folder)
+    assert done.returncode == 0
+    assert "best.pt (damaged): it is cut short" in done.stderr
 
 
 def test_latest_gives_a_script_the_name_s_own_bytes(tmp_path):

@@ -5,6 +5,7 @@ import struct
 import zipfile
 from collections import OrderedDict
 
+import numpy
 import safetensors.torch
 import torch
 from hypothesis import strategies as st
@@ -90,6 +91,20 @@ def zip_of(records, compression=zipfile.ZIP_STORED):
         for name, data in records.items():
             archive.writestr(name, data)
     return buffer.getvalue()
+
+
+def npy_bytes(array):
+    buffer = io.BytesIO()
+    numpy.save(buffer, array)
+    return buffer.getvalue()
+
+
+def stable_baselines_bytes():
+    """The records that stable-baselines3 2.9 writes, in its order."""
+    state = training_state()
+    files = {"pytorch_variables": {}, "policy": state["model"], "policy.optimizer": state["optim"]}
+    records = {f"{name}.pth": zip_bytes(value) for name, value in files.items()}
+    return zip_of({"data": '{"num_timesteps": 2048}', **records, "_stable_baselines3_version": "2.9.2"})
 
 
 def records_of(data):

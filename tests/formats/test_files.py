@@ -21,7 +21,7 @@ from tests.formats.samples import causes_of, flipped, span_of, verdict_on, zip_b
 from tests.support.processes import run
 from torchward import formats
 from torchward.findings import as_text
-from torchward.formats.loading_advice import refused_globals
+from torchward.formats.files.loading_advice import refused_globals
 from torchward.formats.pickle.objects import Global
 from torchward.formats.zip import crc
 
@@ -185,14 +185,15 @@ def test_what_stands_in_for_a_checkpoint_is_told_apart(name, data, verdict, caus
 @pytest.mark.parametrize(
     "data",
     [
-        pickle.dumps({"step": 1}),
+        pickle.dumps({"step": 1}, protocol=0),
+        pickle.dumps({"step": 1}) + b"raw bytes",
         gzip.compress(zip_bytes(1)),
         samples.zip_of({"weights/a.npy": b"x" * 200}),
         b"import _distutils_hack  # error\n",
         b"/opt/project/src\n",
         bytes(range(256)),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_another_format_is_unknown_not_damaged(data):
     assert verdict_on(data, "model.pth").verdict == "unknown"
@@ -277,7 +278,7 @@ def test_checking_imports_no_torch_and_needs_no_zlib_ng(tmp_path):
     torch.save(torch.rand(5 << 20), tmp_path / "model_1.pt")
     code = (
         "import sys; sys.modules['torch'] = sys.modules['zlib_ng'] = None\n"
-        "import torchward, torchward.formats.repairing; print(torchward.latest(sys.argv[1]))"
+        "import torchward, torchward.formats.repair.copy; print(torchward.latest(sys.argv[1]))"
     )
     assert run(sys.executable, "-c", code, tmp_path).stdout == f"{tmp_path / 'model_1.pt'}\n"
 

@@ -1,5 +1,7 @@
 """Checkpoint folders as the frameworks really write them, in each state that a kill or a full disk leaves."""
 
+import argparse
+import contextlib
 import json
 import os
 import pickle
@@ -117,6 +119,87 @@ def test_a_trainer_folder_without_rng_state_is_ok_with_a_warning(root):
     assert (result.verdict, [finding.severity for finding in result.findings]) == ("ok", ["warning"])
 
 
+def as_saved_by_ranks(folder, ranks, **arguments):
+    """Give a one-process checkpoint the files and the `training_args.bin` that several ranks write."""
+    saved = torch.load(folder / "training_args.bin", weights_only=False)
+    vars(saved).update(arguments)
+    state = argparse.Namespace(num_processes=ranks)  # A real PartialState would share this with every other one.
+    saved.distributed_state = state
+    torch.save(saved, folder / "training_args.bin")
+    for rank in range(ranks):
+        shutil.copy(folder / "rng_state.pth", folder / f"rng_state_{rank}.pth")
+    (folder / "rng_state.pth").unlink()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("ranks", "absent", "verdict"),
+    [(2, [], "ok"), (2, [1], "damaged"), (4, [1], "damaged"), (4, [3], "damaged"), (4, [2, 3], "unknown")],
+)
+def test_a_trainer_folder_needs_the_rng_state_of_every_rank(root, ranks, absent, verdict):
+    folder = as_saved_by_ranks(root / "trainer/checkpoint-1", ranks)
+    for rank in absent:
+        (folder / f"rng_state_{rank}.pth").unlink()
+    result = formats.verify(folder)
+    assert result.verdict == verdict
+    assert all(f"rng_state_{rank}.pth" in result.summary for rank in absent)
+
+
+def test_a_node_s_own_share_of_the_rng_states_is_judged_by_the_checkpoints_before_it(root):
+    first, second = (as_saved_by_ranks(root / f"trainer/checkpoint-{step}", 4) for step in (1, 2))
+    for folder, verdict in ((second, "damaged"), (first, "ok")):
+        for rank in (2, 3):
+            (folder / f"rng_state_{rank}.pth").unlink()
+        assert formats.verify(second).verdict == verdict
+
+
+def test_with_save_on_each_node_no_rank_is_missed(root):
+    folder = as_saved_by_ranks(root / "trainer/checkpoint-1", 2, save_on_each_node=True)
+    (folder / "rng_state_1.pth").unlink()
+    assert formats.verify(folder).verdict == "ok"
+
+
+@pytest.mark.parametrize("other_rank", [[], ["rng_state_1.pth"]])
+def test_a_first_save_that_stopped_at_any_moment_is_never_ok(root, tmp_path, other_rank):
+    folder = tmp_path / "out/checkpoint-1"
+    (folder / ".torchward-1a2b~~").mkdir(parents=True)
+    for name in other_rank:
+        torch.save(1, folder / name)
+    for name in TRAINER_ORDER[:-1]:
+        shutil.copy(root / "trainer/checkpoint-1" / name, folder)
+        expected = "unknown" if name == "model.safetensors" and not other_rank else "damaged"
+        assert verdicts(folder.parent) == {"checkpoint-1": expected}, name
+
+
+def test_a_script_s_own_weights_only_folder_is_ok(root, tmp_path):
+    config = json.loads((root / "trainer/config.json").read_text())
+    for name, use_cache in (("final", False), ("step_5", False), ("checkpoint-5", True)):
+        (folder := tmp_path / name / name).mkdir(parents=True)
+        shutil.copy(root / "trainer/model.safetensors", folder)
+        (folder / "config.json").write_text(json.dumps(config | {"use_cache": use_cache}))
+        assert formats.latest(folder.parent) == str(folder)
+
+
+def test_torchward_s_own_files_change_no_verdict(root):
+    (root / "trainer/checkpoint-2/model.safetensors").unlink()
+    (root / "accelerate/step_2").mkdir()
+    before = verdicts(root)
+    with contextlib.ExitStack() as open_files:
+        for folder in [root, *(path for path in root.rglob("*") if path.is_dir())]:
+            (folder / ".torchward-new-checkpoint-9").mkdir()
+            torch.save(1, folder / ".torchward-new-checkpoint-9/model.pt")
+            open_files.enter_context(open(folder / ".torchward-optimizer.pt", "wb"))
+        assert verdicts(root) == before
+        assert formats.latest(root / "trainer") == str(root / "trainer/checkpoint-1")
+
+
+def test_a_folder_has_a_step_and_the_size_of_its_own_files(root):
+    folder = (root / "trainer/checkpoint-2").rename(root / "renamed")
+    result = formats.verify(folder)
+    assert (result.step, result.size) == (2, sum(path.stat().st_size for path in folder.iterdir()))
+    assert result.modified == max(path.stat().st_mtime for path in folder.iterdir())
+
+
 def test_a_final_model_is_never_what_a_trainer_resumes_from(root):
     for step in (1, 2):
         (root / f"trainer/checkpoint-{step}/trainer_state.json").unlink()
@@ -130,7 +213,9 @@ def test_the_files_of_a_checkpoint_folder_are_never_offered_one_by_one(root):
 
 
 def test_latest_gives_a_folder_that_is_itself_the_checkpoint(root):
-    assert [formats.latest(root / name) for name in ("dcp/step_1", "sharded")] == [str(root / "dcp/step_1"), None]
+    assert formats.latest(root / "dcp/step_1") == str(root / "dcp/step_1")
+    found = formats.search(root / "sharded", or_itself=True)
+    assert (found.good, bool(found.possible)) == (None, True)
 
 
 def test_only_a_file_that_the_framework_reads_casts_doubt_by_its_format(root):

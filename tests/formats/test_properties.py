@@ -14,7 +14,7 @@ from torch.utils.serialization import config
 from tests.formats import samples
 from tests.formats.samples import causes_of, flipped, leaves, span_of, verdict_on
 from torchward import formats
-from torchward.formats.repairing import repair
+from torchward.formats.repair.copy import repair
 
 FORMATS = {
     "torch-zip": (samples.checkpoints(), samples.zip_bytes, "model.pt"),
@@ -37,7 +37,11 @@ def repaired(data, name):
         if outcome.refusal:
             assert not output.exists()
             return outcome, None
-        assert formats.verify(output).verdict == "ok"
+        copy = formats.verify(output)
+        assert (copy.verdict, copy.damaged_tensors) == (
+            "partial" if outcome.lost_tensors else "ok",
+            outcome.lost_tensors,
+        )
         if name.endswith(".safetensors"):
             return outcome, leaves(safetensors.torch.load_file(output))
         kept = leaves(torch.load(output))

@@ -10,9 +10,11 @@ import safetensors.torch
 import torch
 from torch.utils.serialization import config
 
+import torchward
 from tests.formats import samples
 from tests.formats.samples import flipped, leaves, span_of, zip_bytes
-from torchward.formats.repairing import repair
+from torchward import formats
+from torchward.formats.repair.copy import repair
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -33,6 +35,44 @@ def test_load_state_dict_names_what_was_lost(mend):
     missing = samples.small_model().load_state_dict(torch.load(output), strict=False).missing_keys
     assert missing == list(outcome.lost_tensors) == ["head.weight", "head.bias"]
     assert torch.load(output)._metadata == samples.small_model().state_dict()._metadata
+
+
+@pytest.mark.parametrize(
+    ("to_bytes", "name"),
+    [
+        (zip_bytes, "model_2.pt"),
+        (samples.legacy_bytes, "model_2.pt"),
+        (samples.safetensors_bytes, "model_2.safetensors"),
+    ],
+)
+def test_a_partial_copy_records_its_loss_and_latest_passes_over_it(mend, tmp_path, to_bytes, name):
+    whole = to_bytes(samples.small_model(100).state_dict())
+    outcome, output = mend(whole[:20_000], name)
+    (folder := tmp_path / "ckpt").mkdir()
+    copy = output.rename(folder / name)
+    result = formats.verify(copy)
+    assert (result.verdict, result.is_bad, result.damaged_tensors) == ("partial", False, outcome.lost_tensors)
+    assert "lost" in result.summary
+    with pytest.raises(torchward.DamagedCheckpoint):
+        torchward.latest(folder)
+    (older := folder / name.replace("2", "1")).write_bytes(whole)
+    assert torchward.latest(folder) == str(older)
+    (step := tmp_path / "step_2").mkdir()
+    copy.rename(step / name)
+    assert formats.verify(step).verdict == "partial"
+
+
+@pytest.mark.parametrize(("to_bytes", "name"), [(zip_bytes, "a.pt"), (samples.safetensors_bytes, "a.safetensors")])
+def test_a_second_repair_remembers_what_the_first_one_lost(mend, to_bytes, name):
+    whole = to_bytes({key: torch.ones(10_000) for key in "abc"})
+    once = mend(whole[:-20_000], name)[1].read_bytes()
+    assert mend(once, name)[0].lost_tensors == ("c",)
+    assert formats.verify(mend(once[:-20_000], name)[1]).damaged_tensors == ("c", "b")
+
+
+def test_torchward_load_accepts_a_partial_copy(mend):
+    _, output = mend(zip_bytes({key: torch.ones(10_000) for key in "ab"})[:-20_000])
+    assert [list(torchward.load(output, mmap=mmap)) for mmap in (False, True)] == [["a"], ["a"]]
 
 
 def test_storages_are_aligned_for_mmap(mend, monkeypatch):
@@ -114,7 +154,7 @@ def test_safetensors_keeps_its_metadata_and_drops_a_tensor_that_is_out_of_place(
     with safetensors.safe_open(output, "pt") as file:
         assert (outcome.lost_tensors, file.metadata(), file.get_tensor("c").tolist()) == (
             ("b",),
-            {"format": "pt"},
+            {"format": "pt", "torchward_lost_tensors": '["b"]'},
             [99] * 2,
         )
 

@@ -1,6 +1,7 @@
 import os
 import pickle
 
+import numpy
 import pytest
 import torch
 
@@ -148,6 +149,147 @@ def test_latest_never_lets_a_job_start_over_in_silence(tmp_path):
     with pytest.raises(torchward.DamagedCheckpoint) as raised:
         torchward.latest(tmp_path)
     assert [finding.cause for finding in raised.value.findings] == ["checkpoint-truncated"]
+
+
+WEIGHTS = samples.zip_bytes(samples.small_model().state_dict())
+FULL = samples.zip_bytes(samples.training_state())
+NO_STEP = samples.zip_bytes(samples.training_state() | {"step": None})
+OPTIMIZER = samples.zip_bytes(samples.training_state()["optim"])
+TENSOR = samples.zip_bytes(torch.ones(3))
+PICKLE = pickle.dumps({"params": {"dense/kernel": numpy.ones(9)}})
+ARRAY = samples.npy_bytes(numpy.ones(9))
+SB3 = samples.stable_baselines_bytes()
+
+
+def search(folder, files, glob=None):
+    """Write `files` from oldest to newest, and search them."""
+    for name, data in files.items():
+        write(folder, name, data=data)
+    return formats.search(folder, glob)
+
+
+def names_of(results):
+    return [os.path.basename(result.path) for result in results]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"ckpt_200.pkl": PICKLE, "ckpt_100.pkl": PICKLE}, "ckpt_200.pkl"),
+        ({"ckpt_100.pkl": pickle.dumps([1]), "ckpt_200.pkl": pickle.dumps([2])[:-1]}, "ckpt_100.pkl"),
+        ({"results_1.pkl": PICKLE, "results_2.pkl": PICKLE[:-9]}, "results_1.pkl"),
+        ({"q_1.npy": ARRAY, "q_2.npy": ARRAY, "q_3.npy": ARRAY[:-1], "rewards_9.npy": ARRAY}, "q_2.npy"),
+        ({"checkpoint_1": PICKLE, "checkpoint_2": b""}, "checkpoint_1"),
+        (
+            {"ppo_5_steps.zip": SB3, "ppo_9_steps.zip": SB3[:-99], "ppo_replay_buffer_9_steps.pkl": PICKLE[:9]},
+            "ppo_5_steps.zip",
+        ),
+        ({"step_1/params.pkl": PICKLE, "step_2/params.pkl": PICKLE[:-9]}, "step_1"),
+        ({"checkpoint_2.pt": FULL, "val_preds_2.pt": TENSOR}, "checkpoint_2.pt"),
+        ({"checkpoint_2.pt": GOOD, "out_3.pt": TENSOR, "attention_3.pt": TENSOR}, "checkpoint_2.pt"),
+        ({"gpt_1.pt": WEIGHTS, "gpt_2.pt": WEIGHTS, "attn_epoch3.pt": GOOD, "step_9.npy": ARRAY}, "gpt_2.pt"),
+        ({"step_2/model.pt": WEIGHTS, "eval_step_3/out.pt": TENSOR}, "step_2"),
+        ({"model_2.pt": WEIGHTS, "adam_2.pt": OPTIMIZER}, "model_2.pt"),
+        ({"checkpoint_2.pt": FULL, "ema_2.pt": WEIGHTS, "model_2.pt": WEIGHTS}, "checkpoint_2.pt"),
+        ({"checkpoint_2.pt": FULL, "checkpoint_2.zip": samples.zip_of({"a.pt": FULL})}, "checkpoint_2.pt"),
+        ({"checkpoint.pt": FULL, "model_1.pt": WEIGHTS, "model_2.pt": WEIGHTS}, "model_2.pt"),
+        ({"epoch_10.pt": FULL, "checkpoint.pt": FULL}, "checkpoint.pt"),
+        ({"epoch_10.pt": FULL, "checkpoint.pt": WEIGHTS}, "checkpoint.pt"),
+        ({"checkpoint.pt": FULL, "epoch_10.pt": FULL}, "epoch_10.pt"),
+        ({"unet_epoch10.pt": NO_STEP, "unet.pt": NO_STEP}, "unet.pt"),
+        ({"epoch_10.pt": FULL, "my_run.pt": FULL}, "my_run.pt"),
+        ({"epoch_10.pt": FULL, "final.pt": WEIGHTS, "best_miou.pt": FULL}, "epoch_10.pt"),
+        ({"epoch_10.pt": b"", "best.pt": FULL}, "best.pt"),
+        ({"resnet50.pt": FULL, "tuned_1.pt": WEIGHTS, "tuned_2.pt": WEIGHTS}, "tuned_2.pt"),
+        ({"vit-epoch=1-val_f1=0.50.ckpt": FULL, "vit-epoch=1-step=9.ckpt": FULL, "last.ckpt": FULL}, "last.ckpt"),
+        ({"G_1.pt": FULL, "D_1.pt": FULL, "checkpoint.pt": FULL}, "checkpoint.pt"),
+        ({"model_1_a3f9c2.pt": FULL, "model_2_0b77de.pt": FULL}, "model_2_0b77de.pt"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
+def test_latest_chooses_the_newest_that_holds_the_state_of_training(tmp_path, files, expected):
+    assert search(tmp_path, files).good.path == str(tmp_path / expected)
+
+
+def test_predictions_are_no_fallback_and_are_never_set_aside(tmp_path):
+    found = search(tmp_path, {"checkpoint_2.pt": FULL[:-9], "val_preds_2.pt": TENSOR, "val_preds_3.pt": b""})
+    assert (found.only_damaged, names_of(found.passed_over), found.also_damaged) == (True, ["checkpoint_2.pt"], ())
+    assert formats.verify(tmp_path / "val_preds_2.pt").holds_model is False
+    assert formats.latest(tmp_path, "val_preds_*") == str(tmp_path / "val_preds_2.pt")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["G_1.pt", "D_1.pt", "G_2.pt", "D_2.pt"],
+        ["actor.pt", "critic.pt"],
+        ["unet_1.pt", "unet_ema_1.pt", "unet_2.pt", "unet_ema_2.pt"],
+        ["10_net_G.pth", "10_net_D.pth", "latest_net_G.pth", "latest_net_D.pth"],
+        ["model.pt", "ema.pt"],
+    ],
+    ids=lambda files: files[0],
+)
+def test_series_compete_where_their_contents_do_not_decide(tmp_path, files):
+    found = search(tmp_path, dict.fromkeys(files, WEIGHTS))
+    assert (found.good, found.only_damaged) == (None, False)
+    assert sorted(map(os.path.basename, found.competing.values())) == sorted(files[-2:])
+    assert all(formats.latest(tmp_path, glob) == path for glob, path in found.competing.items())
+    with pytest.raises(LookupError, match="glob"):
+        torchward.latest(tmp_path)
+
+
+def test_a_cut_file_of_a_competing_series_is_still_passed_over(tmp_path):
+    found = search(tmp_path, {"G_1.pt": WEIGHTS, "D_1.pt": WEIGHTS, "G_2.pt": WEIGHTS[:99]})
+    assert (len(found.competing), names_of(found.passed_over), found.only_damaged) == (2, ["G_2.pt"], False)
+
+
+@pytest.mark.parametrize("name", ["best.pt", "checkpoint.pt", "optimizer_1.pt", "best_model.pkl"])
+@pytest.mark.parametrize("is_newer", [False, True])
+def test_a_cut_file_beside_a_good_one_is_reported(tmp_path, name, is_newer):
+    files = [(name, (OPTIMIZER if "optim" in name else FULL)[:-99]), ("epoch_1.pt", FULL)]
+    found = search(tmp_path, dict(reversed(files) if is_newer else files))
+    assert names_of([found.good, *found.passed_over, *found.also_damaged]) == ["epoch_1.pt", name]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("run1/ckpt_1.pt", GOOD),
+        ("train/exp/weights/last.pt", GOOD),
+        ("model_10.h5", b"\x89HDF"),
+        ("checkpoint_10", b"\x83\xa4step"),
+        ("ckpt_1.pkl", pickle.dumps(1, protocol=0)),
+        ("table.pkl", pickle.dumps([1])),
+        ("table_1.npy", ARRAY[:-1]),
+        ("optimizer.pt", OPTIMIZER),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_may_be_a_checkpoint_is_named_and_never_called_damaged(tmp_path, name, data):
+    found = search(tmp_path, {name: data})
+    assert (found.good, found.only_damaged) == (None, False)
+    with pytest.raises(LookupError, match=name):
+        torchward.latest(tmp_path)
+
+
+def test_logs_configuration_and_data_let_a_new_job_start(tmp_path):
+    names = ["checkpoint.json", "model.yaml", "ckpt.log", "model.py", "config.pkl", "model_args.pkl", "meta.pkl"]
+    files = dict.fromkeys(names, pickle.dumps({"lr": 1})) | {"val_preds_1.pt": TENSOR, "images/7.npy": ARRAY}
+    search(tmp_path, files | {"loss.npy": ARRAY, ".torchward-model.pt": FULL, "logs/train.log": b"x"})
+    assert [torchward.latest(tmp_path, glob) for glob in (None, "*")] == [None, None]
+
+
+def test_a_name_alone_tells_what_may_be_a_checkpoint():
+    assert all(map(formats.may_be_checkpoint, ["a/x.pt", "x.pkl.gz", "x.npz", "x.h5", "checkpoint_3", "model.bin"]))
+    assert not any(map(formats.may_be_checkpoint, ["model.json", "ckpt.log", ".torchward-a.pt", "tokens.bin", "x"]))
+
+
+def test_check_resolves_no_path_again_for_each_level_of_a_deep_folder(tmp_path, monkeypatch):
+    write(tmp_path, "d/" * 200 + "model.pt")
+    calls, lstat = [], os.lstat
+    monkeypatch.setattr(os, "lstat", lambda path, **options: calls.append(path) or lstat(path, **options))
+    assert [result.verdict for result in formats.check(tmp_path)] == ["ok"]
+    assert len(calls) < 400
 
 
 def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(tmp_path):

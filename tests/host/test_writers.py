@@ -1,3 +1,4 @@
+import mmap
 import os
 import subprocess
 import sys
@@ -52,3 +53,14 @@ def test_a_writer_is_told_from_a_reader(tmp_path, monkeypatch, on_a_network):
     for mode, expected in (("wb", True), ("rb", False)):
         with open(tmp_path / "file", mode):
             assert writers.any_open_for_writing([str(tmp_path / "link")]) is expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
+def test_a_file_is_open_while_it_is_read_or_mapped(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"x")
+    with open(path, "rb") as file:
+        assert writers.is_open(str(path))
+        mapping = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
+    with mapping:
+        assert writers.is_open(str(path))
+    assert not writers.is_open(str(path))

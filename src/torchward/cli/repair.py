@@ -5,7 +5,7 @@ import os
 import click
 
 from torchward.cli.options import json_option
-from torchward.formats.repairing import repair
+from torchward.formats.repair.copy import repair
 from torchward.render.json import print_json
 from torchward.render.results import print_repair
 from torchward.render.terminal import progress

@@ -1,4 +1,4 @@
-"""A fault as a result: what is wrong, which tensors it costs, and what to do."""
+"""Build the results and findings that say what is wrong with a checkpoint, and what to do about it."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ from torchward.formats.errors import Fault, Incomplete, Truncated
 from torchward.formats.result import CheckResult, Format, Verified, listing
 from torchward.storage.locations import is_url
 
-IS_MISSING = "is missing"
+LOST_TENSORS_KEY = "torchward_lost_tensors"
+"""The zip record, or the safetensors metadata key, in which a partial copy lists its lost tensors as JSON."""
+
+_RESUME_EARLIER = Fix("If a job wrote it, resume from an earlier checkpoint: `torchward latest` finds it.")
 
 
 def damaged(
@@ -22,41 +25,40 @@ def damaged(
     tensors: Sequence[str] = (),
     repair: Fix | None = None,
 ) -> CheckResult:
+    """Return the result for a checkpoint with `fault`, which affects `tensors`."""
     details = [f"{count(len(tensors), 'tensor')} affected: {listing(tensors)}"] if tensors else []
-    fixes = [
-        _fetch_again(fault),
-        Fix("If a job wrote it, resume from an earlier checkpoint: `torchward latest` finds it."),
-    ]
-    if repair is not None:
-        fixes.append(repair)
-    finding = certain(fault.cause, f"{path} {fault}.", details=details, fixes=fixes)
+    reason = ": the transfer stopped early" if isinstance(fault, Truncated) else ""
+    fixes = [Fix(f"If it is a download or a copy, download or copy it again{reason}."), _RESUME_EARLIER]
+    finding = error(fault.cause, f"{path} {fault}.", details=details, fixes=[*fixes, repair] if repair else fixes)
     return CheckResult(path, format, "damaged", verified, str(fault), tuple(tensors), findings=(finding,))
 
 
-def missing(path: str, tensors: Sequence[str] = ()) -> CheckResult:
-    return damaged(path, "unknown", Incomplete(IS_MISSING), tensors=tensors)
+def missing_file(folder: str, name: str, tensors: Sequence[str] = ()) -> CheckResult:
+    return damaged(folder, "folder", Incomplete(f"lacks {name}"), tensors=tensors)
 
 
-def _fetch_again(fault: Fault) -> Fix:
-    again = "download or copy it again"
-    if isinstance(fault, Truncated):
-        return Fix(f"If it is a download or a copy, {again}: the transfer stopped early.")
-    return Fix(f"If it is a download or a copy, {again}.")
+def partial_copy(path: str, format: Format, verified: Verified, loader: str, lost: Sequence[str]) -> CheckResult:
+    """Return the result for an intact file that `repair --partial` wrote without the tensors `lost`."""
+    summary = f"is a partial copy from `torchward repair`: it lost {count(len(lost), 'tensor')}"
+    fixes = [Fix("To use the tensors that are left, call load_state_dict(strict=False)."), _RESUME_EARLIER]
+    finding = warning(Incomplete.cause, f"{path} {summary}.", details=[f"lost: {listing(lost)}"], fixes=fixes)
+    return CheckResult(path, format, "partial", verified, summary, tuple(lost), loader, (finding,))
 
 
 def repair_fix(path: str, *, partial: bool) -> Fix | None:
+    """Return the `repair` command for a local file."""
     if is_url(path):
         return None
     stem, suffix = os.path.splitext(path)
-    # Not beside the original, where a script that resumes from its newest file would take it for a whole checkpoint.
+    # The copy goes to the working folder. Beside the original, a script's own glob could resume from it.
     command = f"torchward repair {shell_path(path)} -o {shell_path(f'{os.path.basename(stem)}-repaired{suffix}')}"
     if partial:
         return Fix("Keep the tensors that are whole.", f"{command} --partial")
     return Fix("Rebuild it: no tensor is lost.", command)
 
 
-def certain(cause: str, summary: str, *, details: Sequence[str] = (), fixes: Sequence[Fix] = ()) -> Finding:
-    """The catalogue's own fixes are left out, since they start with checking the file."""
+def error(cause: str, summary: str, *, details: Sequence[str] = (), fixes: Sequence[Fix] = ()) -> Finding:
+    """Return a finding without the cause's usual fixes, which start with checking the file."""
     return Finding(cause, "certain", "error", summary, fixes=tuple(fixes), details=tuple(details))
 
 

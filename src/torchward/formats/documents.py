@@ -1,4 +1,4 @@
-"""Reading JSON that may be cut, corrupt or absurd, and the paths that it names."""
+"""Read JSON that may be cut, corrupt or huge, and check the paths that it names."""
 
 import json
 import ntpath
@@ -12,7 +12,7 @@ MAX_JSON_VALUES = 3_000_000  # A tensor in a safetensors header takes about nine
 
 
 def read_json(source: Source) -> Any:
-    """Raises `Corrupt` or `CannotJudge`."""
+    """Parse all of `source` as JSON. Raises `Corrupt` or `CannotJudge`."""
     if source.size > MAX_JSON_BYTES:
         raise CannotJudge(f"has {source.size:,} bytes of JSON, past the limit of {MAX_JSON_BYTES >> 20} MiB")
     text = source.read(0, source.size)
@@ -25,6 +25,14 @@ def read_json(source: Source) -> Any:
     except ValueError as error:
         where = f", at character {error.pos:,}" if isinstance(error, json.JSONDecodeError) else ""
         raise Corrupt(f"has broken JSON{where}") from None
+
+
+def read_names(source: Source) -> list[str]:
+    """Parse a JSON list of strings. Raises `Corrupt` or `CannotJudge`."""
+    names = read_json(source)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise Corrupt("has a broken list of its lost tensors")
+    return names
 
 
 def is_inside(relative: str) -> bool:

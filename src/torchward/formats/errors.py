@@ -1,20 +1,20 @@
-"""How reading a file can end early. Each message completes a sentence that starts with the file's name."""
+"""Why reading a file can stop early. Each message completes a sentence that starts with the file's name."""
 
 
 class Fault(Exception):
-    """The file is damaged."""
+    """The file is damaged. `cause` is the id of the cause that explains how."""
 
     cause: str
 
 
 class Truncated(Fault):
-    """It ends before its contents do."""
+    """The file ends before its contents do."""
 
     cause = "checkpoint-truncated"
 
 
 class Corrupt(Fault):
-    """Its bytes contradict a checksum, its format or each other."""
+    """The file's bytes contradict a checksum, its format or each other."""
 
     cause = "checkpoint-corrupt"
 
@@ -26,4 +26,4 @@ class Incomplete(Fault):
 
 
 class CannotJudge(Exception):
-    """It is past a limit, or uses a feature that torchward does not read. It may well be healthy."""
+    """The file is past a limit, or uses a feature that torchward does not read. It may be healthy."""

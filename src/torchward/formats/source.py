@@ -1,4 +1,4 @@
-"""Reading a file by position, in bounded memory: small reads share cached blocks, and large ones share threads."""
+"""Read a file by position, in bounded memory. Small reads share cached blocks, and large ones use threads."""
 
 import copy
 import functools
@@ -13,9 +13,9 @@ from typing import BinaryIO
 from torchward.formats.zip.crc import crc32, crc32_combine
 
 _LOCAL_BLOCK = 64 << 10
-_REMOTE_BLOCK = 8 << 20  # Each is a request.
+_REMOTE_BLOCK = 8 << 20  # Each block is one request.
 _CACHED_BLOCKS = 4
-_CHUNK = 256 << 10  # Still in the processor's cache when its checksum is taken.
+_CHUNK = 256 << 10  # Small enough to be in the processor's cache when its checksum is computed.
 _BYTES_PER_TASK = 16 << 20
 _MAX_THREADS = 8
 
@@ -23,10 +23,16 @@ Span = tuple[int, int]
 """An offset and a length."""
 
 
-class Meter:
-    """Counts the bytes that are read, and tells `report` of them and of the total."""
+class Reading:
+    """One pass over some files. It counts the bytes that are read, and passes the count and the total to `report`.
 
-    def __init__(self, report: Callable[[int, int | None], None] | None = None, total: int | None = None) -> None:
+    A `quick` pass checks only structure: it skips checksums, and gives up early on a long pickle.
+    """
+
+    def __init__(
+        self, report: Callable[[int, int | None], None] | None = None, total: int | None = None, *, quick: bool = False
+    ) -> None:
+        self.quick = quick
         self.done = 0
         self._report = report
         self._total = total
@@ -38,14 +44,16 @@ class Meter:
 
 
 class Source:
-    """A seekable file, or a part of one. `meter` is advanced on the caller's thread."""
+    """A seekable file, or a part of one. `reading` is advanced on the caller's thread."""
 
-    def __init__(self, file: BinaryIO, meter: Meter | None = None) -> None:
+    def __init__(self, file: BinaryIO, reading: Reading | None = None, *, block_size: int | None = None) -> None:
         self.size = file.seek(0, os.SEEK_END)
         self._start = 0
-        self._advance = advance = (meter or Meter()).advance
+        reading = reading or Reading()
+        self.quick = reading.quick
+        self._advance = advance = reading.advance
         self._fd = _descriptor(file)
-        self._block_size = block_size = _REMOTE_BLOCK if self._fd is None else _LOCAL_BLOCK
+        self._block_size = block_size = block_size or (_REMOTE_BLOCK if self._fd is None else _LOCAL_BLOCK)
 
         @functools.lru_cache(_CACHED_BLOCKS)
         def block(index: int) -> bytes:
@@ -57,12 +65,13 @@ class Source:
         self._block = block
 
     def part(self, offset: int, size: int) -> "Source":
+        """Return a view of up to `size` bytes from `offset`, which shares this one's cache."""
         part = copy.copy(self)
         part._start, part.size = self._start + offset, max(0, min(size, self.size - offset))
         return part
 
     def read(self, offset: int, length: int) -> bytes:
-        """Fewer than `length` bytes only where the file ends."""
+        """Return `length` bytes, or fewer where the file ends."""
         if offset + length <= self.size:
             index, at = divmod(self._start + offset, self._block_size)
             if at + length <= self._block_size:
@@ -79,7 +88,7 @@ class Source:
             yield chunk
 
     def find(self, pattern: bytes, offset: int) -> Iterator[int]:
-        """Each place from `offset` on where `pattern` starts."""
+        """Yield each position from `offset` on at which `pattern` starts."""
         tail = b""
         for chunk in self.chunks(offset, self.size):
             data, at = tail + chunk, -1
@@ -88,8 +97,8 @@ class Source:
             offset += len(chunk)
             tail = data[1 - len(pattern) :]
 
-    def is_slow(self, length: int) -> bool:
-        """Whether so many bytes are better left to `crcs`, with others, than taken by `crc` in passing."""
+    def is_worth_threads(self, length: int) -> bool:
+        """Whether a span of this length should go to `crcs`, which uses threads, and not to `crc`."""
         return self._fd is not None and length > 2 * _LOCAL_BLOCK
 
     def crc(self, offset: int, length: int) -> int:
@@ -98,7 +107,7 @@ class Source:
         return functools.reduce(lambda crc, chunk: crc32(chunk, crc), self.chunks(offset, length), 0)
 
     def crcs(self, spans: Sequence[Span]) -> list[int]:
-        """The CRC-32 of each span of a local file."""
+        """Return the CRC-32 of each span of a local file."""
         pieces = [
             (number, self._start + offset + at, min(_BYTES_PER_TASK, length - at))
             for number, (offset, length) in enumerate(spans)
@@ -111,7 +120,7 @@ class Source:
         return crcs
 
     def _piece_crcs(self, fd: int, pieces: list[tuple[int, int, int]]) -> list[int]:
-        """Plain threads, since importing `concurrent.futures` takes as long as checking 100 MB."""
+        """Use plain threads, because importing `concurrent.futures` takes as long as checking 100 MB."""
         crcs = [0] * len(pieces)
         waiting, finished = deque(enumerate(pieces)), deque[int]()
         errors: list[OSError] = []
@@ -137,7 +146,7 @@ class Source:
 
         wanted = min(_MAX_THREADS, os.cpu_count() or 1, sum(length for *_, length in pieces) // _BYTES_PER_TASK)
         threads = []
-        with suppress(RuntimeError):  # At a limit on threads, fewer will do.
+        with suppress(RuntimeError):  # If no more threads can be started, fewer will do.
             for _ in range(wanted - 1):
                 thread = threading.Thread(target=work)
                 thread.start()
@@ -154,7 +163,7 @@ class Source:
 
 
 def _crc_at(fd: int, offset: int, length: int, buffer: memoryview) -> int:
-    """Not through mmap, which is faster, but dies of SIGBUS if a job overwrites the file meanwhile."""
+    """Read with `preadv`. mmap is faster, but raises SIGBUS if a job overwrites the file meanwhile."""
     crc, end = 0, offset + length
     while offset < end and (count := os.preadv(fd, [buffer[: end - offset]], offset)):
         crc = crc32(buffer[:count], crc)
@@ -163,6 +172,6 @@ def _crc_at(fd: int, offset: int, length: int, buffer: memoryview) -> int:
 
 
 def _descriptor(file: BinaryIO) -> int | None:
-    """Not just any `fileno`: that of a `GzipFile` leads to the compressed bytes."""
+    """Return the descriptor of a plain file only. That of a `GzipFile` would give the compressed bytes."""
     is_plain = type(getattr(file, "raw", file)) is io.FileIO
     return file.fileno() if is_plain and hasattr(os, "preadv") else None

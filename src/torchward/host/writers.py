@@ -1,4 +1,4 @@
-"""Whether a live process is writing a file or a checkpoint folder."""
+"""Find out whether a live process is writing a file or a checkpoint folder."""
 
 import os
 import sys
@@ -15,10 +15,10 @@ _marks: set[int] = set()
 
 @contextmanager
 def writing(folder: str) -> Iterator[None]:
-    """Mark `folder` as in progress until the block ends or this process dies. It is made if it is not there.
+    """Mark `folder` as in progress until the block ends or this process dies. The folder is made if needed.
 
     The mark is a shared lock on the folder itself: any number of ranks may hold it, it follows a rename, and it leaves
-    no file. Where there can be no such lock (Windows, a full disk, some network mounts), the block runs without one.
+    no file. Where such a lock is not possible (Windows, a full disk, some network mounts), the block runs without one.
     """
     fd = None
     if sys.platform != "win32":
@@ -53,7 +53,7 @@ def is_marked(folder: str) -> bool:
 
 
 def are_visible(*paths: str) -> bool:
-    """Whether every writer of these paths would be seen here: this is Linux, and they are on its own disks."""
+    """Whether any writer of these paths would be visible, which needs Linux and a local file system."""
     from torchward.host.mounts import mount_holding, read_mounts
 
     mounts = read_mounts()
@@ -62,7 +62,7 @@ def are_visible(*paths: str) -> bool:
 
 
 def any_open_for_writing(paths: Collection[str]) -> bool:
-    """Whether a process on this machine holds one of these files open to write. Only Linux tells."""
+    """Whether a process on this machine holds one of these files open for writing. Only Linux can tell."""
     # On a network mount, a lease is refused for other reasons too.
     if are_visible(*paths) and None not in (answers := [_refuses_lease(path) for path in paths]):
         return any(answers)
@@ -70,7 +70,7 @@ def any_open_for_writing(paths: Collection[str]) -> bool:
     names = {os.path.basename(path) for path in real_paths}
     for link in _descriptors():
         with suppress(OSError):
-            # A link's own mode is its descriptor's. Names come first, since a stat could hang on another's dead mount.
+            # The link's mode shows how the file was opened. Compare names first: a stat can hang on a dead mount.
             if os.path.basename(os.readlink(link)) in names and os.lstat(link).st_mode & 0o200:
                 held = os.stat(link)
                 if any(os.path.exists(path) and os.path.samestat(held, os.stat(path)) for path in real_paths):
@@ -78,10 +78,16 @@ def any_open_for_writing(paths: Collection[str]) -> bool:
     return False
 
 
-def _refuses_lease(path: str) -> bool | None:
-    """The kernel grants no read lease on a file that anyone has open to write, even in another container.
+def is_open(path: str) -> bool:
+    """Whether any process may have a local file open or mapped, even only to read. False on other file systems."""
+    return are_visible(path) and _refuses_lease(path, exclusive=True) is not False
 
-    None if it cannot be asked, as for another user's file.
+
+def _refuses_lease(path: str, *, exclusive: bool = False) -> bool | None:
+    """Whether the kernel refuses a lease on a file, which also reveals processes in other containers.
+
+    A read lease is refused while the file is open for writing, and an `exclusive` one while it is open at all.
+    Returns None if a lease cannot be asked for, as on another user's file.
     """
     if sys.platform != "linux":
         return None
@@ -90,9 +96,9 @@ def _refuses_lease(path: str) -> bool | None:
 
     try:
         with open(path, "rb", buffering=0) as file:
-            # A writer that comes in this instant signals the lease's holder, and the default, SIGIO, would kill it.
+            # A process that opens the file now signals this one. The default signal, SIGIO, would kill it.
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except OSError as error:
         return True if isinstance(error, BlockingIOError) else None
@@ -106,7 +112,7 @@ def _descriptors() -> Iterator[str]:
 
 
 def _lock(fd: int, kind: int) -> bool:
-    """Tries more than once, because a process that only asks holds the lock too, for an instant."""
+    """Try several times, because `is_marked` in another process also holds the lock for an instant."""
     assert sys.platform != "win32"
     import fcntl
 
@@ -121,7 +127,7 @@ def _lock(fd: int, kind: int) -> bool:
 
 
 def _drop_marks() -> None:
-    """A DataLoader worker that outlives its parent must not keep the mark alive."""
+    """Close the marks in a forked child, so that a DataLoader worker that outlives its parent does not hold them."""
     while _marks:
         os.close(_marks.pop())
 

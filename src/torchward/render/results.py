@@ -1,5 +1,7 @@
-"""The verdicts on checkpoints, at a terminal."""
+"""Print the results of `check`, `latest` and `repair` at a terminal."""
 
+import sys
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -7,27 +9,33 @@ from typing import TYPE_CHECKING
 import click
 
 from torchward.findings import printable
-from torchward.findings.units import count
+from torchward.findings.units import count, format_size, format_time
 from torchward.formats import CheckResult
 from torchward.render.terminal import print_findings, style
 
 if TYPE_CHECKING:
-    from torchward.formats.repairing import Repair
+    from torchward.formats import Search
+    from torchward.formats.repair.copy import RepairOutcome
 
 MAX_FINDINGS_SHOWN = 10
 
-_ROLES = {"ok": "ok", "damaged": "error", "foreign": "error", "in-progress": "warning", "unknown": "warning"}
-_NEEDS = {
-    "weights-only-blocked": "weights_only refuses it",
-    "device-unavailable": "may need map_location",
-    "checkpoint-incomplete": "has no RNG state",
+_ROLES = {
+    "ok": "ok",
+    "partial": "warning",
+    "damaged": "error",
+    "foreign": "error",
+    "in-progress": "warning",
+    "unknown": "warning",
 }
+_HEADING = ("VERDICT", "FORMAT", "VERIFIED", "PATH", "STEP", "SIZE", "AGE", "NOTE")
 
 
 def print_result(result: CheckResult) -> None:
-    """One checkpoint, with all that is known of it."""
-    line = f"{_verdict(result)}  {printable(result.path)}"
+    """Print everything that is known of one checkpoint."""
+    line = f"{style(_ROLES[result.verdict], result.verdict)}  {printable(result.path)}"
     click.echo(line if result.is_bad else f"{line} {printable(result.summary)}.")
+    if facts := describe(result):
+        click.echo(f"  {facts}")
     if result.load_with:
         click.echo(f"  Load it with {style('command', result.load_with)}.")
     if result.findings:
@@ -36,13 +44,12 @@ def print_result(result: CheckResult) -> None:
 
 
 def print_table(results: Sequence[CheckResult]) -> None:
-    """A line for each checkpoint, then what is wrong with the bad ones, and the totals."""
-    rows = [(r.verdict, r.format, r.verified, printable(r.path), printable(_note(r))) for r in results]
-    heading = ("VERDICT", "FORMAT", "VERIFIED", "PATH", "")
-    widths = [max(len(row[column]) for row in [heading, *rows]) for column in range(4)]
-    for row in [heading, *rows]:
-        line = "  ".join([*map(str.ljust, row, widths), row[4]]).rstrip()
-        click.echo(style("source", line) if row is heading else style(_ROLES[row[0]], row[0]) + line[len(row[0]) :])
+    """Print a row for each checkpoint, then what is wrong with the bad ones, and the totals."""
+    rows = [_HEADING, *map(_row, results)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        click.echo(style("source", line) if row is _HEADING else style(_ROLES[row[0]], row[0]) + line[len(row[0]) :])
     findings = [finding for result in results if result.is_bad for finding in result.findings]
     if findings:
         click.echo()
@@ -52,10 +59,11 @@ def print_table(results: Sequence[CheckResult]) -> None:
         f"\n{count(len(results), 'checkpoint')}: {', '.join(f'{totals[v]:,} {v}' for v in _ROLES if totals[v])}."
     )
     if len(findings) > MAX_FINDINGS_SHOWN or any(result.findings and not result.is_bad for result in results):
-        click.echo("Check one by itself for all that is known of it.")
+        click.echo("Check one by itself to see its details.")
 
 
-def print_repair(repair: "Repair", output: str, *, err: bool) -> None:
+def print_repair(repair: "RepairOutcome", output: str, *, err: bool) -> None:
+    """Print what was wrong, which tensors are lost, and whether `output` was written."""
     result, lost = repair.result, repair.lost_tensors
     lines = [f"{result.path} {result.summary}."]
     if result.is_bad:
@@ -74,18 +82,56 @@ def print_repair(repair: "Repair", output: str, *, err: bool) -> None:
     click.echo("\n".join(map(printable, lines)), err=err)
 
 
-def print_passed_over(results: Sequence[CheckResult]) -> None:
-    for result in results:
-        reason = printable(f"{result.path} ({result.verdict}): it {result.summary}")
-        click.echo(f"torchward: passed over {reason}", err=True)
+def print_search(found: "Search") -> None:
+    """Say on standard error what `latest` passed over, what else is damaged, and what it chose."""
+    lines = [
+        f"{label} {result.path} ({result.verdict}): it {result.summary}"
+        for label, results in (("passed over", found.passed_over), ("also found", found.also_damaged))
+        for result in results
+    ]
+    if found.good and sys.stderr and sys.stderr.isatty():
+        lines.append(describe(found.good))
+    for line in lines:
+        click.echo(f"torchward: {printable(line)}", err=True)
 
 
-def _verdict(result: CheckResult) -> str:
-    return style(_ROLES[result.verdict], result.verdict)
+def describe(result: CheckResult) -> str:
+    """Return a checkpoint's step, size and age: `step 2,000, 1.4 GB, written 3 hours ago`."""
+    facts = [
+        None if result.step is None else f"step {result.step:,}",
+        None if result.epoch is None else f"epoch {result.epoch:,}",
+        None if result.size is None else format_size(result.size),
+        None if result.modified is None else f"written {_age(result.modified)} ago",
+    ]
+    return ", ".join(filter(None, facts))
+
+
+def _row(result: CheckResult) -> tuple[str, ...]:
+    step = f"{result.step:,}" if result.step is not None else "-" if result.epoch is None else f"epoch {result.epoch:,}"
+    size = "-" if result.size is None else format_size(result.size)
+    age = "-" if result.modified is None else _age(result.modified)
+    return (
+        result.verdict,
+        result.format,
+        result.verified,
+        printable(result.path),
+        step,
+        size,
+        age,
+        printable(_note(result)),
+    )
+
+
+def _age(modified: float) -> str:
+    return format_time(max(1, time.time() - modified))
 
 
 def _note(result: CheckResult) -> str:
     if result.verdict != "ok":
-        return result.summary.removeprefix("is ")
-    needs = dict.fromkeys(_NEEDS[finding.cause] for finding in result.findings if finding.cause in _NEEDS)
-    return "; ".join(filter(None, [result.load_with, *needs]))
+        return result.summary
+    notes = [result.load_with]
+    if result.findings:
+        from torchward import causes  # The catalogue is slow to import.
+
+        notes += dict.fromkeys(causes.get(finding.cause).load_caveat for finding in result.findings)
+    return "; ".join(filter(None, notes))

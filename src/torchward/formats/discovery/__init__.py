@@ -1,1 +1,1 @@
-"""Finding the checkpoints under a folder, and the newest good one."""
+"""Find the checkpoints under a folder, and the newest good one."""

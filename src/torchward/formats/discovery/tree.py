@@ -1,4 +1,4 @@
-"""Which of the things in a folder are checkpoints, and which files make up each."""
+"""Decide which entries of a folder are checkpoints, and which files make up each one."""
 
 import functools
 import os
@@ -6,108 +6,158 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from torchward.formats.discovery.names import (
-    holds_a_run,
-    is_checkpoint_folder_name,
-    is_checkpoint_name,
-    is_never_a_checkpoint,
-    is_passed_over,
-    position_of,
-    series_of,
-)
-from torchward.formats.files import is_dangling
-from torchward.formats.folders import layouts
-from torchward.formats.folders.layouts import Layout
-from torchward.formats.identify import HEAD_BYTES, Content, identify
+from torchward.formats.discovery import names as naming
+from torchward.formats.discovery.names import is_checkpoint_folder_name, position_of, series_of
+from torchward.formats.files.identify import HEAD_BYTES, Content, identify
+from torchward.formats.files.verify import is_dangling, verify_path
+from torchward.formats.folders import dcp, layouts
+from torchward.formats.folders.layouts import FolderLayout
+from torchward.formats.result import CheckResult, Holds
+from torchward.formats.source import Reading
 from torchward.storage import locations
 from torchward.storage.folders import UNFINISHED
 from torchward.storage.locations import Entry
 
 MAX_DEPTH = 3
-"""How far below a checkpoint's folder its parts may lie."""
+"""How many levels below a checkpoint's folder its files may be."""
 
-_SIBLINGS_COMPARED = 2
-_CHECKPOINT_CONTENTS = ("torch-zip", "torch-legacy", "safetensors")
+_NEIGHBOURS = 2  # On each side.
+_MAX_PEEKS_PER_FOLDER = 8
+_TORCH_CONTENTS = ("torch-zip", "torch-legacy", "safetensors")
 
 
-class Tree:
-    """One look at some folders: each is listed once, and each file's start is read at most once."""
+class FolderTree:
+    """A cached view of the file system, in which each folder is listed once and each file is identified once."""
 
     def __init__(self) -> None:
         self._entries: dict[str, list[Entry]] = {}
-        self._layouts: dict[str, Layout | None] = {}
+        self._layouts: dict[str, FolderLayout | None] = {}
         self._is_one_step = functools.cache(self._holds_one_step)
         self._content = functools.cache(_content)
         self._series = functools.cache(self._group_by_series)
+        self.peek = functools.cache(self._peek)
 
-    def forget(self, folder: str) -> None:
-        """Look at it afresh: a job may have gone on writing while other checkpoints were read."""
+    def forget(self, folder: str, depth: int = MAX_DEPTH) -> None:
+        """Drop what is known of `folder`. A job may have gone on writing while other checkpoints were read."""
         for entry in self._entries.pop(folder, ()):
-            if entry.is_folder:
-                self.forget(entry.path)
+            if entry.is_folder and depth:
+                self.forget(entry.path, depth - 1)
         self._layouts.pop(folder, None)
 
     def entries(self, folder: str) -> list[Entry]:
+        """List a folder, without hidden and temporary files. `.metadata` and the mark of an unfinished save stay."""
         if folder not in self._entries:
-            self._entries[folder] = locations.entries(folder)
+            self._entries[folder] = [
+                entry
+                for entry in sorted(locations.entries(folder), key=lambda entry: entry.path)
+                if not naming.is_ignored(entry.name) or entry.name in (UNFINISHED, dcp.METADATA_NAME)
+            ]
         return self._entries[folder]
 
-    def layout(self, folder: str) -> Layout | None:
-        """None for a folder that is not itself a checkpoint."""
+    def visible(self, folder: str) -> list[Entry]:
+        return [entry for entry in self.entries(folder) if not entry.name.startswith(".")]
+
+    def names(self, folder: str) -> frozenset[str]:
+        """Return the names in a folder. That of a subfolder ends in a slash."""
+        return frozenset(entry.name + "/" * entry.is_folder for entry in self.entries(folder))
+
+    def layout(self, folder: str) -> FolderLayout | None:
+        """Return which kind of checkpoint a folder is, or None if it is not one itself."""
         if folder not in self._layouts:
             self._layouts[folder] = self._layout(folder)
         return self._layouts[folder]
 
-    def names(self, folder: str) -> frozenset[str]:
-        """A folder's name ends in a slash."""
-        return frozenset(entry.name + "/" * entry.is_folder for entry in self.entries(folder))
-
-    def visible(self, folder: str) -> list[Entry]:
-        return sorted((entry for entry in self.entries(folder) if not is_passed_over(entry.name)), key=lambda e: e.path)
+    def is_resumable(self, folder: str) -> bool:
+        """Whether a framework saved the state of training there, and not only a model."""
+        return layouts.framework_layout(name_of(folder), self.names(folder)) not in (None, "model")
 
     def is_checkpoint(self, entry: Entry) -> bool:
+        """Whether the name or the contents show that this is a checkpoint, damaged or not."""
+        name = entry.name
         if entry.is_folder:
             with suppress(PermissionError, FileNotFoundError):
                 return self.layout(entry.path) is not None
-            return is_checkpoint_folder_name(entry.name)
-        if is_checkpoint_name(entry.name):
+            return is_checkpoint_folder_name(name)
+        if naming.has_torch_name(name):
             return True
-        if is_never_a_checkpoint(entry.name):
+        if naming.is_never_a_checkpoint(name):
             return False
-        if (content := self._content(entry)) in ("other", "message"):
-            return False
-        if content in _CHECKPOINT_CONTENTS:
+        if self._shows_checkpoint(entry) or (is_checkpoint_folder_name(name) and is_dangling(entry.path)):
             return True
-        if is_checkpoint_folder_name(entry.name) and is_dangling(entry.path):
-            return True
-        # An empty `state_30.pkl` is a failed save if `state_20.pkl` is a checkpoint.
-        return any(not s.is_folder and self._content(s) in _CHECKPOINT_CONTENTS for s in self._neighbours(entry.path))
+        # An empty or cut `run_30.pkl` is a failed save if `run_20.pkl` is a checkpoint.
+        may_be_cut = not name.endswith(".npy") and self._content(entry) not in ("other", "message")
+        return may_be_cut and any(not e.is_folder and self._shows_checkpoint(e) for e in self.neighbours(entry.path))
+
+    def is_worth_checking(self, entry: Entry) -> bool:
+        """Whether this is a checkpoint, or a pickle, array or zip whose name does not rule that out."""
+        name = entry.name
+        is_general = not entry.is_folder and naming.has_general_suffix(name) and naming.holds_by_name(name) != "data"
+        return is_general or self.is_checkpoint(entry)
 
     def members(self, folder: str) -> list[Entry]:
-        """The checkpoint files of a checkpoint folder, and the subfolders that belong to it."""
+        """Return the files to verify in a checkpoint folder, and the subfolders that belong to it."""
+        counts = self.is_worth_checking if self.layout(folder) == "numbered" else self.is_checkpoint
         parts = [entry for entry in self.visible(folder) if not self._stands_alone(entry, folder)]
-        return [entry for entry in parts if entry.is_folder or self.is_checkpoint(entry)]
+        return [entry for entry in parts if entry.is_folder or counts(entry)]
 
-    def outsiders(self, folder: str) -> list[Entry]:
-        """What a folder holds that is no part of the checkpoint that it may be itself."""
+    def non_members(self, folder: str) -> list[Entry]:
+        """Return what is in a folder without being a part of the checkpoint that the folder may be."""
         if self.layout(folder) is None:
             return self.visible(folder)
         return [entry for entry in self.visible(folder) if self._stands_alone(entry, folder)]
 
+    def neighbours(self, path: str) -> list[Entry]:
+        """Return the few entries before and after `path` whose names differ from its name only in their numbers."""
+        try:
+            series, at = self._series(_parent(path))[name_of(path)]
+        except (OSError, KeyError):
+            return []
+        return series[max(0, at - _NEIGHBOURS) : at] + series[at + 1 : at + 1 + _NEIGHBOURS]
+
     def earlier(self, folder: str) -> list[str]:
-        """The checkpoint folders just before this one in its series."""
+        """Return the checkpoint folders just before this one in its series, nearest first."""
         own = _numbers(name_of(folder))
-        before = [entry for entry in self._neighbours(folder) if entry.is_folder and _numbers(entry.name) < own]
-        return [entry.path for entry in before if self._holds_checkpoint(entry.path, MAX_DEPTH)][::-1]
+        before = [entry for entry in self.neighbours(folder) if entry.is_folder and _numbers(entry.name) < own]
+        return [entry.path for entry in reversed(before) if self._holds_checkpoint(entry.path, MAX_DEPTH)]
 
-    def files_below(self, folder: str, depth: int = MAX_DEPTH) -> Iterator[Entry]:
-        for entry in self.entries(folder):
+    def size_and_time(self, entry: Entry) -> tuple[int, float]:
+        """Return a checkpoint's size, and when the last of its files was written."""
+        files = []
+        with suppress(OSError):
+            files = list(self._files_of(entry, MAX_DEPTH + 1))
+        return sum(file.size for file in files), max((file.modified for file in files), default=entry.modified)
+
+    def _files_of(self, entry: Entry, depth: int) -> Iterator[Entry]:
+        if not entry.is_folder:
+            yield entry
+        elif depth and (depth <= MAX_DEPTH or self.layout(entry.path)):
+            for part in self.entries(entry.path):
+                if not self._stands_alone(part, entry.path):
+                    yield from self._files_of(part, depth - 1)
+
+    def _peek(self, entry: Entry) -> CheckResult | None:
+        """Find out what a checkpoint holds, without reading its tensors. Returns None if it cannot be read."""
+        with suppress(OSError):
             if not entry.is_folder:
-                yield entry
-            elif depth:
-                yield from self.files_below(entry.path, depth - 1)
+                return verify_path(entry.path, Reading(quick=True))
+            if (layout := self.layout(entry.path)) not in (None, "unstarted"):
+                files = [file for file in self._files_of(entry, MAX_DEPTH + 1) if self.is_checkpoint(file)]
+                parts = map(self.peek, files[:_MAX_PEEKS_PER_FOLDER] if layout == "numbered" else [])
+                holds = holds_together(layout, [part.holds for part in parts if part])
+                return CheckResult(entry.path, "folder", "ok", "none", "was not verified", holds=holds)
+        return None
 
-    def _layout(self, folder: str) -> Layout | None:
+    def _shows_checkpoint(self, file: Entry) -> bool:
+        is_named = naming.suggests_model(file.name) and not naming.holds_by_name(file.name)
+        if is_named and naming.has_general_suffix(file.name):
+            return True
+        if file.name.endswith(".npy") or (content := self._content(file)) not in ("pickle", "zip", "compressed"):
+            return not file.name.endswith(".npy") and content in _TORCH_CONTENTS
+        if is_named and content == "pickle":
+            return True
+        return (result := self.peek(file)) is not None and result.holds_model is True
+
+    def _layout(self, folder: str) -> FolderLayout | None:
         name = name_of(folder)
         if layout := layouts.framework_layout(name, self.names(folder)):
             return layout
@@ -117,29 +167,25 @@ class Tree:
             return "numbered"
         if not (position_of(name) or is_checkpoint_folder_name(name)) or not self._is_bare(folder):
             return None
-        others = [entry.path for entry in self._neighbours(folder) if entry.is_folder and not self._is_bare(entry.path)]
+        others = [entry.path for entry in self.neighbours(folder) if entry.is_folder and not self._is_bare(entry.path)]
         if not others:
             is_certain = is_checkpoint_folder_name(name) and not name.isdigit() and not name.startswith("epoch")
             return "unstarted" if is_certain else None
-        is_ours = self._is_one_step if is_checkpoint_folder_name(name) else self.is_resumable
-        return (
-            "unstarted" if any(is_ours(path) and self._holds_checkpoint(path, MAX_DEPTH) for path in others) else None
-        )
-
-    def is_resumable(self, folder: str) -> bool:
-        """Whether a framework saved the state of training there, and not only a model."""
-        return layouts.framework_layout(name_of(folder), self.names(folder)) not in (None, "model")
+        is_alike = self._is_one_step if is_checkpoint_folder_name(name) else self.is_resumable
+        is_in_series = any(is_alike(path) and self._holds_checkpoint(path, MAX_DEPTH) for path in others)
+        return "unstarted" if is_in_series else None
 
     def _is_bare(self, folder: str, depth: int = 1) -> bool:
-        entries = self.visible(folder)
-        return layouts.could_be_unstarted([entry.name for entry in entries if not entry.is_folder]) and all(
-            depth and self._is_bare(entry.path, depth - 1) for entry in entries if entry.is_folder
+        """Whether a folder holds no more than a save writes before the weights."""
+        return all(
+            depth and self._is_bare(entry.path, depth - 1) if entry.is_folder else entry.name in layouts.WRITTEN_FIRST
+            for entry in self.visible(folder)
         )
 
     def _holds_one_step(self, folder: str) -> bool:
         name = name_of(folder)
         return is_checkpoint_folder_name(name) and (
-            self.is_resumable(folder) or not holds_a_run(name, [entry.name for entry in self.visible(folder)])
+            self.is_resumable(folder) or not naming.holds_a_run(name, [entry.name for entry in self.visible(folder)])
         )
 
     def _holds_checkpoint(self, folder: str, depth: int) -> bool:
@@ -153,29 +199,31 @@ class Tree:
         return False
 
     def _stands_alone(self, entry: Entry, folder: str) -> bool:
-        """Trainer leaves its final model at the top of the folder that also holds its checkpoints."""
+        """Whether `entry` is no part of the checkpoint `folder`. Trainer saves its final model beside its steps."""
         layout = self.layout(folder)
         if layout is None or self._is_one_step(folder):
             return False
         if layout == "model":
             return entry.is_folder or not layouts.is_part_of_model(entry.name)
         position = position_of(entry.name)
-        return position is not None and position.is_labelled and not _is_deepspeed_tag(entry)
-
-    def _neighbours(self, path: str) -> list[Entry]:
-        """The few entries before and after this one whose names differ from its own only in their numbers."""
-        try:
-            series, at = self._series(_parent(path))[name_of(path)]
-        except (OSError, KeyError):
-            return []
-        return series[max(0, at - _SIBLINGS_COMPARED) : at] + series[at + 1 : at + 1 + _SIBLINGS_COMPARED]
+        is_deepspeed_tag = entry.is_folder and entry.name.startswith("global_step")
+        return position is not None and position.is_labelled and not is_deepspeed_tag
 
     def _group_by_series(self, folder: str) -> dict[str, tuple[list[Entry], int]]:
-        """For each name, its series and its place in that."""
+        """Map each name in a folder to its series, and to its index in that."""
         groups = defaultdict(list)
         for entry in sorted(self.visible(folder), key=lambda entry: _numbers(entry.name)):
             groups[series_of(entry.name)].append(entry)
         return {entry.name: (series, at) for series in groups.values() for at, entry in enumerate(series)}
+
+
+def holds_together(layout: FolderLayout, parts: list[Holds | None]) -> Holds | None:
+    """Return what a checkpoint folder holds, given what each of its files holds."""
+    if layout == "model":
+        return "model"
+    if layout not in ("numbered", "unstarted") or "model+optimizer" in parts or {"model", "optimizer"} <= set(parts):
+        return "model+optimizer"
+    return "model" if "model" in parts else "data" if set(parts) == {"data"} else None
 
 
 def name_of(path: str) -> str:
@@ -194,19 +242,15 @@ def _numbers(name: str) -> tuple[int, ...]:
     return position.numbers if position else ()
 
 
-def _is_deepspeed_tag(entry: Entry) -> bool:
-    return entry.is_folder and entry.name.startswith("global_step")
-
-
 def _content(entry: Entry) -> Content:
-    if not entry.size:  # Also a pipe, which would block.
+    if not entry.size:  # A pipe has no size either, and opening it would block.
         return "stub"
+
+    def read_head() -> bytes:
+        with locations.open_read(entry.path) as file:
+            return file.read(HEAD_BYTES)
+
     try:
-        return identify(locations.again_if_replaced(lambda: _head(entry.path)))
+        return identify(locations.again_if_replaced(read_head))
     except (PermissionError, FileNotFoundError):
         return "other"
-
-
-def _head(path: str) -> bytes:
-    with locations.open_read(path) as file:
-        return file.read(HEAD_BYTES)

@@ -1,4 +1,4 @@
-"""A `torch.distributed.checkpoint` folder: `.metadata`, a pickle, says where in the shards each item's own zip lies."""
+"""Verify a `torch.distributed.checkpoint` folder. The pickle `.metadata` says where in the shards each item is."""
 
 import re
 from collections import defaultdict
@@ -6,26 +6,29 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from torchward.findings.units import count
-from torchward.formats.damage import damaged, missing
+from torchward.formats.damage import damaged, missing_file
 from torchward.formats.documents import is_inside
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
-from torchward.formats.files import format_of
+from torchward.formats.files.verify import format_of
 from torchward.formats.pickle.reader import read_pickle
 from torchward.formats.result import CheckResult, Verified, listing
-from torchward.formats.source import Meter, Source
+from torchward.formats.source import Reading, Source
 from torchward.formats.zip.archive import examine
 from torchward.storage import locations
 
 MAX_METADATA_OPCODES = 200_000_000  # About three million items.
 
 LOADER = "torch.distributed.checkpoint.load"
+METADATA_NAME = ".metadata"
 METADATA = re.compile(r"(?:__(\d+))?\.metadata")
 SHARD = re.compile(r"__(\d+)_\d+\.distcp")
-_TRAILER = re.compile(rb"\ntorchward-crc32 ([0-9a-f]{8})\n")  # `Checkpoints` puts it after the pickle.
+_TRAILER = re.compile(rb"\ntorchward-crc32 ([0-9a-f]{8})\n")  # `Checkpoints` appends this checksum to the pickle.
 _TRAILER_BYTES = 26
 
 
-class Item(NamedTuple):
+class ShardItem(NamedTuple):
+    """One saved value, which is usually a `torch.save` zip of its own inside a shard."""
+
     offset: int
     length: int
     name: str
@@ -33,8 +36,8 @@ class Item(NamedTuple):
     is_transformed: bool
 
 
-def verify_dcp(folder: str, names: Collection[str], meter: Meter, share: tuple[int, int]) -> Iterator[CheckResult]:
-    """A result for each shard in `share`. Raises a `Fault` of the folder as a whole."""
+def verify_dcp(folder: str, names: Collection[str], reading: Reading, share: tuple[int, int]) -> Iterator[CheckResult]:
+    """Yield a result for each shard in `share`. Raises a `Fault` if the folder as a whole is damaged."""
     shards = _read_metadata(folder, names)
     if outside := [shard for shard in shards if not is_inside(shard)]:
         raise Corrupt(f"has metadata that names a path outside its folder: {listing(outside)}")
@@ -47,21 +50,20 @@ def verify_dcp(folder: str, names: Collection[str], meter: Meter, share: tuple[i
         path, items = locations.join(folder, shard), sorted(shards[shard])
         try:
             with locations.open_read(path) as file:
-                yield _verify_shard(Source(file, meter), path, items)
+                yield _verify_shard(Source(file, reading), path, items)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            yield missing(path, _names(items))
+            yield missing_file(folder, shard, _names(items))
 
 
-def _read_metadata(folder: str, names: Collection[str]) -> dict[str, list[Item]]:
-    wanted = {".metadata"}
-    if ".metadata" not in names and any(
-        map(METADATA.fullmatch, names)
-    ):  # Saved without collectives: one for each rank.
+def _read_metadata(folder: str, names: Collection[str]) -> dict[str, list[ShardItem]]:
+    wanted = {METADATA_NAME}
+    if METADATA_NAME not in names and any(map(METADATA.fullmatch, names)):
+        # With `use_collectives=False`, each rank writes its own metadata.
         ranks = [match[1] for name in names if (match := SHARD.fullmatch(name) or METADATA.fullmatch(name))]
         wanted = {f"__{rank}.metadata" for rank in ("0", *ranks)}
     if absent := sorted(wanted.difference(names)):
         raise Incomplete(f"lacks {listing(absent)}, which is written last: the save did not finish")
-    shards: dict[str, list[Item]] = defaultdict(list)
+    shards: dict[str, list[ShardItem]] = defaultdict(list)
     for name in sorted(wanted):
         with locations.open_read(locations.join(folder, name)) as file:
             try:
@@ -71,14 +73,14 @@ def _read_metadata(folder: str, names: Collection[str]) -> dict[str, list[Item]]
     return shards
 
 
-def _collect_items(source: Source, shards: dict[str, list[Item]]) -> None:
+def _collect_items(source: Source, shards: dict[str, list[ShardItem]]) -> None:
     trailer = _TRAILER.fullmatch(source.read(max(0, source.size - _TRAILER_BYTES), _TRAILER_BYTES))
     if trailer and source.crc(0, source.size - _TRAILER_BYTES) != int(trailer[1], 16):
         raise Corrupt("fails its checksum")
     index: dict[str, Any] = {}
 
-    def on_pairs(pairs: list[Any]) -> None:
-        """Each item is the attributes of a MetadataIndex, then those of a _StorageInfo."""
+    def on_pairs(pairs: list[Any], parent: str | None) -> None:
+        """An item is pickled as the attributes of a `MetadataIndex`, followed by those of a `_StorageInfo`."""
         nonlocal index
         fields = {key: value for key, value in zip(pairs[::2], pairs[1::2], strict=True) if isinstance(key, str)}
         if "fqn" in fields:
@@ -86,15 +88,15 @@ def _collect_items(source: Source, shards: dict[str, list[Item]]) -> None:
         elif "relative_path" in fields and index:
             shard, offset, length = fields["relative_path"], fields.get("offset"), fields.get("length")
             if not (type(shard) is str and type(offset) is int and type(length) is int and min(offset, length) >= 0):
-                raise Corrupt("gives an item no proper place")
+                raise Corrupt("gives an item an invalid position")
             name = index["fqn"] if isinstance(index["fqn"], str) else f"{shard} at byte {offset}"
             is_transformed = fields.get("transform_descriptors") is not None
-            shards[shard].append(Item(offset, length, name, index.get("offset") is not None, is_transformed))
+            shards[shard].append(ShardItem(offset, length, name, index.get("offset") is not None, is_transformed))
 
     read_pickle(source, on_pairs=on_pairs, max_opcodes=MAX_METADATA_OPCODES)
 
 
-def _verify_shard(source: Source, path: str, items: list[Item]) -> CheckResult:
+def _verify_shard(source: Source, path: str, items: list[ShardItem]) -> CheckResult:
     end = max(item.offset + item.length for item in items)
     if end > source.size:
         cut = [item for item in items if item.offset + item.length > source.size]
@@ -118,7 +120,7 @@ def _verify_shard(source: Source, path: str, items: list[Item]) -> CheckResult:
     return CheckResult(path, "dcp", "ok", verified, "is a whole shard")
 
 
-def _verify_item(source: Source, item: Item) -> Verified | None:
+def _verify_item(source: Source, item: ShardItem) -> Verified | None:
     if not item.is_tensor and format_of(source, "") != "torch-zip":  # A planner may store any bytes.
         return "structure" if not source.size or any(source.read(0, 1024)) else None
     archive = examine(source)
@@ -127,5 +129,5 @@ def _verify_item(source: Source, item: Item) -> Verified | None:
     return "contents" if archive.has_checksums else "structure"
 
 
-def _names(items: list[Item]) -> list[str]:
+def _names(items: list[ShardItem]) -> list[str]:
     return list(dict.fromkeys(item.name for item in items))

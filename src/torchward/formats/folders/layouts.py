@@ -1,23 +1,25 @@
-"""What each framework's checkpoint folder holds, and so what one lacks. All is decided from names."""
+"""Recognize each framework's checkpoint folder from the names in it, and find the files that it lacks."""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
-from torchward.formats.discovery.names import is_checkpoint_name, series_of
+from torchward.formats.discovery.names import has_torch_name, series_of
 from torchward.formats.errors import CannotJudge, Incomplete
 from torchward.formats.folders import dcp
 from torchward.formats.result import listing
 
 MAX_SHARDS = 100_000
 
-Layout = Literal["dcp", "trainer", "accelerate", "deepspeed", "model", "numbered", "unstarted"]
-"""`model` is `save_pretrained`'s. `numbered` is anyone's `step_100/`. An `unstarted` one was made and never filled."""
+FolderLayout = Literal["dcp", "trainer", "accelerate", "deepspeed", "model", "numbered", "unstarted"]
+"""`model` is from `save_pretrained`. `numbered` is any other `step_100/`. `unstarted` was made and never filled."""
 
 TRAINER_STATE = "trainer_state.json"
 TRAINING_ARGS = "training_args.bin"
 CONFIGS = frozenset({"config.json", "adapter_config.json", "generation_config.json"})
+WRITTEN_FIRST = CONFIGS | {"README.md"}
+"""What `save_pretrained` writes before the weights."""
 INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
 
 _WEIGHTS = re.compile(r"(model|(diffusion_)?pytorch_model|adapter_model)(_\d+)?(\.\w+)?\.(safetensors|bin)")
@@ -25,20 +27,24 @@ _SHARD = re.compile(r"(.*model.*-)(\d{1,9})(-of-(\d{1,9})(\.\w+)?\.(?:safetensor
 _MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d{1,9})_)?mp_rank_(\d{1,9})_model_states\.pt")
 _OPTIM_STATES = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,9})_?mp_rank_(\d{1,9})_optim_states\.pt")
 _RANDOM_STATES = re.compile(r"random_states_(\d{1,9})\.pkl")
-_RNG_STATE = re.compile(r"rng_state(_\d+)?\.pth")
+_RNG_STATE = re.compile(r"rng_state(?:_(\d{1,9}))?\.pth")
 _TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
 _OPTIMIZER = re.compile(r".*optimizer.*|global_step\d+")  # Also of FSDP, DeepSpeed, XLA and SageMaker.
 _WEIGHTS_FOLDER = re.compile(r"pytorch_model_fsdp.*|global_step\d+")
 
 
-def framework_layout(folder_name: str, names: Collection[str]) -> Layout | None:
+def framework_layout(folder_name: str, names: Collection[str]) -> FolderLayout | None:
+    """Return which framework wrote a folder that holds `names`, or None if none did."""
     has_trainer_files = TRAINER_STATE in names or TRAINING_ARGS in names
     resumes = "optimizer.pt" in names or "scheduler.pt" in names or _any(_RNG_STATE, names)
     if has_trainer_files and (resumes or _TRAINER_FOLDER.fullmatch(folder_name)):
         return "trainer"
-    saved = [name for name in names if _is_saved_state(name)]
-    if _TRAINER_FOLDER.fullmatch(folder_name) and saved and all(map(_RNG_STATE.fullmatch, saved)):
-        return "trainer"  # The other ranks got there before the one that saves the model.
+    if _TRAINER_FOLDER.fullmatch(folder_name):
+        # Other ranks save their RNG state without waiting for rank 0, which starts with the model.
+        saved = [name for name in names if _is_saved_state(name)]
+        others = [name for name in saved if not _RNG_STATE.fullmatch(name)]
+        if (saved and not others) or (min(rng_ranks(names), default=0) > 0 and all(map(is_part_of_model, others))):
+            return "trainer"
     if _any(dcp.SHARD, names) or _any(dcp.METADATA, names):
         return "dcp"
     if _any(_RANDOM_STATES, names) or (
@@ -62,13 +68,14 @@ def is_read_on_resume(name: str) -> bool:
     return name.startswith(("optimizer.", "scheduler.")) or any(pattern.fullmatch(name) for pattern in patterns)
 
 
-def could_be_unstarted(visible_names: Collection[str]) -> bool:
-    """Whether these are no more than `save_pretrained` writes before the weights."""
-    return all(name in CONFIGS or name == "README.md" for name in visible_names)
+def is_trainer_name_with_only_weights(folder_name: str, names: Collection[str]) -> bool:
+    """Whether a `checkpoint-N` holds only a model, as it does if Trainer is killed just after saving the weights."""
+    saved = [name for name in names if _is_saved_state(name)]
+    return bool(_TRAINER_FOLDER.fullmatch(folder_name)) and all(map(is_part_of_model, saved))
 
 
-def require_files(layout: Layout, names: Collection[str]) -> None:
-    """Raises `Incomplete` if the names alone show that a file is missing."""
+def require_files(layout: FolderLayout, names: Collection[str]) -> None:
+    """Raise `Incomplete` if the names alone show that a file is missing."""
     if layout == "unstarted":
         raise Incomplete("holds no weights: its save did not finish" if names else "is empty: its save did not finish")
     _require_shards(names)
@@ -81,15 +88,13 @@ def require_files(layout: Layout, names: Collection[str]) -> None:
         _require("random_states_{}.pkl", range(min(ranks), max(ranks)), ranks)
 
 
-def first_states(names: Collection[str]) -> tuple[str | None, str | None]:
-    """Of DeepSpeed: one file of model states, and one of optimizer states."""
-    return min(filter(_MODEL_STATES.fullmatch, names), default=None), min(
-        filter(_OPTIM_STATES.fullmatch, names), default=None
-    )
+def first_deepspeed_states(names: Collection[str]) -> list[str | None]:
+    """Return the name of one file of model states, and of one file of optimizer states."""
+    return [min(filter(pattern.fullmatch, names), default=None) for pattern in (_MODEL_STATES, _OPTIM_STATES)]
 
 
-def require_ranks(names: Collection[str], data_ranks: int, model_ranks: int, *, has_zero: bool) -> None:
-    """For DeepSpeed, given the world's size from its states. Raises `Incomplete`."""
+def require_deepspeed_ranks(names: Collection[str], data_ranks: int, model_ranks: int, *, has_zero: bool) -> None:
+    """Raise `Incomplete` if the files of a data-parallel or model-parallel rank are missing."""
     states = [match for name in names if (match := _MODEL_STATES.fullmatch(name))]
     if not states:
         raise Incomplete("lacks its model states, mp_rank_00_model_states.pt")
@@ -105,30 +110,34 @@ def require_ranks(names: Collection[str], data_ranks: int, model_ranks: int, *, 
 
 
 def compare_with_earlier(
-    layout: Layout, names: Collection[str], earlier: Sequence[tuple[Layout | None, Collection[str]]]
+    layout: FolderLayout, names: Collection[str], earlier: Sequence[tuple[FolderLayout | None, Collection[str]]]
 ) -> None:
-    """A folder with no mark of a finished save is held against those before it.
+    """Compare a folder with the ones before it, for layouts in which no file marks the end of a save.
 
-    Raises `Incomplete` or `CannotJudge`.
+    Raises `Incomplete` if it lacks a framework's last file, and `CannotJudge` if it only has fewer files.
     """
     layouts = {kind for kind, _ in earlier}
     last_files = {"trainer": TRAINER_STATE, "accelerate": "random_states_0.pkl", "dcp": ".metadata"}
     for kind, last_file in last_files.items():
-        if layouts == {kind} and layout != kind and all(_shapes(names) < _shapes(theirs) for _, theirs in earlier):
+        if (
+            layouts == {kind}
+            and layout != kind
+            and all(_kinds_of_files(names) < _kinds_of_files(theirs) for _, theirs in earlier)
+        ):
             raise Incomplete(f"lacks {last_file}, which the checkpoints before it have: the save did not finish")
-    if earlier and all(_shapes(names) < _shapes(theirs) for _, theirs in earlier):
-        own = _shapes(names)
+    if earlier and all(_kinds_of_files(names) < _kinds_of_files(theirs) for _, theirs in earlier):
+        own = _kinds_of_files(names)
         fewer = [name for name in earlier[0][1] if _is_saved_state(name) and series_of(name) not in own]
         if fewer:
             raise CannotJudge(f"may be unfinished: it lacks {listing(sorted(fewer))}, unlike the checkpoints before it")
 
 
-def _shapes(names: Iterable[str]) -> set[str]:
+def _kinds_of_files(names: Iterable[str]) -> set[str]:
     return {series_of(name) for name in names if _is_saved_state(name) or name in (TRAINER_STATE, ".metadata")}
 
 
 def _is_saved_state(name: str) -> bool:
-    return is_checkpoint_name(name) or name.endswith((".pkl", "/"))
+    return has_torch_name(name) or name.endswith((".pkl", "/"))
 
 
 def _require_of_trainer(names: Collection[str]) -> None:
@@ -136,7 +145,7 @@ def _require_of_trainer(names: Collection[str]) -> None:
         raise Incomplete(f"lacks {TRAINER_STATE}, which Trainer writes last: the save did not finish")
     bare = [name.removesuffix("/") for name in names]
     others = [name for name in bare if not (_OPTIMIZER.fullmatch(name) or _RNG_STATE.fullmatch(name))]
-    has_weights = any(is_checkpoint_name(name) for name in set(others) - {"scheduler.pt", "scaler.pt", TRAINING_ARGS})
+    has_weights = any(has_torch_name(name) for name in set(others) - {"scheduler.pt", "scaler.pt", TRAINING_ARGS})
     if not (has_weights or _any(_WEIGHTS_FOLDER, bare) or any(f"{name}/" in names for name in others)):
         raise Incomplete("lacks the model's weights, model.safetensors")
     # With `save_only_model`, there is no optimizer, scheduler or RNG state.
@@ -144,6 +153,27 @@ def _require_of_trainer(names: Collection[str]) -> None:
         raise Incomplete("lacks optimizer.pt: Trainer would resume with a fresh optimizer, and not say so")
     if "optimizer.pt" in names and "scheduler.pt" not in names:
         raise Incomplete("lacks scheduler.pt: Trainer would resume with a fresh optimizer, and not say so")
+
+
+def rng_ranks(names: Collection[str]) -> set[int]:
+    """Return the ranks that have an `rng_state_N.pth`. A single process saves `rng_state.pth` instead."""
+    return _numbers(_RNG_STATE, names)
+
+
+def require_rng_states(names: Collection[str], world_size: int, earlier: Sequence[Collection[str]]) -> None:
+    """Raise if a rank did not save its RNG state. Trainer's rank 0 finishes its own files without waiting for that."""
+    ranks = rng_ranks(names)
+    world_size = max(world_size, max(ranks) + 1, 2)
+    try:
+        _require("rng_state_{}.pth", range(world_size), ranks)
+    except Incomplete as fault:
+        if len(ranks) < 2 or world_size % len(ranks) or ranks != set(range(len(ranks))):
+            raise Incomplete(f"{fault}: a rank did not finish its save") from None
+        # These may be all the ranks of the first node, in a job whose nodes share no disk.
+        if any(rng_ranks(theirs) > ranks for theirs in earlier):
+            raise Incomplete(f"{fault}, which the checkpoints before it have") from None
+        if not earlier:
+            raise CannotJudge(f"{fault}: it is unfinished, or those are on another node's disk") from None
 
 
 def lacks_rng_state(names: Collection[str]) -> bool:
@@ -156,7 +186,7 @@ def _require_shards(names: Collection[str]) -> None:
         if match := _SHARD.fullmatch(name):
             sets[match[1], len(match[2]), match[3], int(match[4])].add(int(match[2]))
     if not sets or _any(INDEX, names):
-        return  # The index knows better: some models are numbered from 0, and an old set of shards may lie about.
+        return  # The index decides: some models are numbered from 0, and an old set of shards may be left over.
     for (start, width, end, total), numbers in sets.items():
         first = 0 if 0 in numbers else 1
         _require(

@@ -1,13 +1,13 @@
-"""The index of a sharded model, `model.safetensors.index.json`: which file holds each tensor."""
+"""Check a sharded model against its index, `model.safetensors.index.json`, which says where each tensor is."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from torchward.formats import safetensors
-from torchward.formats.damage import damaged, missing
+from torchward.formats.damage import damaged, missing_file
 from torchward.formats.documents import is_inside, read_json
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete
+from torchward.formats.files import safetensors
 from torchward.formats.folders.layouts import INDEX, is_part_of_model
 from torchward.formats.result import CheckResult, listing
 from torchward.formats.source import Source
@@ -15,7 +15,7 @@ from torchward.storage import locations
 
 
 def read_indexes(folder: str, names: Collection[str]) -> dict[str, list[str]]:
-    """The tensors of each shard. Raises a `Fault` of the folder."""
+    """Return the names of the tensors in each shard. Raises a `Fault` if an index is damaged."""
     shards: dict[str, list[str]] = {}
     for name in sorted(filter(INDEX.fullmatch, names)):
         try:
@@ -29,18 +29,20 @@ def read_indexes(folder: str, names: Collection[str]) -> dict[str, list[str]]:
 
 
 def missing_tensors(folder: str, shards: dict[str, list[str]]) -> Iterator[CheckResult]:
-    """A result for each shard that is missing, or lacks a tensor that the index puts in it."""
+    """Yield a result for each shard that is missing, or lacks a tensor that the index puts in it."""
     for shard, tensors in sorted(shards.items()):
         path = locations.join(folder, shard)
         try:
             entry = locations.entry(path)
         except (FileNotFoundError, NotADirectoryError):
-            yield missing(path, tensors)
+            yield missing_file(folder, shard, tensors)
             continue
         if shard.endswith(".safetensors") and entry.size and not entry.is_folder:
-            with locations.open_read(path) as file, suppress(Fault, CannotJudge):  # Its own verdict tells of those.
-                layout = safetensors.examine(Source(file))
-                present = {*layout.lost, *(slot.name for slot in layout.whole)}
+            with (
+                locations.open_read(path) as file,
+                suppress(Fault, CannotJudge),
+            ):  # The shard's own check reports these.
+                present = set(safetensors.examine(Source(file)).names)
                 if absent := [tensor for tensor in tensors if tensor not in present]:
                     yield damaged(path, "safetensors", Incomplete("lacks tensors that the index names"), tensors=absent)
 
@@ -54,7 +56,7 @@ def _read_index(path: str) -> dict[str, list[str]]:
         index = read_json(Source(file))
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
-        raise Corrupt("has no proper weight_map")
+        raise Corrupt("has no valid weight_map")
     shards = defaultdict(list)
     for tensor, shard in weight_map.items():
         shards[shard].append(tensor)

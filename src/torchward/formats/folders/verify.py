@@ -1,4 +1,4 @@
-"""The verdict on a checkpoint folder, which is as bad as its worst part."""
+"""Give the verdict on a checkpoint folder, which is that of its worst file."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -7,24 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from torchward.findings.units import count
-from torchward.formats.damage import IS_MISSING, damaged, missing, warning
-from torchward.formats.discovery.names import is_checkpoint_folder_name, is_passed_over
-from torchward.formats.discovery.tree import MAX_DEPTH, Tree, name_of
+from torchward.formats.damage import damaged, missing_file, repair_fix, warning
+from torchward.formats.discovery.names import is_checkpoint_folder_name
+from torchward.formats.discovery.tree import MAX_DEPTH, FolderTree, holds_together, name_of
 from torchward.formats.documents import read_json
 from torchward.formats.errors import CannotJudge, Fault, Truncated
-from torchward.formats.files import verify_path
+from torchward.formats.files.verify import verify_path
 from torchward.formats.folders import dcp, layouts, shard_index
-from torchward.formats.folders.layouts import Layout
+from torchward.formats.folders.layouts import FolderLayout
 from torchward.formats.pickle.objects import Node, as_dict
 from torchward.formats.result import CheckResult, Format, Verified, in_progress, unknown
-from torchward.formats.source import Meter, Source
+from torchward.formats.source import Reading, Source
 from torchward.formats.zip.archive import read_saved
 from torchward.storage import locations
 from torchward.storage.folders import UNFINISHED
 
 MAX_FINDINGS = 20
 
-_KINDS: dict[Layout | None, tuple[str, str | None]] = {
+_KINDS: dict[FolderLayout | None, tuple[str, str | None]] = {
     "dcp": ("a torch.distributed.checkpoint folder", dcp.LOADER),
     "trainer": ("a Trainer checkpoint", "Trainer.train(resume_from_checkpoint=...)"),
     "accelerate": ("an accelerate checkpoint", "Accelerator.load_state"),
@@ -33,14 +33,27 @@ _KINDS: dict[Layout | None, tuple[str, str | None]] = {
 }
 
 
-def verify_folder(tree: Tree, folder: str, meter: Meter, share: tuple[int, int] = (0, 1)) -> CheckResult:
+def verify_folder(tree: FolderTree, folder: str, reading: Reading, share: tuple[int, int] = (0, 1)) -> CheckResult:
+    """List `folder` afresh and verify its files. `share` is as for `formats.verify`."""
+    tree.forget(folder)
     if UNFINISHED in tree.names(folder):
-        return replace(in_progress(folder, "folder"), summary="is still being written, or its writer was killed")
+        return in_progress(folder, "folder", "is still being written, or its writer was killed")
     layout = tree.layout(folder)
     if layout is None:
         return unknown(folder, "is a folder, and not a checkpoint itself", "folder")
+    parts = list(_parts(tree, folder, reading, share, MAX_DEPTH))
+    state = _read_object(folder, layouts.TRAINER_STATE) if layout == "trainer" else {}
+    steps = [state.get("global_step"), *(part.step for part in parts if part.holds_model is not False)]
+    return replace(
+        _combine(tree, folder, layout, parts),
+        holds=holds_together(layout, [part.holds for part in parts]),
+        step=next((step for step in steps if type(step) is int), None),
+        epoch=next((part.epoch for part in parts if part.epoch is not None), None),
+    )
+
+
+def _combine(tree: FolderTree, folder: str, layout: FolderLayout, parts: list[CheckResult]) -> CheckResult:
     format: Format = "dcp" if layout == "dcp" else "folder"
-    parts = list(_parts(tree, folder, meter, share, MAX_DEPTH))
     if bad := [part for part in parts if part.is_bad]:
         more = f", and has {count(len(bad) - 1, 'more fault')}" if len(bad) > 1 else ""
         return CheckResult(
@@ -48,13 +61,15 @@ def verify_folder(tree: Tree, folder: str, meter: Meter, share: tuple[int, int] 
             format,
             "damaged" if any(part.verdict == "damaged" for part in bad) else "foreign",
             "contents" if any(part.verified == "contents" for part in bad) else "structure",
-            _of_part(folder, bad[0]) + more,
+            _summary_of_part(folder, bad[0]) + more,
             tuple(dict.fromkeys(tensor for part in bad for tensor in part.damaged_tensors)),
             findings=tuple(finding for part in bad[:MAX_FINDINGS] for finding in part.findings),
         )
+    if partial := next((part for part in parts if part.verdict == "partial"), None):
+        return replace(partial, path=folder, format=format, summary=_summary_of_part(folder, partial), load_with=None)
     good = [part for part in parts if part.verdict == "ok"]
-    if doubts := [part for part in parts if part.verdict == "unknown" and (not good or _matters(part, layout))]:
-        return unknown(folder, _of_part(folder, doubts[0]), format)
+    if doubts := [part for part in parts if part.verdict == "unknown" and (not good or _casts_doubt(part, layout))]:
+        return unknown(folder, _summary_of_part(folder, doubts[0]), format)
     what, loader = _KINDS.get(layout, ("a folder of checkpoint files", None))
     has_checksums = all(part.verified == "contents" for part in good)
     state = "every checksum matches" if has_checksums else "it is complete, but not all of it has checksums"
@@ -65,19 +80,23 @@ def verify_folder(tree: Tree, folder: str, meter: Meter, share: tuple[int, int] 
     return CheckResult(folder, format, "ok", verified, f"is {what}: {state}", (), loader, tuple(findings))
 
 
-def _matters(part: CheckResult, layout: Layout) -> bool:
-    """A user's own extra file in another format is no reason to doubt a folder."""
-    return part.format != "unknown" or (layout != "numbered" and layouts.is_read_on_resume(name_of(part.path)))
+def _casts_doubt(part: CheckResult, layout: FolderLayout) -> bool:
+    """Whether an `unknown` file casts doubt on its folder. A user's own extra file in another format does not."""
+    is_other_format = part.format in ("unknown", "pickle", "joblib", "npy", "npz", "zip")
+    return not is_other_format or (layout != "numbered" and layouts.is_read_on_resume(name_of(part.path)))
 
 
-def _of_part(folder: str, part: CheckResult) -> str:
+def _summary_of_part(folder: str, part: CheckResult) -> str:
     if part.path == folder:
         return part.summary
     name = part.path.removeprefix(folder).lstrip("/" + os.sep)
-    return f"lacks {name}" if part.summary == IS_MISSING else f"holds {name}, which {part.summary}"
+    return f"holds {name}, which {part.summary}"
 
 
-def _parts(tree: Tree, folder: str, meter: Meter, share: tuple[int, int], depth: int) -> Iterator[CheckResult]:
+def _parts(
+    tree: FolderTree, folder: str, reading: Reading, share: tuple[int, int], depth: int
+) -> Iterator[CheckResult]:
+    """Yield a result for each file of a folder, and for each fault of the folder as a whole."""
     layout, names = tree.layout(folder), tree.names(folder)
     members = tree.members(folder)
     indexed: Collection[str] = ()
@@ -86,66 +105,108 @@ def _parts(tree: Tree, folder: str, meter: Meter, share: tuple[int, int], depth:
             shards = shard_index.read_indexes(folder, names)
             yield from shard_index.missing_tensors(folder, shards)
             indexed = shards.keys() - {member.name for member in members}
-            yield from _documents(folder, names)
+            yield from _damaged_json(folder, names)
             _require_whole(tree, folder, layout)
         if layout == "dcp":
-            yield from dcp.verify_dcp(folder, names, meter, share)
+            yield from dcp.verify_dcp(folder, names, reading, share)
     except Fault as fault:
         yield damaged(folder, "folder", fault)
     except CannotJudge as reason:
         yield unknown(folder, reason, "folder")
     for name in indexed:
         with suppress(FileNotFoundError, NotADirectoryError):
-            yield verify_path(locations.join(folder, name), meter)
+            yield verify_path(locations.join(folder, name), reading)
     for member in members:
         if not member.is_folder:
-            result = verify_path(member.path, meter)
-            yield _without_repair(result) if result.is_bad else result
+            result = verify_path(member.path, reading)
+            yield _without_partial_repair(result) if result.is_bad else result
         elif depth:
-            yield from _parts(tree, member.path, meter, share, depth - 1)
+            yield from _parts(tree, member.path, reading, share, depth - 1)
 
 
-def _without_repair(result: CheckResult) -> CheckResult:
-    """A framework would resume from a partly repaired file as if it were whole."""
-    findings = (
-        replace(f, fixes=tuple(x for x in f.fixes if "--partial" not in (x.command or ""))) for f in result.findings
-    )
+def _without_partial_repair(result: CheckResult) -> CheckResult:
+    """Drop the advice to repair in part, because a framework would resume from such a file as if it were whole."""
+    unwanted = repair_fix(result.path, partial=True)
+    findings = (replace(f, fixes=tuple(fix for fix in f.fixes if fix != unwanted)) for f in result.findings)
     return replace(result, findings=tuple(findings))
 
 
-def _require_whole(tree: Tree, folder: str, layout: Layout) -> None:
+def _require_whole(tree: FolderTree, folder: str, layout: FolderLayout) -> None:
+    """Raise `Incomplete` if the folder lacks a file, and `CannotJudge` if it may."""
     names = tree.names(folder)
-    layouts.require_files(layout, [name for name in names if not is_passed_over(name)])
+    layouts.require_files(layout, names)
     if layout == "deepspeed":
-        _require_ranks(folder, names)
+        _require_deepspeed_ranks(folder, names)
+    if layout == "trainer" and layouts.rng_ranks(names):
+        _require_trainer_ranks(tree, folder)
     if layout not in ("trainer", "dcp") and is_checkpoint_folder_name(name_of(folder)):
         earlier = [(tree.layout(path), tree.names(path)) for path in tree.earlier(folder)]
         layouts.compare_with_earlier(layout, names, earlier)
+        if not earlier and _may_be_unfinished_first_save(tree, folder):
+            raise CannotJudge(
+                f"holds a model and no {layouts.TRAINER_STATE}: Trainer's first save may not have finished"
+            )
 
 
-def _require_ranks(folder: str, names: Collection[str]) -> None:
+def _may_be_unfinished_first_save(tree: FolderTree, folder: str) -> bool:
+    """Whether nothing shows that a `checkpoint-N` with only a model comes from a script's own `save_pretrained`."""
+
+    def has_only_weights(path: str) -> bool:
+        return tree.layout(path) in ("model", "numbered") and layouts.is_trainer_name_with_only_weights(
+            name_of(path), tree.names(path)
+        )
+
+    if not has_only_weights(folder) or any(e.is_folder and has_only_weights(e.path) for e in tree.neighbours(folder)):
+        return False
+    # Since transformers 5, Trainer sets the model's `use_cache`, to False by default, and that is saved.
+    config = _read_object(folder, "config.json")
+    major_version = str(config.get("transformers_version")).partition(".")[0]
+    return not major_version.isdecimal() or major_version in ("2", "3", "4") or config.get("use_cache") is False
+
+
+def _require_trainer_ranks(tree: FolderTree, folder: str) -> None:
+    arguments = _attributes(_read_saved(locations.join(folder, layouts.TRAINING_ARGS)))
+    if arguments.get("save_on_each_node") is not True:
+        world_size = _largest([_attributes(arguments.get("distributed_state")).get("num_processes")])
+        layouts.require_rng_states(tree.names(folder), world_size, [tree.names(path) for path in tree.earlier(folder)])
+
+
+def _require_deepspeed_ranks(folder: str, names: Collection[str]) -> None:
     model, optimizer = (
-        _saved_dict(locations.join(folder, name)) if name else {} for name in layouts.first_states(names)
+        as_dict(name and _read_saved(locations.join(folder, name))) for name in layouts.first_deepspeed_states(names)
     )
-    # One count, or one for each group of parameters. It is less than the world's size where shards are replicated.
+    # This is one count, or one for each group of parameters. It is below the world size if shards are replicated.
     counts = as_dict(optimizer.get("optimizer_state_dict")).get("partition_count", model.get("dp_world_size"))
     data_ranks = _largest(counts.items if isinstance(counts, Node) else [counts])
     has_zero = model.get("param_shapes") is not None
-    layouts.require_ranks(names, data_ranks, _largest([model.get("mp_world_size")]), has_zero=has_zero)
+    layouts.require_deepspeed_ranks(names, data_ranks, _largest([model.get("mp_world_size")]), has_zero=has_zero)
 
 
 def _largest(values: list[object]) -> int:
     return max((value for value in values if type(value) is int), default=0)
 
 
-def _saved_dict(path: str) -> dict[str, Any]:
-    with suppress(Fault, FileNotFoundError), locations.open_read(path) as file:  # Its own verdict tells of those.
-        return as_dict(read_saved(Source(file)))
+def _attributes(value: object) -> dict[str, Any]:
+    return as_dict(value.states[0]) if isinstance(value, Node) and value.states else {}
+
+
+def _read_saved(path: str) -> object:
+    """Return the inert object in a torch file, or None if it is damaged, which the file's own check reports."""
+    with suppress(Fault, FileNotFoundError), locations.open_read(path) as file:
+        return read_saved(Source(file))
+    return None
+
+
+def _read_object(folder: str, name: str) -> dict[str, Any]:
+    """Return the JSON object in a file, or an empty one if there is none."""
+    with suppress(Fault, CannotJudge, FileNotFoundError), locations.open_read(locations.join(folder, name)) as file:
+        if isinstance(value := read_json(Source(file)), dict):
+            return value
     return {}
 
 
-def _documents(folder: str, names: Collection[str]) -> Iterator[CheckResult]:
-    """A result for each file of settings or state that is not JSON, as when the disk filled while it was written."""
+def _damaged_json(folder: str, names: Collection[str]) -> Iterator[CheckResult]:
+    """Yield a result for each settings file that is not valid JSON, as when the disk filled while it was written."""
     for name in sorted({layouts.TRAINER_STATE, *layouts.CONFIGS}.intersection(names)):
         path = locations.join(folder, name)
         try:
@@ -155,6 +216,6 @@ def _documents(folder: str, names: Collection[str]) -> Iterator[CheckResult]:
                     raise Truncated(f"is cut short at byte {source.size:,}" if source.size else "is empty")
                 read_json(source)
         except FileNotFoundError:
-            yield missing(path)
+            yield missing_file(folder, name)
         except Fault as fault:
             yield damaged(path, "unknown", fault)

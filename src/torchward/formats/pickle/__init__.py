@@ -1,1 +1,1 @@
-"""Reading and rewriting pickles without running any code from them."""
+"""Read and rewrite pickles without running any code from them."""

@@ -1,11 +1,17 @@
-"""What a pickle holds, as inert descriptions of its objects."""
+"""Inert descriptions of the objects in a pickle."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torchward.formats.errors import CannotJudge
 
 _MAX_STATES = 8  # A pickler sets an object's state once.
+# The functions with which torch, numpy and JAX unpickle a tensor or an array.
+_ARRAY_MAKERS = frozenset(
+    {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter", "_rebuild_from_type_v2"}
+    | {"_reconstruct", "_frombuffer", "_reconstruct_array", "NumpyArrayWrapper"}
+)
 _ITEM_SIZES = {
     f"{kind}Storage": size
     for size, kinds in {
@@ -21,13 +27,15 @@ _ITEM_SIZES = {
 
 @dataclass(frozen=True, slots=True)
 class Global:
+    """The name of a class or a function."""
+
     module: str
     name: str
 
 
 @dataclass(slots=True, eq=False)
 class Storage:
-    """What torch pickles in the place of a tensor's bytes."""
+    """The reference that torch pickles in place of a tensor's bytes."""
 
     kind: Global
     key: str
@@ -38,7 +46,10 @@ class Storage:
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """A container or an object. A call's `recipe` is its function and arguments. `pairs` is key, value, key, value."""
+    """A container or an object.
+
+    For an object, `recipe` is the function that makes it and its arguments. `pairs` alternates keys and values.
+    """
 
     kind: Literal["dict", "list", "set", "frozenset", "reduce", "newobj", "newobj_ex"]
     recipe: tuple[Any, ...] = ()
@@ -49,7 +60,7 @@ class Node:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Unread:
-    """A long string, or bytes: where its opcode and its contents lie in the source."""
+    """A long string or bytes object that was not read. This is the span of its opcode and contents in the source."""
 
     offset: int
     length: int
@@ -60,7 +71,11 @@ class OldString(str):
 
 
 class Pickle(NamedTuple):
-    """`root` is of use only if objects were kept. `has_views` says that a storage is a slice of another (torch 0.3)."""
+    """A pickle that has been read, and that ends at the offset `end`.
+
+    `root` is useful only if objects were kept. `opcodes_beyond_torch` means that `weights_only` cannot read it.
+    `has_views` means that a storage is a slice of another, as in torch 0.3.
+    """
 
     root: Any
     end: int
@@ -72,12 +87,33 @@ class Pickle(NamedTuple):
 
 
 def as_dict(value: object) -> dict[str, Any]:
-    """The entries of a pickled dict whose keys are strings. Empty for anything else."""
+    """Return the entries of a pickled dict that have string keys. Anything but a dict gives an empty one."""
     pairs = value.pairs if isinstance(value, Node) else []
     return {key: item for key, item in zip(pairs[::2], pairs[1::2], strict=True) if isinstance(key, str)}
 
 
-def call(function: object, arguments: Any) -> Node:
+def is_array(value: object) -> bool:
+    """Whether `value` describes a tensor or a numpy array."""
+    return type(value) is Node and bool(value.recipe) and makes_array(value.recipe[0])
+
+
+def makes_array(function: object) -> bool:
+    return type(function) is Global and function.name in _ARRAY_MAKERS
+
+
+def is_joblib_array_class(value: object) -> bool:
+    """Whether `value` is the class that joblib pickles just before it writes an array's raw bytes."""
+    return type(value) is Global and value.name == "NumpyArrayWrapper"
+
+
+def numpy_item_size(code: str) -> int | None:
+    """Return the item size of a dtype such as `<f4`, or None for objects. Raises `ValueError`."""
+    if not (match := re.fullmatch(r"[<>|=]?([a-zA-Z])(\d{0,12})(\[\w+\])?", code)):
+        raise ValueError
+    return None if match[1] == "O" else int(match[2]) * (4 if match[1] == "U" else 1)
+
+
+def describe_call(function: object, arguments: Any) -> Node:
     if function == Global("collections", "OrderedDict") and type(arguments) is tuple and len(arguments) == 1:
         # Python 2 passes an OrderedDict its entries, as a list of lists.
         entries: list[Any] = arguments[0].items if isinstance(arguments[0], Node) else [None]
@@ -95,7 +131,7 @@ def set_state(target: object, state: object) -> None:
 
 
 def resolve_persistent_id(identity: Any, storages: dict[str, Storage]) -> object:
-    """Also notes a new storage in `storages`. Raises `ValueError` if it is malformed."""
+    """Return the storage that a persistent id refers to, and add it to `storages`. Raises `ValueError`."""
     if type(identity) is tuple and len(identity) == 4 and identity[0] == "module":
         return identity[1]  # The legacy format saves a module's source beside its class.
     if type(identity) is not tuple or len(identity) not in (5, 6) or identity[0] != "storage":

@@ -1,7 +1,7 @@
-"""Reading a pickle without running it: nothing is imported, called or hashed.
+"""Read a pickle without running it: nothing is imported, called or hashed.
 
-The standard unpickler will not do, even with inert classes. One memo index makes it allocate 64 GB, and a deep tuple
-as a dict's key crashes the interpreter.
+The standard unpickler is not safe even with inert classes. One large memo index makes it allocate 64 GB, and a deeply
+nested tuple as a dict key crashes the interpreter.
 """
 
 import re
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchward.formats.errors import CannotJudge, Corrupt, Truncated
+from torchward.formats.pickle import joblib
 from torchward.formats.pickle.objects import (
     Global,
     Node,
@@ -17,14 +18,16 @@ from torchward.formats.pickle.objects import (
     Pickle,
     Storage,
     Unread,
-    call,
+    describe_call,
+    is_joblib_array_class,
+    makes_array,
     resolve_persistent_id,
     set_state,
 )
 from torchward.formats.source import Source
 
 MAX_OPCODES = 32_000_000  # A plain tensor counts as about four, and a thousand numbers in a list as one.
-MAX_OPCODES_KEPT = 8_000_000  # When the objects themselves are wanted: for names, and for repair.
+MAX_OPCODES_KEPT = 8_000_000  # When objects are kept: to name tensors, to repair, and for joblib's arrays.
 MAX_NESTING = 10_000
 MAX_STACK = 1_000_000
 MAX_GLOBALS = 100_000
@@ -32,7 +35,7 @@ MAX_GLOBALS = 100_000
 _LONGEST_TEXT = 256
 _LONGEST_TEXT_KEPT = 4096
 _WINDOW = 256 << 10
-_MARGIN = 32 << 10  # More than one step reads.
+_MARGIN = 32 << 10  # More bytes than any one opcode needs in the window.
 
 _UINT32 = struct.Struct("<I").unpack_from
 _NUMBERS = re.compile(rb"(?:G.{8}|K.|M..|J....|[N\x88\x89]){1,1000}e", re.DOTALL).match
@@ -50,8 +53,12 @@ _STARTS_NUMBER = frozenset(b"GKMJN\x88\x89")
 _LENGTH_BYTES = {0x8C: 1, 0x8D: 8, 0x55: 1, 0x54: 4, 0x43: 1, 0x42: 4, 0x8E: 8, 0x96: 8, 0x8A: 1, 0x8B: 4}
 _RARE_IN_OLD_PROTOCOLS = frozenset(b"PSVFpgiodl")
 
+# When objects are not kept, these two stand for all of them.
+_DROPPED = Node("list")
+_DROPPED_ARRAY = Node("reduce", (Global("torch._utils", "_rebuild_tensor_v2"), ()))
 
-_SOMETHING = Node("list")
+OnPairs = Callable[[list[Any], str | None], None]
+"""Takes alternating keys and values of a dict, and that dict's own key: None at the top, and "" if it has none."""
 
 
 def read_pickle(
@@ -59,16 +66,17 @@ def read_pickle(
     offset: int = 0,
     *,
     keep: bool = False,
-    on_pairs: Callable[[list[Any]], None] | None = None,
+    on_pairs: OnPairs | None = None,
     max_opcodes: int = MAX_OPCODES,
 ) -> Pickle:
     """Read the pickle at `offset`. Raises `Truncated`, `Corrupt` or `CannotJudge`.
 
-    Without `keep`, containers and objects are dropped as they are read, and memory stays small. `on_pairs` sees the
-    keys and values that go into each dict.
+    Without `keep`, containers and objects are dropped as they are read, so memory stays small. `on_pairs` is called
+    with the entries that go into each dict.
     """
-    # One loop over local variables, with the commonest opcodes first: it bounds the speed of checking small tensors.
-    max_opcodes, longest = (MAX_OPCODES_KEPT, _LONGEST_TEXT_KEPT) if keep else (max_opcodes, _LONGEST_TEXT)
+    # This loop limits the speed of checking many small tensors, so it uses locals and tests common opcodes first.
+    max_opcodes = min(max_opcodes, MAX_OPCODES_KEPT) if keep else max_opcodes
+    start, longest = offset, _LONGEST_TEXT_KEPT if keep else _LONGEST_TEXT
     stack: list[Any] = []
     push, pop = stack.append, stack.pop
     marks: list[int] = []
@@ -83,7 +91,7 @@ def read_pickle(
                 offset += at
                 data, at = source.read(offset, _WINDOW), 0
                 refill_at = _WINDOW - _MARGIN
-                _hold_limits(len(stack), len(names), len(memo), max_opcodes)
+                _check_limits(len(stack), len(names), len(memo), max_opcodes)
             op = data[at]
             at += 1
             if op == 0x72 or op == 0x71:  # LONG_BINPUT, BINPUT
@@ -100,8 +108,13 @@ def read_pickle(
                 push(data[at])
                 at += 1
             elif op == 0x28:  # MARK
-                if data[at] == 0x28 and not keep and (tensor := _TENSOR(data, at)) and _skip(tensor, memo, storages):
-                    stack[-1], at = _SOMETHING, tensor.end()
+                if (
+                    data[at] == 0x28
+                    and not keep
+                    and (tensor := _TENSOR(data, at))
+                    and _skip_tensor(tensor, memo, storages)
+                ):
+                    stack[-1], at = _DROPPED_ARRAY, tensor.end()
                     continue
                 if data[at] in _STARTS_NUMBER and not keep and (numbers := _NUMBERS(data, at)):
                     at = numbers.end()
@@ -111,10 +124,13 @@ def read_pickle(
                     raise CannotJudge(f"has a pickle nested past the limit of {MAX_NESTING:,} levels")
             elif op == 0x74:  # TUPLE
                 mark = marks.pop()
-                stack[mark:] = (tuple(stack[mark:]) if keep or len(stack) - mark < 7 else _SOMETHING,)
+                stack[mark:] = (tuple(stack[mark:]) if keep or len(stack) - mark < 7 else _DROPPED,)
             elif op == 0x52:  # REDUCE
                 arguments = pop()
-                stack[-1] = call(stack[-1], arguments) if keep else _SOMETHING
+                if keep:
+                    stack[-1] = describe_call(stack[-1], arguments)
+                else:
+                    stack[-1] = _DROPPED_ARRAY if makes_array(stack[-1]) else _DROPPED
             elif op == 0x58:  # BINUNICODE
                 length = _UINT32(data, at)[0]
                 at += 4 + length
@@ -124,7 +140,7 @@ def read_pickle(
                     push(Unread(offset + at - length - 5, length + 5))
             elif 0x85 <= op <= 0x87:  # TUPLE1, TUPLE2, TUPLE3
                 first = 0x84 - op
-                stack[first] = tuple(stack[first:]) if keep else _SOMETHING
+                stack[first] = tuple(stack[first:]) if keep else _DROPPED
                 del stack[len(stack) + first + 1 :]
             elif op == 0x51:  # BINPERSID
                 identity = stack[-1]
@@ -149,7 +165,7 @@ def read_pickle(
             elif op == 0x4E:  # NONE
                 push(None)
             elif op == 0x7D or op == 0x5D or op == 0x8F:  # EMPTY_DICT, EMPTY_LIST, EMPTY_SET
-                push(Node("dict" if op == 0x7D else "list" if op == 0x5D else "set") if keep else _SOMETHING)
+                push(Node("dict" if op == 0x7D else "list" if op == 0x5D else "set") if keep else _DROPPED)
             elif op in b"usea\x90":  # SETITEMS, SETITEM, APPENDS, APPEND, ADDITEMS
                 mark = len(stack) - 2 if op == 0x73 else len(stack) - 1 if op == 0x61 else marks.pop()
                 items, are_pairs = stack[mark:], op in b"us"
@@ -157,18 +173,21 @@ def read_pickle(
                 if type(stack[-1]) is not Node or (are_pairs and len(items) % 2):
                     raise ValueError
                 if are_pairs and on_pairs:
-                    on_pairs(items)
+                    on_pairs(items, None if len(stack) <= 2 else stack[-2] if type(stack[-2]) is str else "")
                 if keep:
                     (stack[-1].pairs if are_pairs else stack[-1].items).extend(items)
             elif op == 0x62:  # BUILD
                 state = pop()
                 if keep:
                     set_state(stack[-1], state)
+                    if stack[-1].recipe and is_joblib_array_class(stack[-1].recipe[0]):
+                        end = joblib.array_end(state, source, offset + at)
+                        at = (_inner_pickle_end(source, offset + at) if end is None else end) - offset
             elif op == 0x81 or op == 0x92:  # NEWOBJ, NEWOBJ_EX
                 first = -2 if op == 0x81 else -3
-                stack[first] = (
-                    Node("newobj" if op == 0x81 else "newobj_ex", tuple(stack[first:])) if keep else _SOMETHING
-                )
+                if is_joblib_array_class(stack[first]) and not keep:  # Its shape and dtype are needed, so start again.
+                    return read_pickle(source, start, keep=True, on_pairs=on_pairs, max_opcodes=max_opcodes)
+                stack[first] = Node("newobj" if op == 0x81 else "newobj_ex", tuple(stack[first:])) if keep else _DROPPED
                 del stack[first + 1 :]
             elif op == 0x63:  # GLOBAL
                 module, at = _line(data, at)
@@ -176,11 +195,11 @@ def read_pickle(
                 push(Global(module, name))
                 names.add(stack[-1])
             elif op in _LENGTH_BYTES:
-                start = at + _LENGTH_BYTES[op]
-                length = int.from_bytes(data[at:start], "little")
-                value = _literal(op, data[start : start + length]) if length <= longest else None
-                push(Unread(offset + at - 1, start + length - at + 1) if value is None else value)
-                at = start + length
+                begin = at + _LENGTH_BYTES[op]
+                length = int.from_bytes(data[at:begin], "little")
+                opcode_offset, at = offset + at - 1, begin + length
+                value = _literal(op, data[begin:at]) if length <= longest else None
+                push(Unread(opcode_offset, offset + at - opcode_offset) if value is None else value)
                 beyond_torch = beyond_torch or op not in b"U\x8a"
             elif op == 0x80:  # PROTO
                 protocol = data[at]
@@ -191,21 +210,28 @@ def read_pickle(
                 return Pickle(pop(), offset + at, protocol, storages, frozenset(names), beyond_torch, has_views)
             else:
                 beyond_torch = True
-                at = _rare_step(op, data, at, stack, marks, names, protocol)
+                at = _rare_opcode(op, data, at, stack, marks, names, protocol)
     except (IndexError, ValueError, struct.error) as error:
-        ran_out = isinstance(error, struct.error | _Unfinished) or at + 1 >= len(data)
+        ran_out = isinstance(error, struct.error | _UnfinishedLine) or at + 1 >= len(data)
         if ran_out and len(data) < _WINDOW:
             raise Truncated("ends inside its pickle") from None
         raise Corrupt(f"has a broken pickle, near byte {offset + at:,} of it") from None
     raise CannotJudge(f"has a pickle past the limit of {max_opcodes:,} opcodes")
 
 
-class _Unfinished(ValueError):
+class _UnfinishedLine(ValueError):
     """A line of text has no end."""
 
 
-def _skip(tensor: re.Match[bytes], memo: list[Any], storages: dict[str, Storage]) -> bool:
-    """Do at once what a tensor's thirty opcodes would. False, with nothing done, if they are numbered unusually."""
+def _inner_pickle_end(source: Source, offset: int) -> int:
+    try:
+        return read_pickle(source, offset).end
+    except RecursionError:
+        raise CannotJudge("has joblib arrays nested past Python's recursion limit") from None
+
+
+def _skip_tensor(tensor: re.Match[bytes], memo: list[Any], storages: dict[str, Storage]) -> bool:
+    """Apply a tensor's thirty opcodes at once. If their memo indexes are unusual, do nothing and return False."""
     tag, kind, length, key, first, location, count, last = tensor.groups()
     number = int.from_bytes
     objects = number(last[1:], "little") - len(memo)
@@ -216,11 +242,11 @@ def _skip(tensor: re.Match[bytes], memo: list[Any], storages: dict[str, Storage]
     resolve_persistent_id(
         (tag, kind, memo[-1], memo[number(location[1:], "little")], number(count[1:], "little")), storages
     )
-    memo += [_SOMETHING] * objects
+    memo += [_DROPPED] * objects
     return True
 
 
-def _hold_limits(stack: int, names: int, memo: int, max_opcodes: int) -> None:
+def _check_limits(stack: int, names: int, memo: int, max_opcodes: int) -> None:
     for used, limit, what in (
         (stack, MAX_STACK, "unfinished objects"),
         (names, MAX_GLOBALS, "globals"),
@@ -231,7 +257,7 @@ def _hold_limits(stack: int, names: int, memo: int, max_opcodes: int) -> None:
 
 
 def _remember(memo: list[Any], index: int, value: object, highest: int) -> None:
-    """Python 2 numbered from 1."""
+    """Store `value` at a memo index that is out of turn. Python 2 numbered objects from 1."""
     if index > highest:
         raise CannotJudge(f"has a pickle that numbers an object {index:,}, past the limit for its length")
     memo.extend([None] * (index + 1 - len(memo)))
@@ -240,7 +266,7 @@ def _remember(memo: list[Any], index: int, value: object, highest: int) -> None:
 
 def _line(data: bytes, at: int) -> tuple[str, int]:
     if (end := data.find(b"\n", at, at + _LONGEST_TEXT_KEPT)) < 0:
-        raise _Unfinished if at + _LONGEST_TEXT_KEPT > len(data) else ValueError
+        raise _UnfinishedLine if at + _LONGEST_TEXT_KEPT > len(data) else ValueError
     return data[at:end].decode(), end + 1
 
 
@@ -252,7 +278,7 @@ def _literal(op: int, raw: bytes) -> object:
     return int.from_bytes(raw, "little", signed=True) if op == 0x8A else None  # LONG1
 
 
-def _rare_step(
+def _rare_opcode(
     op: int, data: bytes, at: int, stack: list[Any], marks: list[int], names: set[Global], protocol: int
 ) -> int:
     if op == 0x95:  # FRAME

@@ -1,4 +1,4 @@
-"""The tensors in a pickled object, by the names that users know them by: `model.fc.weight`."""
+"""Find the tensors in a pickled object, and name them as `state_dict` would: `model.fc.weight`."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -11,25 +11,25 @@ from torchward.formats.pickle.reader import MAX_NESTING
 MAX_VISITS = 5_000_000
 _MAX_NAMES_PER_CONTAINER = 4
 _LONGEST_NAME = 1000
-_UNSPOKEN = frozenset({"_modules", "_parameters", "_buffers"})  # As `state_dict` names a whole module's tensors.
+_LEFT_OUT_OF_NAMES = frozenset({"_modules", "_parameters", "_buffers"})
 
 UNNAMED = "(the saved tensor)"
 
 
-class Tensor(NamedTuple):
+class NamedTensor(NamedTuple):
     name: str
     value: object
 
 
-class _Place(NamedTuple):
+class _TreePosition(NamedTuple):
     value: Any
     label: str | None
-    parent: "_Place | None"
+    parent: "_TreePosition | None"
     depth: int
 
 
-class _Budget:
-    """Shared parts can make a walk of a small pickle take for ever."""
+class _VisitBudget:
+    """A limit on steps. Shared objects can make the walk of a small pickle take exponential time."""
 
     def __init__(self) -> None:
         self._left = MAX_VISITS
@@ -40,35 +40,35 @@ class _Budget:
             raise CannotJudge(f"has a pickle whose objects take more than the limit of {MAX_VISITS:,} steps to visit")
 
 
-def tensors_in(root: object, keys: Collection[str]) -> list[Tensor]:
-    """The tensors that have bytes in one of these storages, in saved order. One with two names comes twice."""
-    budget = _Budget()
+def tensors_in(root: object, keys: Collection[str]) -> list[NamedTensor]:
+    """Return the tensors that use any of the storages `keys`, in saved order. A tied tensor appears under each name."""
+    budget = _VisitBudget()
     found = []
     visits: Counter[int] = Counter()
-    places = [_Place(root, None, None, 0)]
+    places = [_TreePosition(root, None, None, 0)]
     while places:
         place = places.pop()
         if _is_tensor(place):
             if _uses(place.value, keys, budget):
-                labels = [step.label for step in _lineage(place, budget) if step.label is not None]
-                found.append(Tensor(".".join(reversed(labels))[-_LONGEST_NAME:] or UNNAMED, place.value))
+                labels = [step.label for step in _ancestors(place, budget) if step.label is not None]
+                found.append(NamedTensor(".".join(reversed(labels))[-_LONGEST_NAME:] or UNNAMED, place.value))
             continue
         if place.depth > MAX_NESTING:
             raise CannotJudge(f"has objects nested past the limit of {MAX_NESTING:,} levels")
         visits[id(place.value)] += 1
         if (seen := visits[id(place.value)]) > _MAX_NAMES_PER_CONTAINER:
             continue
-        if seen == 1 or not any(step.value is place.value for step in _lineage(place.parent, budget)):
+        if seen == 1 or not any(step.value is place.value for step in _ancestors(place.parent, budget)):
             places += reversed(
-                [_Place(part, label, place, place.depth + 1) for label, part in _parts(place.value, budget)]
+                [_TreePosition(part, label, place, place.depth + 1) for label, part in _parts(place.value, budget)]
             )
     return found
 
 
-def _is_tensor(place: _Place) -> bool:
+def _is_tensor(place: _TreePosition) -> bool:
     value = place.value
     if isinstance(value, tuple):
-        # A quantized layer's (weight, bias) stands or falls whole: without its bias it would load, and be wrong.
+        # A quantized layer's (weight, bias) is kept or lost together. Without its bias it would load, and be wrong.
         return (place.label or "").endswith("_packed_params")
     maker = value.recipe[0] if isinstance(value, Node) and value.recipe else None
     if isinstance(maker, Global) and maker.module.partition(".")[0] == "torch":
@@ -76,7 +76,7 @@ def _is_tensor(place: _Place) -> bool:
     return isinstance(value, Storage)
 
 
-def _uses(tensor: object, keys: Collection[str], budget: _Budget) -> bool:
+def _uses(tensor: object, keys: Collection[str], budget: _VisitBudget) -> bool:
     pending, seen = [tensor], set()
     while pending:
         value = pending.pop()
@@ -89,21 +89,21 @@ def _uses(tensor: object, keys: Collection[str], budget: _Budget) -> bool:
     return False
 
 
-def _lineage(place: _Place | None, budget: _Budget) -> Iterator[_Place]:
+def _ancestors(place: _TreePosition | None, budget: _VisitBudget) -> Iterator[_TreePosition]:
     while place is not None:
         budget.spend()
         yield place
         place = place.parent
 
 
-def _parts(value: object, budget: _Budget) -> Iterator[tuple[str | None, object]]:
-    """What `value` holds that could lead to a storage, with the label that each adds to a name."""
+def _parts(value: object, budget: _VisitBudget) -> Iterator[tuple[str | None, object]]:
+    """Yield the children of `value` that could lead to a storage, each with the label that it adds to a name."""
     for number, (label, part) in enumerate(_labelled(value)):
         if number % 8 == 0:
             budget.spend()
         if part != () and isinstance(part, Node | Storage | tuple):
             budget.spend()
-            yield (None if label is None or label in _UNSPOKEN else str(label)), part
+            yield (None if label is None or label in _LEFT_OUT_OF_NAMES else str(label)), part
 
 
 def _labelled(value: object) -> Iterator[tuple[str | int | float | None, object]]:

@@ -1,4 +1,4 @@
-"""Pickling again what `unpickling` read, less some tensors. It adds no opcode that `weights_only` refuses."""
+"""Write a pickle that `reader` has read, without some tensors. No opcode is added that `weights_only` refuses."""
 
 import pickle as opcodes
 import struct
@@ -15,10 +15,10 @@ _CONSTANTS = {None: opcodes.NONE, True: opcodes.NEWTRUE, False: opcodes.NEWFALSE
 
 
 def write_pickle(root: object, protocol: int, source: Source, without: Collection[int]) -> Iterator[bytes]:
-    """The pickle of `root`, in pieces, for a zip archive. Long strings are copied from `source`.
+    """Yield the pickle of `root` in pieces. Long strings are copied from `source`.
 
-    An object whose `id` is in `without` loses its entry in a dict. Anywhere else it becomes None, so that its
-    neighbours keep their places.
+    An object whose `id` is in `without` is left out of a dict. Anywhere else it becomes None, so that its
+    neighbours keep their indexes.
     """
     memo: dict[int, int] = {}
 
@@ -27,7 +27,7 @@ def write_pickle(root: object, protocol: int, source: Source, without: Collectio
         return opcodes.LONG_BINPUT + struct.pack("<I", index)
 
     def steps(value: Any) -> Iterator[Any]:
-        """Yields bytes to write, and the values to pickle between them."""
+        """Yield the bytes to write, and between them the values to pickle next."""
         if id(value) in without:
             yield opcodes.NONE
         elif id(value) in memo:
@@ -51,7 +51,7 @@ def write_pickle(root: object, protocol: int, source: Source, without: Collectio
             yield _scalar(value)
 
     yield opcodes.PROTO + bytes([max(2, protocol)])
-    pending = [steps(root)]  # Not recursion: a pickle may be nested deeper than Python's stack.
+    pending = [steps(root)]  # A pickle may be nested too deeply for recursion.
     while pending:
         for step in pending[-1]:
             if not isinstance(step, bytes):

@@ -1,4 +1,4 @@
-"""Examining one of torch's zip archives: which kind it is, which records are intact, and which it needs."""
+"""Examine one of torch's zip archives: which kind it is, which records are intact, and which it needs."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -10,13 +10,13 @@ from torchward.findings.units import count
 from torchward.formats.documents import read_json
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
 from torchward.formats.pickle.objects import Pickle
-from torchward.formats.pickle.reader import read_pickle
+from torchward.formats.pickle.reader import OnPairs, read_pickle
 from torchward.formats.result import listing
 from torchward.formats.source import Source
 from torchward.formats.zip import records as zip_records
 from torchward.formats.zip.directory import Record, listed_checksums, read_directory
-from torchward.formats.zip.record_identity import credible
-from torchward.formats.zip.scan import Scan, scan
+from torchward.formats.zip.record_identity import trustworthy_records
+from torchward.formats.zip.scan import HeaderScan, scan
 
 Kind = Literal["save", "script", "export", "package"]
 
@@ -32,18 +32,22 @@ _OLD_EXPORT = "serialized_exported_program.json"  # Until torch 2.7, at the top 
 _EXPORT_PARTS = ("archive_format", "models/", "data/weights/", "data/constants/", "data/aotinductor/", "data/sample_")
 _CLOSING_RECORDS = {*_VERSIONS, "byteorder", ".data/serialization_id"}  # torch writes these even when a save fails.
 
-# What torch's writer adds to its records' own bytes.
+# The overhead of torch's writer, to estimate the full size of a cut file.
 _BYTES_AROUND_A_RECORD = 128
 _BYTES_PER_ENTRY = 46
 _BYTES_AT_THE_END = 98
 
 
 @dataclass(frozen=True)
-class Archive:
-    """Names are relative to `root`. `needs` has the size of each record that must be there, or 0 for any size.
+class ArchiveReport:
+    """What was found in an archive. Names are relative to the folder `root` inside it.
 
-    `fault` is the first thing that is wrong. `doubt` is why there is no verdict, if nothing is.
-    `has_gaps` says that a record is damaged or unaccounted for, other than at the end.
+    Attributes:
+        intact: The records that are whole.
+        needs: The size of each record that must be there, or 0 if any size will do.
+        fault: The first thing that is wrong.
+        doubt: Why there can be no verdict, although nothing is known to be wrong.
+        has_gaps: Whether a record before the last is damaged or unaccounted for.
     """
 
     kind: Kind | None
@@ -61,8 +65,15 @@ class Archive:
         return _lost(self.needs, self.intact)
 
     @property
+    def lost_keys(self) -> set[str]:
+        """The storages that the pickle names and that are not intact. An empty storage has nothing to lose."""
+        storages = self.pickle.storages if self.pickle else {}
+        keys = (name.removeprefix("data/") for name in self.lost if name.startswith("data/"))
+        return {key for key in keys if key in storages and storages[key].size}
+
+    @property
     def can_be_rebuilt(self) -> bool:
-        """Only a `torch.save` archive is of use without all of its records."""
+        """Whether `repair` can make a loadable file. Only a `torch.save` archive is useful with records missing."""
         if self.kind == "save" and self.pickle is not None:
             return True
         is_closed = any(name in self.intact for name in _VERSIONS)
@@ -73,8 +84,11 @@ class Archive:
         return all(record.crc or not record.size for record in self.intact.values())
 
 
-def examine(source: Source, *, thorough: bool = False) -> Archive:
-    """With `thorough`, a record that the directory fails to give is also looked for by its own header."""
+def examine(source: Source, *, thorough: bool = False, on_pairs: OnPairs | None = None) -> ArchiveReport:
+    """Verify an archive's records, and read its pickle. `on_pairs` is passed to `read_pickle`.
+
+    With `thorough`, a record that the directory does not lead to is also searched for by its local header.
+    """
     scanned = None
     fault: Fault | None = None
     try:
@@ -86,22 +100,22 @@ def examine(source: Source, *, thorough: bool = False) -> Archive:
     root = _root(names)
     kind = _kind([name.removeprefix(root) for name in names])
     if kind is None and fault is None:
-        return Archive(None, root, {}, {}, None, None, None, False, False)
-    failed = zip_records.failing(source, records)
+        return ArchiveReport(None, root, {}, {}, None, None, None, False, False)
+    failed = zip_records.failed_records(source, records)
     intact = _by_name(records, failed, root)
     if scanned is not None:
-        intact = credible(source, intact, root, scanned, listed_checksums(source, scanned.stop))
+        intact = trustworthy_records(source, intact, root, scanned, listed_checksums(source, scanned.stop))
     elif thorough:
         again = scan(source)
-        found = _by_name(again.records, zip_records.failing(source, again.records), root)
-        found = credible(source, found, root, again, ((record.name, record.crc) for record in records))
+        found = _by_name(again.records, zip_records.failed_records(source, again.records), root)
+        found = trustworthy_records(source, found, root, again, ((record.name, record.crc) for record in records))
         intact = {name: record for name, record in found.items() if record.crc} | intact
     needs = {"data.pkl": 0} if kind in ("save", "script") else {}
     pickle, doubt = None, None
     has_gaps = len(intact) < len(records) or (scanned is not None and scanned.has_gaps)
     try:
         if needs and "data.pkl" in intact:
-            pickle = read_pickle(zip_records.contents(source, intact["data.pkl"]))
+            pickle = read_pickle(zip_records.contents(source, intact["data.pkl"]), on_pairs=on_pairs)
             needs |= {f"data/{key}": storage.size for key, storage in pickle.storages.items()}
             if scanned is not None and any(name.module.startswith("__torch__") for name in pickle.globals):
                 kind = "script"  # It was cut before its code.
@@ -113,11 +127,11 @@ def examine(source: Source, *, thorough: bool = False) -> Archive:
     if scanned is not None and isinstance(fault, Truncated):
         fault = _describe_cut(source, scanned, root, needs if pickle else None)
     fault = fault or _inner_fault(root, names, failed, intact, needs)
-    return Archive(kind, root, intact, needs, pickle, fault, doubt, bool(failed), has_gaps)
+    return ArchiveReport(kind, root, intact, needs, pickle, fault, doubt, bool(failed), has_gaps)
 
 
 def read_saved(source: Source) -> object:
-    """The object in a `torch.save` archive, as inert `pickles.Node`s. No checksum is verified."""
+    """Return the object in a `torch.save` archive, as inert `Node`s. No checksum is verified."""
     record = next((record for record in read_directory(source) if record.name.partition("/")[2] == "data.pkl"), None)
     if record is None:
         raise Incomplete("lacks its record data.pkl")
@@ -146,7 +160,7 @@ def _kind(names: list[str]) -> Kind | None:
 
 
 def _by_name(records: list[Record], failed: list[Record], root: str) -> dict[str, Record]:
-    """Of two records with one name, one has a damaged name, and there is no telling which."""
+    """Index the intact records by name. If two share a name, either one's may be damaged, so both are left out."""
     start = len(root)
     named = {record.name[start:]: record for record in records if record.name.startswith(root)}
     if len(named) < len(records):
@@ -184,7 +198,7 @@ def _lost(needs: dict[str, int], intact: dict[str, Record]) -> list[str]:
     return [name for name, size in needs.items() if name not in intact or intact[name].size < size]
 
 
-def _describe_cut(source: Source, scanned: Scan, root: str, needs: dict[str, int] | None) -> Fault:
+def _describe_cut(source: Source, scanned: HeaderScan, root: str, needs: dict[str, int] | None) -> Fault:
     whole = {record.name for record in scanned.records}
     absent = {root + name: size for name, size in (needs or {}).items() if root + name not in whole}
     directory = sum(_BYTES_PER_ENTRY + len(name.encode()) for name in (*whole, *absent)) + _BYTES_AT_THE_END

@@ -21,7 +21,7 @@ def _multiply(a: int, b: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _shift(length: int) -> int:
-    """x to the power of the bits in `length` bytes."""
+    """Return x to the power of the number of bits in `length` bytes."""
     if length < 2:
         return _ONE >> (8 * length)
     half = _shift(length // 2)
@@ -29,7 +29,7 @@ def _shift(length: int) -> int:
 
 
 def _combine(first: int, second: int, second_length: int, /) -> int:
-    """The CRC of two pieces end to end, from the CRC of each."""
+    """Return the CRC of two concatenated pieces, from the CRC of each."""
     return _multiply(_shift(second_length), first) ^ second
 
 

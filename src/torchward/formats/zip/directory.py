@@ -1,4 +1,4 @@
-"""A zip's central directory, zip64 included, read as strictly as torch's own reader does."""
+"""Read a zip's central directory, zip64 included, as strictly as torch's own reader does."""
 
 import struct
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _END64 = struct.Struct("<4sQ4xIIQQQQ")
 _LONGEST_COMMENT = 0xFFFF
 _IN_ZIP64 = 0xFFFFFFFF
 _ENCRYPTED_OR_PATCHED = 0x2061
-_IS_FOLDER = 0x10  # Given a record that is marked so, torch reads nothing, and returns whatever was in memory.
+_IS_FOLDER = 0x10  # For a record with this attribute, torch reads nothing and returns uninitialized memory.
 
 
 class Record(NamedTuple):
@@ -38,7 +38,7 @@ class Record(NamedTuple):
 
 
 def read_directory(source: Source) -> list[Record]:
-    """The records, named in full (`model/data/0`). Raises `Truncated`, `Corrupt` or `CannotJudge`."""
+    """Return the records, with their full names (`model/data/0`). Raises `Truncated`, `Corrupt` or `CannotJudge`."""
     count, start, end = _locate(source)
     if count > MAX_RECORDS:
         raise CannotJudge(f"has {count:,} records, past the limit of {MAX_RECORDS:,}")
@@ -53,7 +53,7 @@ def read_directory(source: Source) -> list[Record]:
         name = source.read(position + _ENTRY.size, name_length).decode(errors="replace")
         extra_offset = position + _ENTRY.size + name_length
         if _IN_ZIP64 in (size, stored, offset):
-            size, stored, offset = widen(source.read(extra_offset, extra_length), size, stored, offset)
+            size, stored, offset = with_zip64_values(source.read(extra_offset, extra_length), size, stored, offset)
         following = extra_offset + extra_length + comment_length
         contradictory = (method == STORED and stored != size) or offset + stored > start or following > end
         if contradictory or disk or flags & _ENCRYPTED_OR_PATCHED or (kind & _IS_FOLDER and size):
@@ -64,7 +64,7 @@ def read_directory(source: Source) -> list[Record]:
 
 
 def listed_checksums(source: Source, position: int) -> Iterator[tuple[str, int]]:
-    """Each name and checksum in what is left of a directory that starts at `position`."""
+    """Yield each name and checksum in the remains of a directory that starts at `position`."""
     for _ in range(MAX_RECORDS):
         entry = source.read(position, _ENTRY.size)
         if len(entry) < _ENTRY.size or not entry.startswith(ENTRY_SIGNATURE):
@@ -76,15 +76,15 @@ def listed_checksums(source: Source, position: int) -> Iterator[tuple[str, int]]
 
 
 def data_offset(source: Source, record: Record) -> int:
-    """Where a record's bytes start, which only its local header tells. Raises `Corrupt`."""
+    """Return where a record's bytes start, which only its local header tells. Raises `Corrupt`."""
     header = source.read(record.header_offset, LOCAL_HEADER.size)
     if len(header) < LOCAL_HEADER.size or not header.startswith(LOCAL_SIGNATURE):
         raise Corrupt(f"has a broken header for {record.name} at byte {record.header_offset:,}")
     return record.header_offset + LOCAL_HEADER.size + header[26] + header[28] + (header[27] + header[29] << 8)
 
 
-def widen(extra: bytes, *fields: int) -> list[int]:
-    """`fields`, with each that overflowed 32 bits taken from the zip64 part of an extra field."""
+def with_zip64_values(extra: bytes, *fields: int) -> list[int]:
+    """Return `fields`, taking each one that overflowed 32 bits from the zip64 part of the extra field."""
     at = 0
     while at + 4 <= len(extra):
         kind, length = struct.unpack_from("<HH", extra, at)
@@ -96,7 +96,7 @@ def widen(extra: bytes, *fields: int) -> list[int]:
 
 
 def _locate(source: Source) -> tuple[int, int, int]:
-    """The directory's count of records, its start and its end."""
+    """Return the directory's number of records, its start and its end."""
     for reach in (_END.size, _END.size + _LONGEST_COMMENT):
         tail_offset = max(0, source.size - reach)
         tail = source.read(tail_offset, reach)

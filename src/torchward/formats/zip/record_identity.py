@@ -1,7 +1,7 @@
-"""Which of the records that a scan found are what their names say.
+"""Decide which of the records found by a scan really are what their names say.
 
-A record's own checksum follows its bytes and does not cover its name. So it also matches where the bytes are another
-record's, or come from another save of the same model, as after a resumed download of a file that changed meanwhile.
+A record's own checksum follows its bytes and does not cover its name. So the checksum also matches if the bytes
+belong to another record, or to another save of the same model, as after resuming the download of a file that changed.
 """
 
 import re
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from torchward.formats.source import Source
 from torchward.formats.zip import records as zip_records
 from torchward.formats.zip.directory import Record
-from torchward.formats.zip.scan import Scan
+from torchward.formats.zip.scan import HeaderScan
 
 _LONGEST_SETTING = 64
 _SETTINGS = {
@@ -22,13 +22,13 @@ _SETTINGS = {
 }
 
 
-def credible(
-    source: Source, intact: dict[str, Record], root: str, scanned: Scan, listed: Iterable[tuple[str, int]]
+def trustworthy_records(
+    source: Source, intact: dict[str, Record], root: str, scanned: HeaderScan, listed: Iterable[tuple[str, int]]
 ) -> dict[str, Record]:
-    """`intact` is named relative to `root`. `listed` has the directory's surviving names and checksums."""
-    suspects = _contradicted(intact, listed) | _misshapen(source, intact)
+    """Filter `intact`, whose names are relative to `root`. `listed` is what is left of the directory."""
+    suspects = _contradicted(intact, listed) | _malformed_settings(source, intact)
     if ".format_version" in intact:  # Before that record, torch wrote storages in the order of their names as text.
-        suspects |= _out_of_turn(scanned, root)
+        suspects |= _out_of_order(scanned, root)
     return {name: record for name, record in intact.items() if name not in suspects}
 
 
@@ -44,11 +44,11 @@ def _contradicted(intact: dict[str, Record], listed: Iterable[tuple[str, int]]) 
 
 
 def _agree(own: int, listed: int) -> bool:
-    """One byte of the listed one may be damaged, or all four zeroed. Other data comes so close once in 4 million."""
+    """Allow the listed checksum one damaged byte, or all zeros. Other data comes this close once in 4 million."""
     return not listed or (own ^ listed).to_bytes(4, "little").count(0) >= 3
 
 
-def _misshapen(source: Source, intact: dict[str, Record]) -> set[str]:
+def _malformed_settings(source: Source, intact: dict[str, Record]) -> set[str]:
     return {
         name
         for name, shape in _SETTINGS.items()
@@ -57,10 +57,10 @@ def _misshapen(source: Source, intact: dict[str, Record]) -> set[str]:
     }
 
 
-def _out_of_turn(scanned: Scan, root: str) -> set[str]:
-    """A storage out of its turn may be another one under a damaged name.
+def _out_of_order(scanned: HeaderScan, root: str) -> set[str]:
+    """Return the storages that are out of numerical order, which may be others under a damaged name.
 
-    Where bytes were dropped, the last storage before the jump may have those of a later one.
+    If bytes were dropped, the last storage before the jump may also hold the bytes of a later one.
     """
     prefix = f"{root}data/"
     keys = [name.removeprefix(prefix) for name in scanned.started if name.startswith(prefix)]

@@ -1,4 +1,4 @@
-"""The bytes of a zip's records: reading them, and holding them against their checksums."""
+"""Read a zip's records, and compare them with their checksums."""
 
 import io
 import zlib
@@ -10,7 +10,7 @@ from torchward.formats.source import Source
 from torchward.formats.zip.crc import crc32
 from torchward.formats.zip.directory import DEFLATED, STORED, Record, data_offset
 
-# torch deflates only TorchScript's code, but people do zip checkpoints again. A bomb is past both of these.
+# torch deflates only TorchScript's code, but people do zip checkpoints again. A zip bomb exceeds both limits.
 MAX_INFLATED = 1 << 30
 MAX_INFLATION_RATIO = 100
 MAX_INFLATED_IN_MEMORY = 64 << 20
@@ -18,12 +18,12 @@ MAX_INFLATED_IN_MEMORY = 64 << 20
 _CHUNK = 1 << 20
 
 
-def failing(source: Source, records: Iterable[Record]) -> list[Record]:
-    """The records whose header is broken, or whose bytes do not match their checksum."""
+def failed_records(source: Source, records: Iterable[Record]) -> list[Record]:
+    """Return the records whose header is broken, or whose bytes do not match their checksum."""
+    if source.quick:
+        return []
     records = sorted(records, key=attrgetter("header_offset"))
-    inflated = sum(record.size for record in records if record.method == DEFLATED)
-    if inflated > max(MAX_INFLATED, MAX_INFLATION_RATIO * source.size):
-        raise CannotJudge(f"inflates to {inflated:,} bytes, past the limit of {MAX_INFLATION_RATIO} times its size")
+    require_sane_inflation(sum(record.size for record in records if record.method == DEFLATED), source)
     failed, large, spans = [], [], []
     end = 0
     for record in records:
@@ -35,7 +35,7 @@ def failing(source: Source, records: Iterable[Record]) -> list[Record]:
                 crc = _inflated_crc(source, record)
             elif not record.crc:
                 continue
-            elif source.is_slow(record.size):
+            elif source.is_worth_threads(record.size):
                 large.append(record)
                 spans.append((offset, record.size))
                 crc = record.crc
@@ -49,8 +49,14 @@ def failing(source: Source, records: Iterable[Record]) -> list[Record]:
     return failed + [record for record, crc in zip(large, source.crcs(spans), strict=True) if crc != record.crc]
 
 
+def require_sane_inflation(size: int, source: Source) -> None:
+    """Raise `CannotJudge` if only a zip bomb would inflate from `source` to `size` bytes."""
+    if size > max(MAX_INFLATED, MAX_INFLATION_RATIO * source.size):
+        raise CannotJudge(f"inflates to {size:,} bytes, past the limit of {MAX_INFLATION_RATIO} times its size")
+
+
 def chunks(source: Source, record: Record) -> Iterator[bytes]:
-    """A record's bytes, inflated if need be. Raises `Corrupt`."""
+    """Yield a record's bytes, inflated if they are compressed. Raises `Corrupt`."""
     stored = source.chunks(data_offset(source, record), record.stored_size)
     if record.method not in (STORED, DEFLATED):
         raise Corrupt(f"has {record.name} compressed in a way that torch does not read")
@@ -70,6 +76,7 @@ def chunks(source: Source, record: Record) -> Iterator[bytes]:
 
 
 def contents(source: Source, record: Record) -> Source:
+    """Return a record's bytes for reading by position."""
     if record.method == STORED:
         return source.part(data_offset(source, record), record.size)
     if record.size > MAX_INFLATED_IN_MEMORY:

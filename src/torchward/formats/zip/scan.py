@@ -1,6 +1,6 @@
-"""Finding a zip's records without its directory, by walking their local headers.
+"""Find a zip's records without its directory, by walking their local headers.
 
-torch leaves sizes and checksums out of those, and puts them in a descriptor after each record.
+torch leaves sizes and checksums out of local headers, and puts them in a descriptor after each record.
 """
 
 import struct
@@ -19,11 +19,11 @@ from torchward.formats.zip.directory import (
     MAX_RECORDS,
     STORED,
     Record,
-    widen,
+    with_zip64_values,
 )
 
 MAX_BROKEN_HEADERS = 1000
-_MAX_FRUITLESS_SEARCHES = 3  # Each reads the rest of the file.
+_MAX_FRUITLESS_SEARCHES = 3  # Each one reads the rest of the file.
 
 _EXTRA_FIELD = struct.Struct("<2sH")
 _HAS_DESCRIPTOR = 0x8
@@ -31,10 +31,14 @@ _DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
 _DESCRIPTORS = struct.Struct("<4sIII"), struct.Struct("<4sIQQ")
 
 
-class Scan(NamedTuple):
-    """The records that are there at full length, the names of all that start, and where the last whole one ends.
+class HeaderScan(NamedTuple):
+    """The outcome of a scan.
 
-    `stop` is where the walk ended: at the directory, if it led there.
+    Attributes:
+        records: The records that are there at their full length.
+        started: The names of all records whose header was found.
+        end: Where the last whole record ends.
+        stop: Where the scan ended, which is at the directory if it got that far.
     """
 
     records: list[Record]
@@ -44,13 +48,13 @@ class Scan(NamedTuple):
     stop: int
 
 
-class _Header(NamedTuple):
+class _LocalHeader(NamedTuple):
     record: Record
     data_offset: int
     has_descriptor: bool
 
 
-def scan(source: Source) -> Scan:
+def scan(source: Source) -> HeaderScan:
     records: list[Record] = []
     started: list[str] = []
     sizes: dict[str, int] = {}
@@ -63,7 +67,7 @@ def scan(source: Source) -> Scan:
         if header := _read_header(source, position):
             name = header.record.name
             if broken and sizes and name.endswith("/data.pkl"):
-                break  # The search has strayed into a checkpoint that a tensor holds.
+                break  # This is the start of another checkpoint, stored inside a tensor.
             started.append(name)
             whole = _measure(source, header, sizes.get(name))
             fruitless += whole is None and name not in sizes
@@ -80,10 +84,10 @@ def scan(source: Source) -> Scan:
         if following is None or fruitless > _MAX_FRUITLESS_SEARCHES:
             break
         position = following
-    return Scan(records, started, min(end, source.size), has_gaps, position)
+    return HeaderScan(records, started, min(end, source.size), has_gaps, position)
 
 
-def _read_header(source: Source, position: int) -> _Header | None:
+def _read_header(source: Source, position: int) -> _LocalHeader | None:
     fixed = source.read(position, LOCAL_HEADER.size)
     if len(fixed) < LOCAL_HEADER.size or not fixed.startswith(LOCAL_SIGNATURE):
         return None
@@ -91,13 +95,15 @@ def _read_header(source: Source, position: int) -> _Header | None:
     rest = source.read(position + LOCAL_HEADER.size, name_length + extra_length)
     if len(rest) < name_length or _padding_end(rest[name_length:]) not in (None, extra_length):
         return None  # A wrong length could lead to another record's bytes, and to the checksum that goes with them.
-    size, stored = widen(rest[name_length:], size, stored)
+    size, stored = with_zip64_values(rest[name_length:], size, stored)
     record = Record(rest[:name_length].decode(errors="replace"), position, size, crc, stored, method)
-    return _Header(record, position + LOCAL_HEADER.size + name_length + extra_length, bool(flags & _HAS_DESCRIPTOR))
+    return _LocalHeader(
+        record, position + LOCAL_HEADER.size + name_length + extra_length, bool(flags & _HAS_DESCRIPTOR)
+    )
 
 
 def _padding_end(extra: bytes) -> int | None:
-    """Where torch's padding, its last extra field, says that it ends. None in another writer's header."""
+    """Return where torch's padding, the last extra field, claims to end. None for another program's header."""
     at = 0
     while at + _EXTRA_FIELD.size <= len(extra):
         kind, length = _EXTRA_FIELD.unpack_from(extra, at)
@@ -107,8 +113,8 @@ def _padding_end(extra: bytes) -> int | None:
     return None
 
 
-def _measure(source: Source, header: _Header, expected: int | None) -> tuple[Record, int] | None:
-    """The record with its sizes and checksum, and where the next one starts. None if its end cannot be found."""
+def _measure(source: Source, header: _LocalHeader, expected: int | None) -> tuple[Record, int] | None:
+    """Return the record with its sizes and checksum, and where the next one starts. None if its end is not found."""
     record, start = header.record, header.data_offset
     if not header.has_descriptor:
         if not record.stored_size and not b"PK".startswith(source.read(start, 2)):
@@ -118,9 +124,9 @@ def _measure(source: Source, header: _Header, expected: int | None) -> tuple[Rec
         )
         return (record, start + record.stored_size) if fits else None
     if expected is None or record.method != STORED:
-        return next(_described(source, header, source.find(_DESCRIPTOR_SIGNATURE, start)), None)
+        return next(_from_descriptors(source, header, source.find(_DESCRIPTOR_SIGNATURE, start)), None)
     end = start + expected
-    if whole := next(_described(source, header, iter([end])), None):
+    if whole := next(_from_descriptors(source, header, iter([end])), None):
         return whole
     tail = source.read(end, _DESCRIPTORS[1].size)
     if end <= source.size and len(tail) < _DESCRIPTORS[1].size and _DESCRIPTOR_SIGNATURE.startswith(tail[:4]):
@@ -129,7 +135,7 @@ def _measure(source: Source, header: _Header, expected: int | None) -> tuple[Rec
     return None
 
 
-def _described(source: Source, header: _Header, places: Iterator[int]) -> Iterator[tuple[Record, int]]:
+def _from_descriptors(source: Source, header: _LocalHeader, places: Iterator[int]) -> Iterator[tuple[Record, int]]:
     for place in places:
         data = source.read(place, _DESCRIPTORS[1].size)
         for layout in reversed(_DESCRIPTORS):
@@ -143,7 +149,7 @@ def _described(source: Source, header: _Header, places: Iterator[int]) -> Iterat
 def _storage_sizes(source: Source, pickle_record: Record) -> dict[str, int]:
     root = pickle_record.name.removesuffix("data.pkl")
     with suppress(Fault, CannotJudge):
-        if not zip_records.failing(source, [pickle_record]):
+        if not zip_records.failed_records(source, [pickle_record]):
             storages = read_pickle(zip_records.contents(source, pickle_record)).storages
             return {f"{root}data/{key}": storage.size for key, storage in storages.items()}
     return {}

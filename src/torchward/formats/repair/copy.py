@@ -1,4 +1,4 @@
-"""Writing a loadable copy of a damaged file."""
+"""Repair a file by writing a loadable copy of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import BinaryIO
 
 from torchward.formats.checking import verify
 from torchward.formats.errors import CannotJudge, Fault
+from torchward.formats.repair.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
 from torchward.formats.result import CheckResult
-from torchward.formats.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
-from torchward.formats.source import Meter, Source
+from torchward.formats.source import Reading, Source
 from torchward.storage import locations
 from torchward.storage.commit import commit
 
@@ -21,8 +21,8 @@ _SALVAGERS = {
 
 
 @dataclass(frozen=True)
-class Repair:
-    """`result` is the verdict on the original. `refusal` says why nothing was written, if so."""
+class RepairOutcome:
+    """What `repair` did. `result` is the verdict on the original. If nothing was written, `refusal` says why."""
 
     result: CheckResult
     lost_tensors: tuple[str, ...] = ()
@@ -33,22 +33,25 @@ class Repair:
 
 def repair(
     path: str, output: str, *, partial: bool, progress: Callable[[int, int | None], None] | None = None
-) -> Repair:
-    """`output` must be another file than `path`. Raises `OSError` if `path` cannot be read."""
+) -> RepairOutcome:
+    """Write what is intact in `path` to `output`, which must be another file.
+
+    Raises `OSError` if `path` cannot be read.
+    """
     result = verify(path)
     if result.verdict == "in-progress" or (result.verdict != "ok" and result.format not in _SALVAGERS):
-        return Repair(result, refusal=f"it {result.summary}")
+        return RepairOutcome(result, refusal=f"it {result.summary}")
     with locations.open_read(path) as file:
-        source = Source(file, Meter(progress))
+        source = Source(file, Reading(progress))
         try:
             salvage = _copy(source, result) if result.verdict == "ok" else _SALVAGERS[result.format](source)
             if salvage.lost_tensors and not partial:
-                return Repair(result, salvage.lost_tensors, refusal="tensors would be lost", needs_partial=True)
+                return RepairOutcome(result, salvage.lost_tensors, refusal="tensors would be lost", needs_partial=True)
             if failure := _write(salvage, output):
-                return Repair(result, salvage.lost_tensors, refusal=failure)
+                return RepairOutcome(result, salvage.lost_tensors, refusal=failure)
         except (Fault, CannotJudge) as reason:
-            return Repair(result, result.damaged_tensors, refusal=f"it {reason}")
-    return Repair(result, salvage.lost_tensors, salvage.load_with)
+            return RepairOutcome(result, result.damaged_tensors, refusal=f"it {reason}")
+    return RepairOutcome(result, salvage.lost_tensors, salvage.load_with)
 
 
 def _copy(source: Source, result: CheckResult) -> Salvage:
@@ -59,7 +62,7 @@ def _copy(source: Source, result: CheckResult) -> Salvage:
 
 
 def _write(salvage: Salvage, output: str) -> str | None:
-    """Returns why it failed, if it did."""
+    """Write the copy atomically. If that fails, return the reason."""
     try:
         with commit(output) as draft, open(draft.fd, "wb", closefd=False) as file:
             salvage.write(file)

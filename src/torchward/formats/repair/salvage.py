@@ -1,4 +1,4 @@
-"""What can be had from a damaged file, and writing it out. Nothing is ever filled in."""
+"""Collect what is intact in a damaged file, and write it out. Lost numbers are never filled in."""
 
 import json
 import struct
@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from torchward.formats import legacy, safetensors
+from torchward.formats.damage import LOST_TENSORS_KEY
 from torchward.formats.errors import CannotJudge, Corrupt
+from torchward.formats.files import legacy, safetensors
+from torchward.formats.files.torch_zip import lost_earlier
 from torchward.formats.pickle.reader import read_pickle
 from torchward.formats.pickle.tensors import tensors_in
 from torchward.formats.pickle.writer import write_pickle
@@ -17,22 +19,24 @@ from torchward.formats.source import Source
 from torchward.formats.zip import archive
 from torchward.formats.zip import records as zip_records
 from torchward.formats.zip.directory import LOCAL_HEADER
-from torchward.formats.zip.verify import lost_keys
 
-_ALIGNMENT = 64  # `mmap=True` uses a storage where it lies.
+_ALIGNMENT = 64  # `mmap=True` uses each storage in place.
 _ZIP64_EXTRA_BYTES = 20
-# With these, torch may compute where storages lie from its own layout, and would load wrong numbers from ours.
+# If these records are there, torch may compute storage offsets from its own zip layout (`calculate_storage_offsets`,
+# seen in 2.13). It would then load wrong numbers from this one, which `zipfile` writes.
 _LAYOUT_RECORDS = (".format_version", ".storage_alignment")
 
 
 @dataclass(frozen=True)
 class Salvage:
+    """A plan for the repaired copy: `write` writes it to a file."""
+
     lost_tensors: tuple[str, ...]
     load_with: str
     write: Callable[[BinaryIO], None]
 
 
-class _Record(NamedTuple):
+class _OutputRecord(NamedTuple):
     size: int
     chunks: Callable[[], Iterable[bytes]]
     crc: int = 0
@@ -45,23 +49,23 @@ def salvage_zip(source: Source) -> Salvage:
             raise found.doubt or CannotJudge("has lost its pickle, data.pkl, without which its numbers mean nothing")
         raise found.doubt or CannotJudge("is a program, which is of no use without all of its records")
     records = {
-        name: _Record(record.size, partial(zip_records.chunks, source, record), record.crc)
+        name: _OutputRecord(record.size, partial(zip_records.chunks, source, record), record.crc)
         for name, record in found.intact.items()
-        if name.lower() not in _LAYOUT_RECORDS and _is_sound(name)  # torch finds a record whatever its case.
+        if name.lower() not in _LAYOUT_RECORDS and _is_printable(name)  # torch finds a record whatever its case.
     }
     lost: tuple[str, ...] = ()
-    if keys := lost_keys(found):
+    if keys := found.lost_keys:
         records["data.pkl"], lost = _pickle_without(zip_records.contents(source, found.intact["data.pkl"]), 0, keys)
     for name in found.lost:
         records.pop(name, None)
         if name.removeprefix("data/") not in keys:
             records[name] = _literal(b"3\n" if name == "version" else b"")
-    root = found.root if _is_sound(found.root) else "archive/"
-    return Salvage(lost, archive.LOADERS[found.kind or "save"], partial(_write_zip, root, records))
+    root = found.root if _is_printable(found.root) else "archive/"
+    return _as_zip(root, records, (*lost_earlier(source, found), *lost), archive.LOADERS[found.kind or "save"])
 
 
 def salvage_legacy(source: Source) -> Salvage:
-    """The result is a zip, since `mmap=True` reads no other format."""
+    """Convert to a zip, because `mmap=True` reads no other format."""
     found = legacy.examine(source)
     if found.pickle.has_views:
         raise CannotJudge("has views of storages, from torch 0.3 or earlier, which torchward does not write")
@@ -69,20 +73,22 @@ def salvage_legacy(source: Source) -> Salvage:
     records = {"data.pkl": pickle, "byteorder": _literal(b"little")}
     for key, storage in found.pickle.storages.items():
         if key in found.offsets or not storage.size:
-            records[f"data/{key}"] = _Record(
+            records[f"data/{key}"] = _OutputRecord(
                 storage.size, partial(source.chunks, found.offsets.get(key, 0), storage.size)
             )
     records["version"] = _literal(b"3\n")
-    return Salvage(lost, "torch.load", partial(_write_zip, "archive/", records))
+    return _as_zip("archive/", records, lost, "torch.load")
 
 
 def salvage_safetensors(source: Source) -> Salvage:
-    layout = safetensors.examine(source)
-    if layout.has_surplus:
+    report = safetensors.examine(source)
+    if report.has_surplus:
         raise CannotJudge("has no checksums to tell where the extra bytes came in, so any tensor may be shifted")
-    header: dict[str, object] = {} if layout.metadata is None else {safetensors.METADATA: layout.metadata}
+    lost = (*report.lost_earlier, *report.lost)
+    metadata = (report.metadata or {}) | {LOST_TENSORS_KEY: json.dumps(lost)} if lost else report.metadata
+    header: dict[str, object] = {} if metadata is None else {safetensors.METADATA: metadata}
     end = 0
-    for slot in layout.whole:
+    for slot in report.whole:
         begin, end = end, end + slot.end - slot.begin
         header[slot.name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": [begin, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -90,30 +96,37 @@ def salvage_safetensors(source: Source) -> Salvage:
 
     def write(file: BinaryIO) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
-        for slot in layout.whole:
-            file.writelines(source.chunks(layout.data_offset + slot.begin, slot.end - slot.begin))
+        for slot in report.whole:
+            file.writelines(source.chunks(report.data_offset + slot.begin, slot.end - slot.begin))
 
-    return Salvage(tuple(layout.lost), safetensors.LOADER, write)
+    return Salvage(lost, safetensors.LOADER, write)
 
 
-def _is_sound(name: str) -> bool:
+def _as_zip(root: str, records: dict[str, _OutputRecord], lost: tuple[str, ...], loader: str) -> Salvage:
+    if lost:  # The list goes before the tensors, so that a copy that is cut short still has it.
+        marker = {LOST_TENSORS_KEY: _literal(json.dumps(lost).encode())}
+        records = {"data.pkl": records["data.pkl"]} | marker | records | marker
+    return Salvage(lost, loader, partial(_write_zip, root, records))
+
+
+def _is_printable(name: str) -> bool:
     return name.isprintable() and "\ufffd" not in name
 
 
-def _literal(data: bytes) -> _Record:
-    return _Record(len(data), lambda: [data])
+def _literal(data: bytes) -> _OutputRecord:
+    return _OutputRecord(len(data), lambda: [data])
 
 
-def _pickle_without(source: Source, offset: int, keys: set[str]) -> tuple[_Record, tuple[str, ...]]:
+def _pickle_without(source: Source, offset: int, keys: set[str]) -> tuple[_OutputRecord, tuple[str, ...]]:
     pickle = read_pickle(source, offset, keep=True)
     lost = tensors_in(pickle.root, keys)
     if any(tensor.value is pickle.root for tensor in lost):
         raise CannotJudge("holds one tensor, and that is lost")
     chunks = partial(write_pickle, pickle.root, pickle.protocol, source, {id(tensor.value) for tensor in lost})
-    return _Record(sum(map(len, chunks())), chunks), tuple(dict.fromkeys(tensor.name for tensor in lost))
+    return _OutputRecord(sum(map(len, chunks())), chunks), tuple(dict.fromkeys(tensor.name for tensor in lost))
 
 
-def _write_zip(root: str, records: dict[str, _Record], file: BinaryIO) -> None:
+def _write_zip(root: str, records: dict[str, _OutputRecord], file: BinaryIO) -> None:
     with zipfile.ZipFile(file, "w") as output:
         for name, record in records.items():
             info = zipfile.ZipInfo(root + name)

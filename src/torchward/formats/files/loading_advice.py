@@ -1,4 +1,4 @@
-"""What a healthy file needs in order to load: the right function, `map_location`, and globals to allow."""
+"""Say what a healthy file needs in order to load: the right function, `map_location`, and globals to allow."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from torchward.formats.damage import warning
 from torchward.formats.pickle.objects import Global, Pickle
 from torchward.formats.result import listing
 
-# What torch 2.14's `weights_only` unpickler allows by default. A test holds this against the installed torch.
+# What torch 2.14's `weights_only` unpickler allows by default. A test compares this with the installed torch.
 _ALLOWED = re.compile(
     r"""_codecs\.encode | builtins\.(bytearray|complex|set) | collections\.(Counter|OrderedDict)
     | torch\.(Size|Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout|_tensor\._rebuild_from_type_v2)
@@ -45,11 +45,12 @@ _NEVER_ALLOWED = (
 
 
 def refused_globals(names: frozenset[Global]) -> list[str]:
+    """Return the full names of the globals that `weights_only` does not allow."""
     return sorted({name for name in map(_full_name, names) if not _ALLOWED.fullmatch(name)})
 
 
 def advise_on_pickle(path: str, pickle: Pickle) -> Iterator[Finding]:
-    """For a file that `torch.load` reads."""
+    """Yield the warnings for a file that `torch.load` reads."""
     yield from advise_on_devices(path, pickle, "torch.load")
     refused = refused_globals(pickle.globals)
     if not refused and not pickle.opcodes_beyond_torch:
@@ -91,7 +92,7 @@ def _allow(refused: list[str]) -> Fix | None:
         if all(name.startswith(prefixes) for name in refused):
             return Fix("Import what allows them, before you load it.", f"import {modules}")
     if not all(part.isidentifier() for name in refused for part in name.split(".")):
-        return None  # The names come from the file, and the command is meant to be pasted.
+        return None  # The names come from the file, and must not put code into a command that is meant to be pasted.
     if any(name.startswith("numpy.") for name in refused):
         return Fix("If they are what you expect, give them and their dtypes' classes to add_safe_globals.")
     names = ", ".join(name.removeprefix("__main__.").removeprefix("builtins.") for name in refused)

@@ -1,4 +1,4 @@
-"""The format that `torch.save` wrote before 1.6: five pickles, then each storage behind its element count."""
+"""Verify the format that `torch.save` wrote before 1.6: five pickles, then each storage after its element count."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -7,10 +7,11 @@ from typing import Any
 from torchward.findings.units import count
 from torchward.formats.damage import damaged, repair_fix
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Truncated
-from torchward.formats.identify import LEGACY_MAGIC_NUMBER
-from torchward.formats.loading_advice import advise_on_pickle
+from torchward.formats.files.contents import Inventory
+from torchward.formats.files.identify import LEGACY_MAGIC_NUMBER
+from torchward.formats.files.loading_advice import advise_on_pickle
 from torchward.formats.pickle.objects import Node, Pickle, Storage
-from torchward.formats.pickle.reader import read_pickle
+from torchward.formats.pickle.reader import OnPairs, read_pickle
 from torchward.formats.pickle.tensors import tensors_in
 from torchward.formats.result import CheckResult
 from torchward.formats.source import Source
@@ -20,8 +21,8 @@ _COUNT_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Legacy:
-    """`offsets` says where the bytes of each whole storage start."""
+class LegacyReport:
+    """What was found in a legacy file. `offsets` has the start of each storage that is whole."""
 
     pickle_offset: int
     pickle: Pickle
@@ -33,8 +34,8 @@ class Legacy:
         return {key for key, storage in self.pickle.storages.items() if storage.size and key not in self.offsets}
 
 
-def examine(source: Source) -> Legacy:
-    """Raises a `Fault` if the saved object's own pickle cannot be read."""
+def examine(source: Source, on_pairs: OnPairs | None = None) -> LegacyReport:
+    """Read the pickles and find the storages. Raises a `Fault` if the saved object's own pickle cannot be read."""
     cut = Truncated(f"is cut short at byte {source.size:,}, before its tensors")
     try:
         magic = read_pickle(source)
@@ -42,17 +43,17 @@ def examine(source: Source) -> Legacy:
         if (magic.root, version.root) != (LEGACY_MAGIC_NUMBER, _VERSION):
             raise Corrupt("has a broken magic number")
         start = read_pickle(source, version.end).end
-        pickle = read_pickle(source, start)
+        pickle = read_pickle(source, start, on_pairs=on_pairs)
     except Truncated:
         raise cut from None
     try:
         order = read_pickle(source, pickle.end, keep=True)
     except Fault as fault:
-        return Legacy(start, pickle, {}, cut if isinstance(fault, Truncated) else fault)
+        return LegacyReport(start, pickle, {}, cut if isinstance(fault, Truncated) else fault)
     keys: list[Any] = order.root.items if isinstance(order.root, Node) else [None]
     if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(pickle.storages):
-        return Legacy(start, pickle, {}, Corrupt("lists other storages than its pickle names"))
-    return Legacy(start, pickle, *_find_storages(source, [pickle.storages[key] for key in keys], order.end))
+        return LegacyReport(start, pickle, {}, Corrupt("lists other storages than its pickle names"))
+    return LegacyReport(start, pickle, *_find_storages(source, [pickle.storages[key] for key in keys], order.end))
 
 
 def _find_storages(source: Source, storages: list[Storage], start: int) -> tuple[dict[str, int], Fault | None]:
@@ -63,8 +64,8 @@ def _find_storages(source: Source, storages: list[Storage], start: int) -> tuple
         for storage, stated in zip(storages, counts, strict=True)
     ]
     offsets = {}
-    # A wrong count after a storage casts doubt on it too: bytes were added, dropped or zeroed, and likely inside it.
-    # It is cleared if only that count is off, and what follows is in its place.
+    # A wrong count also casts doubt on the storage before it, in which bytes may have been added, dropped or zeroed.
+    # That storage is trusted if only the count is wrong, and the next count is where it should be.
     in_place = [
         *(len(stated) == _COUNT_BYTES and not bad for stated, bad in zip(counts, wrong, strict=True)),
         end == source.size,
@@ -80,8 +81,9 @@ def _find_storages(source: Source, storages: list[Storage], start: int) -> tuple
     return offsets, Truncated(f"is cut short at byte {source.size:,} of {end:,}") if end > source.size else None
 
 
-def verify_legacy(source: Source, path: str) -> CheckResult:
-    legacy = examine(source)
+def verify_legacy(source: Source, path: str, inventory: Inventory) -> CheckResult:
+    legacy = examine(source, inventory.add_pairs)
+    inventory.is_complete = True
     if legacy.fault is None:
         summary = "is in torch's legacy format: it is complete, and the format has no checksums"
         findings = tuple(advise_on_pickle(path, legacy.pickle))

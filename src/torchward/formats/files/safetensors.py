@@ -1,17 +1,19 @@
-"""safetensors: the length of a JSON header, the header, then the tensors end to end. It has no checksums."""
+"""Verify a safetensors file: the length of a JSON header, the header, then the tensors. It has no checksums."""
 
+import io
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torchward.formats.damage import damaged, repair_fix
-from torchward.formats.documents import read_json
+from torchward.formats.damage import LOST_TENSORS_KEY, damaged, partial_copy, repair_fix
+from torchward.formats.documents import read_json, read_names
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Truncated
-from torchward.formats.loading_advice import wrong_loader
+from torchward.formats.files.contents import Inventory
+from torchward.formats.files.loading_advice import wrong_loader
 from torchward.formats.result import CheckResult
 from torchward.formats.source import Source
 
-MAX_HEADER_BYTES = 100_000_000  # The format's own.
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 MAX_DIMENSIONS = 1024
 
 LOADER = "safetensors.torch.load_file"
@@ -31,7 +33,7 @@ _BITS = {
 }
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     """One tensor. `begin` and `end` count from the end of the header."""
 
     begin: int
@@ -42,17 +44,30 @@ class Slot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class SafetensorsReport:
+    """What was found in a file. `has_surplus` means that it is longer than its header says."""
+
     data_offset: int
     metadata: dict[str, str] | None
-    whole: list[Slot]
+    whole: list[TensorSlot]
     lost: list[str]
     fault: Fault | None
     has_surplus: bool
 
+    @property
+    def names(self) -> list[str]:
+        return [*(slot.name for slot in self.whole), *self.lost]
 
-def examine(source: Source) -> Layout:
-    """Raises a `Fault` if the header cannot be read."""
+    @property
+    def lost_earlier(self) -> list[str]:
+        """The tensors that `repair --partial` left out when it wrote this file."""
+        return read_names(
+            Source(io.BytesIO((self.metadata or {}).get(LOST_TENSORS_KEY, "[]").encode(errors="replace")))
+        )
+
+
+def examine(source: Source) -> SafetensorsReport:
+    """Read the header and find the tensors that are whole. Raises a `Fault` if the header cannot be read."""
     length = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
     data_offset = _LENGTH_BYTES + length
     if length > MAX_HEADER_BYTES:
@@ -67,7 +82,7 @@ def examine(source: Source) -> Layout:
         raise Corrupt(f"has {METADATA} that is not text")
     slots = sorted(slot for name, entry in header.items() if (slot := _slot(name, entry)))
     available, end = source.size - data_offset, slots[-1].end if slots else 0
-    # A tensor is in its place if it starts where another ends, or ends where another starts: a neighbour may be lost.
+    # A tensor's offsets are trusted if it touches a neighbour on either side. The other neighbour may be lost.
     gapless = [slot.begin == before for slot, before in zip(slots, [0, *(slot.end for slot in slots)], strict=False)]
     placed = [
         slot for slot, *sides in zip(slots, gapless, [*gapless[1:], end == available], strict=False) if any(sides)
@@ -85,10 +100,10 @@ def examine(source: Source) -> Layout:
     elif end < available:
         fault = Corrupt(f"is {available - end:,} bytes longer than its header says")
     lost = [name for name in header if name not in kept]
-    return Layout(data_offset, metadata, whole, lost, fault, is_consistent and end < available)
+    return SafetensorsReport(data_offset, metadata, whole, lost, fault, is_consistent and end < available)
 
 
-def _slot(name: str, entry: Any) -> Slot | None:
+def _slot(name: str, entry: Any) -> TensorSlot | None:
     try:
         dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         numbers = [*shape, begin, end]
@@ -104,14 +119,19 @@ def _slot(name: str, entry: Any) -> Slot | None:
         raise CannotJudge(f"has a tensor past the limit of {MAX_DIMENSIONS:,} dimensions")
     if dtype not in _BITS:
         raise CannotJudge(f"has a dtype that torchward does not know, {dtype[:20]}")
-    return Slot(begin, end, name, dtype, shape) if math.prod(shape) * _BITS[dtype] == 8 * (end - begin) else None
+    return TensorSlot(begin, end, name, dtype, shape) if math.prod(shape) * _BITS[dtype] == 8 * (end - begin) else None
 
 
-def verify_safetensors(source: Source, path: str) -> CheckResult:
-    layout = examine(source)
-    if layout.fault is not None:
-        repair = None if layout.has_surplus else repair_fix(path, partial=bool(layout.lost))
-        return damaged(path, "safetensors", layout.fault, tensors=layout.lost, repair=repair)
+def verify_safetensors(source: Source, path: str, inventory: Inventory) -> CheckResult:
+    report = examine(source)
+    inventory.add_array_names(report.names)
+    for key, value in (report.metadata or {}).items():
+        inventory.add_number(key, int(value) if value.isdecimal() and len(value) < 19 else None)
+    if report.fault is not None:
+        repair = None if report.has_surplus else repair_fix(path, partial=bool(report.lost))
+        return damaged(path, "safetensors", report.fault, tensors=report.lost, repair=repair)
+    if lost := report.lost_earlier:
+        return partial_copy(path, "safetensors", "structure", LOADER, lost)
     findings = []
     if not path.endswith(".safetensors"):
         findings.append(wrong_loader(path, "a safetensors file, whatever its name says", f"{LOADER}({path!r})"))

@@ -1,0 +1,1 @@
+"""Writing a loadable copy of a damaged file."""
