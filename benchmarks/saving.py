@@ -171,7 +171,9 @@ def read_safetensors(path):
     return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
 
-def time_load(load, path):
+def time_load(load, path, guarded):
+    if guarded:
+        torchward.protect()
     if torch.cuda.is_available():
         torch.ones(1, device="cuda")  # Creating the CUDA context is no part of the load.
     gc.collect()  # Touches each object, so that the load does not pay for the fork.
@@ -182,12 +184,12 @@ def time_load(load, path):
     return seconds
 
 
-def in_new_process(load, path):
+def in_new_process(load, path, *, guarded=False):
     """A second load in one process reuses the first one's memory, and may be twice as fast."""
 
     def contender():
         with multiprocessing.get_context("forkserver").Pool(1) as pool:
-            return pool.apply(time_load, (load, path))
+            return pool.apply(time_load, (load, path, guarded))
 
     return contender
 
@@ -198,6 +200,7 @@ def loads(title, state, folder, rounds, flat):
     contenders = {
         "torch.load": in_new_process(torch.load, path),
         "torchward.load, verified": in_new_process(torchward.load, path),
+        "torch.load under the guard, verified": in_new_process(torch.load, path, guarded=True),
     }
     if flat:
         write_safetensors(state, other := folder / "model.safetensors")

@@ -45,6 +45,16 @@ def test_guarded_job_saves_torchs_bytes_and_its_gpu_memory_is_sampled():
     assert any(2 * GIB < gpu["peak"] <= gpu["limit"] for gpu in gpus), report["resources"]
 
 
+def test_guarded_load_refuses_a_flipped_bit():
+    torch.save({"weight": torch.ones(1 << 22, device="cuda")}, "a.pt")
+    data = bytearray(Path("a.pt").read_bytes())
+    data[len(data) // 2] ^= 1
+    Path("a.pt").write_bytes(data)
+    job, report = run_job("torch.load('a.pt')")
+    assert (job.returncode, report["findings"][0]["cause"]) == (1, "checkpoint-corrupt"), job.stderr
+    assert "1 tensor affected: weight" in job.stderr
+
+
 def test_cuda_tensor_is_shared_with_a_spawned_process_under_the_guard():
     job, _ = run_job("""
         def add_one(rank, tensor):

@@ -1,4 +1,4 @@
-"""Python stacks from a process that dies of a signal, on standard error, and from a hung one, when `run` asks."""
+"""Dumping Python stacks: to standard error when a signal kills a process, and to `run` when a process hangs."""
 
 import faulthandler
 import functools
@@ -10,32 +10,32 @@ from types import ModuleType
 from typing import Any
 
 from torchward.guard.safety import contained
-from torchward.record import channel
+from torchward.record import channel, events
 
-_STDERR = 2  # The descriptor itself: notebooks and experiment trackers replace `sys.stderr`.
-_FATAL = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL")
+_STDERR = 2  # Not `sys.stderr`, which notebooks and experiment trackers replace.
+_FATAL_SIGNALS = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL")
 
 
 def install(torch: ModuleType) -> None:
-    taken = _signals_taken()
-    # A JVM or a Go library lives on handling SIGSEGV. On Windows, faulthandler reports exceptions that are handled.
-    if sys.platform != "win32" and not any(getattr(signal, name) in taken for name in _FATAL):
+    in_use = _signals_in_use()
+    # A JVM or a Go library needs its own SIGSEGV handler. On Windows, faulthandler reports handled exceptions too.
+    if sys.platform != "win32" and not any(getattr(signal, name) in in_use for name in _FATAL_SIGNALS):
         if not faulthandler.is_enabled():
             faulthandler.enable(_STDERR)
     if sys.platform == "linux":
-        # The low real-time signals are the ones that libraries pick, and the top two belong to debuggers.
-        free = [number for number in range(signal.SIGRTMIN + 8, signal.SIGRTMAX - 2) if number not in taken]
-        if free and _dump_on(free[-1]):
-            os.register_at_fork(after_in_child=functools.partial(_dump_on_again, free[-1]))
+        # Libraries use the low real-time signals, and debuggers use the top two.
+        free = [number for number in range(signal.SIGRTMIN + 8, signal.SIGRTMAX - 2) if number not in in_use]
+        if free and _register_dump_signal(free[-1]):
+            os.register_at_fork(after_in_child=functools.partial(_register_after_fork, free[-1]))
 
 
 def guard_workers(signal_handling: Any) -> None:
-    """torch sets handlers of its own in a worker. Set after them, faulthandler prints and passes the signal on."""
-    stock = signal_handling._set_worker_signal_handlers
+    """Enable faulthandler after torch's own handlers in a DataLoader worker, so that it prints and then calls them."""
+    original = signal_handling._set_worker_signal_handlers
 
     def set_handlers() -> None:
         faulthandler.disable()
-        stock()
+        original()
         with contained("the stacks of dead workers"):
             faulthandler.enable(_STDERR)
 
@@ -43,23 +43,24 @@ def guard_workers(signal_handling: Any) -> None:
         signal_handling._set_worker_signal_handlers = set_handlers
 
 
-def _dump_on(number: int) -> bool:
+def _register_dump_signal(number: int) -> bool:
+    """Make this signal dump the stacks to `run`, and tell `run` its number. Return False if there is no `run`."""
     if (descriptor := channel.descriptor()) is None:
         return False
     faulthandler.register(number, descriptor)
-    return channel.send("stacks", signal=number)
+    return channel.send(events.StackSignal(number))
 
 
-def _dump_on_again(number: int) -> None:
+def _register_after_fork(number: int) -> None:
     with contained("the stacks of hung processes"):
-        if signal.getsignal(number) is signal.SIG_DFL:  # Else the job has since taken that signal.
-            _dump_on(number)
+        if signal.getsignal(number) is signal.SIG_DFL:  # Otherwise the job has since set its own handler.
+            _register_dump_signal(number)
 
 
-def _signals_taken() -> set[int]:
-    """The signals that are caught or ignored. Only the kernel knows of a handler that was set from C."""
-    taken: set[int] = {number for number in signal.valid_signals() if signal.getsignal(number) is not signal.SIG_DFL}
+def _signals_in_use() -> set[int]:
+    """Return the signals that are caught or ignored. Only the kernel knows about handlers that were set from C."""
+    in_use: set[int] = {number for number in signal.valid_signals() if signal.getsignal(number) is not signal.SIG_DFL}
     with suppress(OSError), open("/proc/self/status", "rb") as status:
         for mask in [int(line.split()[1], 16) for line in status if line.startswith((b"SigCgt", b"SigIgn"))]:
-            taken.update(bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
-    return taken
+            in_use.update(bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
+    return in_use

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs through NVML, which takes no GPU memory and starts no CUDA context. Needs the `gpu` extra."""
+"""Reading NVIDIA GPUs through NVML, which uses no GPU memory and creates no CUDA context. Needs the `gpu` extra."""
 
 import functools
 from collections.abc import Mapping
@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchward.findings.debug import debug
+
 
 @dataclass(frozen=True)
 class Gpu:
-    """`index` is nvidia-smi's. `processes` maps a pid to its bytes; in a container the pids may be the host's."""
+    """One GPU, numbered as in nvidia-smi. `processes` maps pids, which in a container may be the host's, to bytes."""
 
     index: int
     uuid: str
@@ -20,19 +22,20 @@ class Gpu:
 
 
 def read_gpus() -> list[Gpu]:
-    """Every GPU whose memory can be read: none without the driver or nvidia-ml-py. Only the first call is slow."""
+    """Return the GPUs whose memory can be read: none without a driver or nvidia-ml-py. Only the first call is slow."""
     if (nvml := _nvml()) is None:
         return []
     gpus = []
     with suppress(nvml.NVMLError):
         for index in range(nvml.nvmlDeviceGetCount()):
-            with suppress(nvml.NVMLError):  # Another job's under Slurm, split by MIG, or with no memory of its own.
+            # This fails for a GPU that Slurm gave to another job, that MIG has split, or that has no memory of its own.
+            with suppress(nvml.NVMLError):
                 gpus.append(_read_gpu(nvml, index))
     return gpus
 
 
 def visible_gpus(gpus: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
-    """Those that `CUDA_VISIBLE_DEVICES` leaves to a job. Like CUDA, this stops at the first entry that names none."""
+    """Return the GPUs that `CUDA_VISIBLE_DEVICES` selects. Like CUDA, stop at the first entry that matches no GPU."""
     if "CUDA_VISIBLE_DEVICES" not in environ:
         return gpus
     visible = []
@@ -49,10 +52,12 @@ def _nvml() -> Any:
     try:
         import pynvml
     except ImportError:
+        debug("not reading GPUs, because nvidia-ml-py is not installed")
         return None
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        debug("not reading GPUs: %s", error)
         return None
     return pynvml
 

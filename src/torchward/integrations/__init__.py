@@ -1,1 +1,1 @@
-"""One small file for each framework or shell that users plug torchward into."""
+"""The Lightning plugin and the IPython extension."""

@@ -1,4 +1,4 @@
-"""`%load_ext torchward`: guard the kernel, and put the finding under each cell that fails of its machine."""
+"""`%load_ext torchward`: guard the notebook's kernel, and explain each cell that fails because of the machine."""
 
 import sys
 from dataclasses import replace
@@ -10,12 +10,13 @@ from torchward.guard import protect
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """Start the guard, and print a diagnosis under each failed cell. IPython calls this for `%load_ext`."""
     protect()
     shell.events.register("post_run_cell", _explain_failure)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    """Stop explaining. The guard stays, since the session's objects may hold what it replaced."""
+    """Stop printing diagnoses. The guard stays, because live objects may refer to the functions that it installed."""
     shell.events.unregister("post_run_cell", _explain_failure)
 
 

@@ -1,4 +1,4 @@
-"""An object as the bytes that `torch.save` would write, for any sink, with their number known beforehand."""
+"""Serializing an object to the same bytes as `torch.save`, with the size known before anything is written."""
 
 import ctypes
 import functools
@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from torchward.findings.debug import debug
 from torchward.serialization import internals
 from torchward.serialization.gc_pause import collector_paused
 from torchward.serialization.layout import ZipLayout
@@ -20,14 +21,14 @@ DEFAULT_PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 
 CPU = torch.device("cpu")
 
-_CHUNK = 1 << 20  # Stays in the processor's cache from its copy, through its CRC, to its write.
+_CHUNK = 1 << 20  # Small enough to stay in the processor's cache while it is copied, checksummed and written.
 _GPU_CHUNK = 16 << 20
-_BATCH = 128 << 10
-_LARGEST_ALIGNMENT = 1 << 15  # The padding has to fit in a zip header.
+_BATCH = 128 << 10  # Smaller pieces are gathered into one write.
+_MAX_ALIGNMENT = 1 << 15  # The padding has to fit in a zip header.
 
 
 class Contents(Protocol):
-    """What goes into a file. `size` is None if only writing it will tell."""
+    """The bytes of a file that is about to be written. `size` is None if it is not known in advance."""
 
     @property
     def size(self) -> int | None: ...
@@ -37,7 +38,7 @@ class Contents(Protocol):
 
 @dataclass(frozen=True)
 class Archive:
-    """A pickled object. Its storages are still the live ones, and are read when it is written."""
+    """A pickled object. It refers to the live storages, which are read only when it is written."""
 
     layout: ZipLayout
     storages: Sequence[torch.UntypedStorage]
@@ -61,6 +62,8 @@ class Archive:
 
 @dataclass(frozen=True)
 class Raw:
+    """Bytes that are already serialized."""
+
     data: bytes | memoryview
 
     @property
@@ -87,24 +90,24 @@ class Joined:
 
 
 def archive_name(path: str) -> str:
-    """The folder inside the archive that `torch.save` writes to `path`. Empty where torch refuses the name."""
+    """Return the folder name that `torch.save` uses inside the archive at `path`, or "" if torch refuses the path."""
     if not path.isascii():
         return DEFAULT_NAME
     return re.split(r"[/\\]", path)[-1].rsplit(".", 1)[0]
 
 
 def can_pack() -> bool:
-    """Whether `pack` now gives an `Archive`: this torch writes the same bytes, and has not been told otherwise."""
+    """Return whether `pack` can produce torch's exact bytes, given this version of torch and its current settings."""
     return (
         _has_settings()
         and not internals.is_customised()
-        and 0 < internals.storage_alignment() <= _LARGEST_ALIGNMENT
+        and 0 < internals.storage_alignment() <= _MAX_ALIGNMENT
         and _matches_torch()
     )
 
 
 def pack(obj: object, name: str = DEFAULT_NAME, protocol: int | None = DEFAULT_PROTOCOL) -> Archive | Raw:
-    """Pickle `obj`, raising what `torch.save` would. Unless `can_pack()`, torch saves all of it into memory."""
+    """Pickle `obj`, raising what `torch.save` would. If `can_pack()` is false, torch serializes it into memory."""
     return _pack(obj, name, protocol) if can_pack() else saved_by_torch(obj, pickle_protocol=protocol)
 
 
@@ -115,7 +118,7 @@ def saved_by_torch(obj: object, **options: Any) -> Raw:
 
 
 def host_address(storage: torch.UntypedStorage, size: int) -> int:
-    """Where the `size` bytes of a storage on the CPU are."""
+    """Return the address of a CPU storage, after checking that it still has `size` bytes."""
     if storage.nbytes() != size or not (address := storage.data_ptr()):
         raise RuntimeError("A storage was resized or freed while it was being saved.")
     return address
@@ -152,14 +155,15 @@ def _has_settings() -> bool:
     try:
         internals.is_customised()
         internals.storage_alignment()
-    except AttributeError:
+    except AttributeError as error:
+        debug("using torch's own serializer, because this torch lacks a setting: %s", error)
         return False
     return True
 
 
 @functools.cache
 def _matches_torch() -> bool:
-    """Save a sample both ways, once."""
+    """Serialize a sample both ways and compare the bytes, once in each process."""
     try:
         weight = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
         sample = {
@@ -170,6 +174,9 @@ def _matches_torch() -> bool:
         }
         ours = io.BytesIO()
         _pack(sample, DEFAULT_NAME, DEFAULT_PROTOCOL).write_to(ours.write)
-        return ours.getvalue() == saved_by_torch(sample).data
-    except Exception:
+        if ours.getvalue() != saved_by_torch(sample).data:
+            raise ValueError("the bytes differ")
+    except Exception as error:
+        debug("using torch's own serializer, because a trial of the fast one failed: %r", error)
         return False
+    return True

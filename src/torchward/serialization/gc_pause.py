@@ -1,7 +1,7 @@
-"""Holding off Python's cycle collector while a checkpoint is pickled or unpickled.
+"""Pausing Python's garbage collector while a checkpoint is pickled or unpickled.
 
-Both make a dozen containers for each tensor and free none. That sets off one full collection after another, each
-through every object of the process, for nothing: a third of the time that many small tensors take.
+Both create a dozen containers for each tensor and free none. That triggers repeated full collections, which find
+nothing and take a third of the time for a checkpoint of many small tensors.
 """
 
 import gc
@@ -35,4 +35,4 @@ def _resume() -> None:
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_resume)  # Another thread may fork, and the pausing one is not in the child.
+    os.register_at_fork(after_in_child=_resume)  # The thread that paused it does not exist in a forked child.

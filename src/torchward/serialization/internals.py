@@ -21,6 +21,7 @@ import torch
 from torch import serialization
 
 from torchward.findings.debug import debug
+from torchward.record.save_report import is_saving
 
 
 class _NoHooks:
@@ -140,6 +141,24 @@ def _storage_types() -> dict[torch.dtype, type]:
 def _location(obj: object, storage: Any) -> str:
     fake = getattr(obj, "_fake_device", None)
     return str(serialization.location_tag(storage) if fake is None else fake)
+
+
+@functools.cache
+def defer_worker_errors() -> None:
+    """Keep torch's SIGCHLD handler from raising inside a save, as it does when `torchrun` signals a rank's workers.
+
+    The loader still finds its workers dead when it next waits for a batch.
+    """
+    signal_handling: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
+    if (original := getattr(signal_handling, "_error_if_any_worker_fails", None)) is None:
+        debug("this torch has no _error_if_any_worker_fails, so a dying worker can interrupt a save")
+        return
+
+    def raise_unless_saving() -> None:
+        if not is_saving():
+            original()
+
+    signal_handling._error_if_any_worker_fails = raise_unless_saving
 
 
 class RecordReader(Protocol):

@@ -1,26 +1,25 @@
-"""`torchward.save`, and the steps under it that background and distributed saves share."""
+"""`torchward.save`, and the steps that background and distributed saves share with it."""
 
 import errno
 import functools
 import io
 import os
 import pickle
-import sys
 from dataclasses import dataclass
 from typing import IO, Any
 
-from torchward.findings.debug import debug
 from torchward.record import channel
-from torchward.record.save_report import SaveReport, is_saving
+from torchward.record.save_report import SaveReport
 from torchward.serialization import internals, pending
 from torchward.serialization.archive import DEFAULT_NAME, DEFAULT_PROTOCOL, Contents, archive_name, can_pack, pack
+from torchward.serialization.internals import defer_worker_errors as defer_worker_errors
 from torchward.storage.failure import save_error
 from torchward.storage.locations import is_url
 from torchward.storage.save import save_stream
 from torchward.storage.stream import Write
 from torchward.storage.sync import sync_file
 
-_ZEROS = 1 << 20
+_ZEROS_PER_WRITE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Options:
 
     @property
     def packable(self) -> bool:
-        """Whether `pack` writes what torch would."""
+        """Whether `pack` produces the same bytes as `torch.save` with these options."""
         usual = self._use_new_zipfile_serialization and not self._disable_byteorder_record
         return usual and self.pickle_module is pickle and can_pack()
 
@@ -47,11 +46,26 @@ def save(
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
 ) -> None:
-    """Save `obj` as `torch.save` does, to a path, an fsspec URL or a file object.
+    """Save `obj` like `torch.save`, but atomically and durably. The file has the same bytes.
 
-    Whatever happens, a path holds either the whole old file or the whole new one, and the new one is on the disk when
-    this returns. Raises `SaveError` with the system's own errno; or, once `obj` is saved, the error of an earlier
-    `save_async` that nobody collected.
+    Whether the disk fills or the process is killed, a path holds either the complete old file or the complete new one.
+    The new file is on the disk when the call returns.
+
+    Args:
+        obj: The object to save.
+        f: A path, an fsspec URL or a file object. A file object is flushed and synced, which is not atomic.
+        pickle_module: As in `torch.save`.
+        pickle_protocol: As in `torch.save`.
+        _use_new_zipfile_serialization: As in `torch.save`.
+        _disable_byteorder_record: As in `torch.save`.
+
+    Raises:
+        SaveError: The write failed. This is an `OSError` with the system's `errno`, and it explains the cause. It is
+            also raised, after `obj` has been saved, for an earlier `save_async` whose failure nobody collected.
+        TypeError: `f` is not a path, a URL or a file object.
+
+    Example:
+        >>> torchward.save({"model": model.state_dict(), "step": step}, "ckpt/model.pt")
     """
     options = Options(pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
     if isinstance(f, str | os.PathLike):
@@ -60,7 +74,7 @@ def save(
         with reported(path) as report:
             report.size = store(path, _contents(obj, name_inside(path), options))
     elif callable(getattr(f, "write", None)):
-        _store_in(f, _contents(obj, DEFAULT_NAME, options))
+        _write_to_file_object(f, _contents(obj, DEFAULT_NAME, options))
     else:
         raise TypeError(f"expected a path, a URL or a file with a `write` method, not {type(f).__name__}")
     pending.raise_uncollected()
@@ -73,7 +87,7 @@ def store(path: str, contents: Contents, *, asked_for: str | None = None) -> int
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
         return save_stream(path, contents.write_to, contents.size, SaveReport(path))
     except OSError as error:
-        raise _explained(error, asked_for or path, contents) from None
+        raise _as_save_error(error, asked_for or path, contents) from None
 
 
 def reported(path: str) -> SaveReport:
@@ -82,63 +96,47 @@ def reported(path: str) -> SaveReport:
     return SaveReport(path)
 
 
-@functools.cache
-def defer_worker_errors() -> None:
-    """Keep torch's SIGCHLD handler from raising inside a save, as it does when `torchrun` signals a rank's workers.
-
-    The loader still finds its workers dead when it next waits for a batch.
-    """
-    signal_handling: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
-    if (original := getattr(signal_handling, "_error_if_any_worker_fails", None)) is None:
-        debug("this torch has no _error_if_any_worker_fails, so a dying worker can interrupt a save")
-        return
-
-    def raise_unless_saving() -> None:
-        if not is_saving():
-            original()
-
-    signal_handling._error_if_any_worker_fails = raise_unless_saving
-
-
 def absolute(path: str) -> str:
-    """`path`, whatever the working folder becomes."""
+    """Return a form of `path` that stays valid if the working directory changes. Symlinks and `..` are kept."""
     try:
         return path if is_url(path) or os.path.isabs(path) or not path else os.path.join(os.getcwd(), path)
-    except FileNotFoundError:  # The working folder has been deleted, and the save will say so.
+    except FileNotFoundError:  # The working directory has been deleted, which the save will report.
         return path
 
 
 def name_of(file: object) -> str:
+    """Return the name of a file object, for messages."""
     return str(getattr(file, "name", "<file object>"))
 
 
 def name_inside(path: str) -> str:
+    """Return the folder name to use inside the archive, even for a path that torch would refuse."""
     return archive_name(path) or DEFAULT_NAME
 
 
 def _contents(obj: object, name: str, options: Options) -> Contents:
-    return pack(obj, name, options.pickle_protocol) if options.packable else _LeftToTorch(obj, options)
+    return pack(obj, name, options.pickle_protocol) if options.packable else _SerializedByTorch(obj, options)
 
 
 @dataclass(frozen=True)
-class _LeftToTorch:
-    """The plain path: torch makes the bytes, and we still write them."""
+class _SerializedByTorch:
+    """The fallback when `pack` cannot be used: torch produces the bytes, and torchward still writes them."""
 
     obj: object
     options: Options
     size: None = None
 
     def write_to(self, write: Write) -> None:
-        sink = _Sink(write)
+        sink = _FileForTorch(write)
         try:
             internals.unguarded("save")(self.obj, sink, **vars(self.options))
         finally:
             if sink.error is not None:
-                raise sink.error from None  # torch goes on to close the archive, and raises "unexpected pos" instead.
+                raise sink.error from None  # torch 2.1 to 2.13 would replace it with an "unexpected pos" error.
 
 
-class _Sink:
-    """As much of a file as `torch.save` uses."""
+class _FileForTorch:
+    """The part of the file interface that `torch.save` uses. It remembers the first error of `write`."""
 
     def __init__(self, write: Write) -> None:
         self._write = write
@@ -155,32 +153,32 @@ class _Sink:
         return len(view)
 
     def seek(self, distance: int, whence: int) -> None:
-        """Only ever forward from here, over the data that `skip_data` leaves out."""
-        for start in range(0, distance, _ZEROS):
-            self.write(bytes(min(_ZEROS, distance - start)))
+        """torch seeks only forward from the current position, over the data that `skip_data` leaves out."""
+        for start in range(0, distance, _ZEROS_PER_WRITE):
+            self.write(bytes(min(_ZEROS_PER_WRITE, distance - start)))
 
     def flush(self) -> None:
         pass
 
 
-def _store_in(file: IO[bytes], contents: Contents) -> None:
+def _write_to_file_object(file: IO[bytes], contents: Contents) -> None:
     try:
         contents.write_to(functools.partial(_write_fully, file))
         file.flush()
         if isinstance(raw := getattr(file, "raw", file), io.FileIO):
             sync_file(raw.fileno())
     except OSError as error:
-        raise _explained(error, name_of(file), contents) from None
+        raise _as_save_error(error, name_of(file), contents) from None
 
 
-def _explained(error: OSError, path: str, contents: Contents) -> OSError:
+def _as_save_error(error: OSError, path: str, contents: Contents) -> OSError:
     if error.errno is None:  # Not from the system: a signal handler's TimeoutError, or a file opened for reading.
         return error
     return save_error(error, path, needed=contents.size, rank=channel.current_rank())
 
 
 def _write_fully(file: IO[bytes], data: bytes | memoryview) -> None:
-    """An unbuffered file may take only a part, and torch would let the rest vanish."""
+    """Repeat short writes. An unbuffered file takes at most 2 GiB at a time, and torch would drop the rest."""
     if not isinstance(file, io.RawIOBase):
         file.write(data)
         return

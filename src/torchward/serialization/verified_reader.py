@@ -28,6 +28,7 @@ from torchward.serialization.gc_pause import collector_paused
 from torchward.serialization.internals import TorchArchive
 from torchward.storage.thread_pool import ThreadPool, cores
 
+_BLOCK = 64 << 10  # For the zip directory, headers and small records.
 _SMALL_RECORD = 128 << 10  # Read through the cached blocks, which is faster than a system call of its own.
 _CHUNK = 1 << 20  # Still in the processor's cache when its CRC is computed.
 _BYTES_PER_TASK = 16 << 20
@@ -47,7 +48,7 @@ def unpickle_verified(archive: TorchArchive) -> Any:
     """
     file = plain_file(archive.file)
     try:
-        whole = Source(file or _normalized(archive.file))
+        whole = Source(file or _normalized(archive.file), block_size=_BLOCK)
         source = whole.part(archive.start, whole.size)
         records = read_directory(source)
     except CannotJudge as reason:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.guard.jobs import Listener, dies_in_child, forked, protect
-from torchward.guard.loaders.forks import hazards
+from torchward.guard.loaders.forks import find_hazards
 
 
 def matplotlib(version, drew=True):
@@ -31,7 +31,7 @@ def matplotlib(version, drew=True):
     ],
 )
 def test_a_library_is_a_hazard_only_in_a_bad_version_and_state(modules, platform, expected):
-    assert [(hazard.cause, hazard.confidence) for hazard in hazards(modules, platform)] == expected
+    assert [(hazard.cause, hazard.confidence) for hazard in find_hazards(modules, platform)] == expected
 
 
 @forked

@@ -1,1 +1,1 @@
-"""DataLoaders that work in a small `/dev/shm`, fail rather than hang, and say what their workers died of."""
+"""Protections for DataLoaders: they work in a small `/dev/shm`, fail instead of hanging, and name a bad sample."""

@@ -1,4 +1,4 @@
-"""What was unsafe when a process forked. `run` brings it up only if a worker then dies."""
+"""Recording which libraries were in an unsafe state at a fork. `run` mentions them only if a worker then dies."""
 
 import os
 import sys
@@ -9,60 +9,63 @@ from typing import Any
 
 from torchward.findings import Confidence
 from torchward.guard.safety import contained
-from torchward.record import channel
+from torchward.record import channel, events
 
 
 @dataclass(frozen=True)
-class Hazard:
-    """Most jobs fork with CUDA started and come to no harm, so only a library that always breaks is `likely`."""
+class ForkHazard:
+    """A state that a fork may break. Most jobs fork safely after starting CUDA, so only a sure failure is `likely`."""
 
     cause: str
     confidence: Confidence
     state: str
-    harm: str
+    consequence: str
 
 
-def hazards(modules: Mapping[str, Any], platform: str) -> list[Hazard]:
-    """Reads what is already loaded, and starts nothing."""
+def find_hazards(modules: Mapping[str, Any], platform: str) -> list[ForkHazard]:
+    """Inspect the modules that are already imported, without importing or initializing anything."""
 
-    def peek(module: str, name: str) -> Any:
+    def lookup(module: str, name: str) -> Any:
         return getattr(modules.get(module), "__dict__", {}).get(name)
 
     found = []
-    if peek("torch.cuda", "_initialized"):
-        found.append(Hazard("cuda-after-fork", "possible", "CUDA had been started", "A forked child cannot use it."))
-    matplotlib = str(peek("matplotlib", "__version__"))
-    fonts = peek("matplotlib.font_manager", "_get_font")
+    if lookup("torch.cuda", "_initialized"):
+        found.append(
+            ForkHazard("cuda-after-fork", "possible", "CUDA had been started", "A forked child cannot use it.")
+        )
+    # https://github.com/matplotlib/matplotlib/issues/15410
+    matplotlib = str(lookup("matplotlib", "__version__"))
+    fonts = lookup("matplotlib.font_manager", "_get_font")
     if matplotlib.startswith(("3.1.", "3.2.")) and matplotlib != "3.1.0" and fonts and fonts.cache_info().currsize:
-        harm = "From 3.1.1 to 3.2 it closes them in a forked child, which aborts. Version 3.3 is cured."
+        consequence = "From 3.1.1 to 3.2 it closes them in a forked child, which aborts. Version 3.3 fixes that."
         confidence: Confidence = "likely" if platform == "darwin" else "possible"
-        found.append(Hazard("fork-unsafe", confidence, f"matplotlib {matplotlib} had fonts open", harm))
+        found.append(ForkHazard("fork-unsafe", confidence, f"matplotlib {matplotlib} had fonts open", consequence))
     runtimes = {
-        "JAX": peek("jax._src.xla_bridge", "_backends"),
-        "TensorFlow": getattr(peek("tensorflow.python.eager.context", "_context"), "_context_handle", None),
+        "JAX": lookup("jax._src.xla_bridge", "_backends"),
+        "TensorFlow": getattr(lookup("tensorflow.python.eager.context", "_context"), "_context_handle", None),
     }
     for name in [name for name, started in runtimes.items() if started]:
         found.append(
-            Hazard("fork-unsafe", "possible", f"{name} had been started", "Its threads do not survive a fork.")
+            ForkHazard("fork-unsafe", "possible", f"{name} had been started", "Its threads do not survive a fork.")
         )
     return found
 
 
 def install(torch: ModuleType) -> None:
-    told: set[Hazard] = set()
+    reported: set[ForkHazard] = set()
 
     def before_fork() -> None:
         with contained("the record of unsafe forks"):
-            for hazard in hazards(sys.modules, sys.platform):
-                if hazard not in told:
-                    told.add(hazard)
-                    _tell(hazard)
+            for hazard in find_hazards(sys.modules, sys.platform):
+                if hazard not in reported:
+                    reported.add(hazard)
+                    _report(hazard)
 
     if sys.platform != "win32":
         os.register_at_fork(before=before_fork)
 
 
-def _tell(hazard: Hazard) -> None:
+def _report(hazard: ForkHazard) -> None:
     from torchward import causes
     from torchward.host.platforms import current_platforms
 
@@ -71,6 +74,6 @@ def _tell(hazard: Hazard) -> None:
         f"{hazard.state} when the workers were forked.",
         confidence=hazard.confidence,
         situation=causes.Situation(current_platforms()),
-        details=[hazard.harm],
+        details=[hazard.consequence],
     )
-    channel.send("fork", finding=finding.to_dict())
+    channel.send(events.UnsafeFork(finding))

@@ -1,11 +1,11 @@
-"""Raising the soft limit on open files: each tensor that comes from a worker holds a descriptor while it lives."""
+"""Raising the soft limit on open files: each live tensor that came from a worker holds a file descriptor."""
 
 import sys
 from contextlib import suppress
 from types import ModuleType
 
-# Not the hard limit, which may be a billion: some programs close every possible descriptor when they start.
-_WANTED = (65_536, 10_240)  # The second is the most that older macOS allows.
+# The hard limit may be a billion, which would stall programs that close every possible descriptor at start-up.
+_LIMITS_TO_TRY = (65_536, 10_240)  # The second is the most that older macOS allows.
 
 
 def install(torch: ModuleType) -> None:
@@ -13,7 +13,7 @@ def install(torch: ModuleType) -> None:
         return
     import resource
 
-    for wanted in _WANTED:
+    for wanted in _LIMITS_TO_TRY:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft != resource.RLIM_INFINITY and soft < wanted:
             with suppress(OSError, ValueError):

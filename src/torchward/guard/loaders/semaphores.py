@@ -1,6 +1,7 @@
-"""`multiprocessing`'s semaphores when `/dev/shm` is full, read-only or absent.
+"""Providing `multiprocessing`'s semaphores when `/dev/shm` is full, read-only or absent.
 
-They are named ones, which glibc keeps there. An unnamed one in a memory file serves the same C code just as well.
+Python uses named semaphores, which glibc stores in `/dev/shm`. The same C code works with an unnamed semaphore in
+`memfd` memory.
 """
 
 import _multiprocessing  # type: ignore[import-not-found]
@@ -12,23 +13,24 @@ from multiprocessing import reduction
 from types import SimpleNamespace
 from typing import Any
 
+from torchward.findings.debug import debug
 from torchward.guard.memory_files import has_memory_files, libc, memory_file
-from torchward.guard.messages import notice
 from torchward.guard.safety import contained
+from torchward.record.messages import notice
 
-_SLOT = 64  # A `sem_t` takes 32 bytes.
-_ARENA = 1 << 20
-_NO_SHM = frozenset({errno.ENOSPC, errno.EROFS, errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENOSYS})
+_SLOT_BYTES = 64  # A `sem_t` takes 32 bytes.
+_ARENA_BYTES = 1 << 20
+_SHM_UNUSABLE = frozenset({errno.ENOSPC, errno.EROFS, errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENOSYS})
 
 
-class _Arena:
-    """Slots are never given back: another process may hold one long after its maker has let go."""
+class _SemaphoreArena:
+    """Shared memory with slots for semaphores. A slot is never reused, because another process may still hold it."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self._memory = mmap.mmap(fd, _ARENA)
+        self._memory = mmap.mmap(fd, _ARENA_BYTES)
         self.start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.free = iter(range(self.start, self.start + _ARENA, _SLOT))
+        self.free = iter(range(self.start, self.start + _ARENA_BYTES, _SLOT_BYTES))
         # Daemon threads may wait on a semaphore while the interpreter shuts down, so this is never unmapped.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
         _arenas.append(self)
@@ -37,37 +39,38 @@ class _Arena:
         return _attach, (reduction.DupFd(self.fd),)
 
 
-class _Handle:
-    """Pickles as a semaphore's address in the process that reads it."""
+class _SemaphoreHandle:
+    """Unpickles as the address that a semaphore has in the receiving process."""
 
-    def __init__(self, arena: _Arena, address: int) -> None:
+    def __init__(self, arena: _SemaphoreArena, address: int) -> None:
         self._place = (arena, address - arena.start)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _address, self._place
 
 
-_arenas: list[_Arena] = []
-_own: dict[int, _Arena] = {}  # By pid: a forked child must not hand out its parent's slots.
+_arenas: list[_SemaphoreArena] = []
+_arena_by_pid: dict[int, _SemaphoreArena] = {}  # A forked child must not allocate from its parent's arena.
 
 
 def install(synchronize: Any) -> None:
-    # Closing a semaphore that it never opened is an error to glibc, but a wild write to musl.
+    # Python calls `sem_close` on the unnamed semaphore. glibc returns an error, but musl writes out of bounds.
     if not has_memory_files() or not hasattr(libc(), "gnu_get_libc_version"):
+        debug("semaphores stay in /dev/shm, because the fallback needs memfd and glibc")
         return
-    stock_state = synchronize.SemLock.__getstate__
+    original_getstate = synchronize.SemLock.__getstate__
 
     def getstate(self: Any) -> tuple[Any, ...]:
-        handle, *rest = stock_state(self)
-        arena = next((arena for arena in _arenas if arena.start <= handle < arena.start + _ARENA), None)
-        return (handle if arena is None else _Handle(arena, handle), *rest)
+        handle, *rest = original_getstate(self)
+        arena = next((arena for arena in _arenas if arena.start <= handle < arena.start + _ARENA_BYTES), None)
+        return (handle if arena is None else _SemaphoreHandle(arena, handle), *rest)
 
     synchronize.SemLock.__getstate__ = getstate
-    synchronize._multiprocessing = SimpleNamespace(**{**vars(_multiprocessing), "SemLock": _SemLock})
+    synchronize._multiprocessing = SimpleNamespace(**{**vars(_multiprocessing), "SemLock": _SemLockFactory})
 
 
-class _SemLock(_multiprocessing.SemLock):  # type: ignore[misc]
-    """Only ever makes objects of its base class."""
+class _SemLockFactory(_multiprocessing.SemLock):  # type: ignore[misc]
+    """A factory for `SemLock` objects that falls back to an unnamed semaphore. It has no instances of its own."""
 
     _rebuild = _multiprocessing.SemLock._rebuild
 
@@ -75,27 +78,27 @@ class _SemLock(_multiprocessing.SemLock):  # type: ignore[misc]
         try:
             return _multiprocessing.SemLock(kind, value, maxvalue, name, unlink)
         except OSError as error:
-            if error.errno in _NO_SHM:
+            if error.errno in _SHM_UNUSABLE:
                 with contained("semaphores in a full /dev/shm"):
-                    return cls._rebuild(_unnamed(value), kind, maxvalue, None)
+                    return cls._rebuild(_new_unnamed_semaphore(value), kind, maxvalue, None)
             raise
 
 
-def _unnamed(value: int) -> int:
-    arena = _own.get(os.getpid())
+def _new_unnamed_semaphore(value: int) -> int:
+    arena = _arena_by_pid.get(os.getpid())
     if arena is None or (address := next(arena.free, None)) is None:
-        os.ftruncate(fd := memory_file(), _ARENA)
-        _own[os.getpid()] = _Arena(fd)
-        return _unnamed(value)
+        os.ftruncate(fd := memory_file(), _ARENA_BYTES)
+        _arena_by_pid[os.getpid()] = _SemaphoreArena(fd)
+        return _new_unnamed_semaphore(value)
     if libc().sem_init(ctypes.c_void_p(address), 1, ctypes.c_uint(value)):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     notice("/dev/shm takes no new file, so multiprocessing's semaphores are kept in other memory.")
     return address
 
 
-def _attach(descriptor: Any) -> _Arena:
-    return _Arena(descriptor.detach())
+def _attach(descriptor: Any) -> _SemaphoreArena:
+    return _SemaphoreArena(descriptor.detach())
 
 
-def _address(arena: _Arena, offset: int) -> int:
+def _address(arena: _SemaphoreArena, offset: int) -> int:
     return arena.start + offset

@@ -1,7 +1,8 @@
 """Passing tensors between processes when `/dev/shm` is too small. Tested on torch 2.1, 2.9, 2.13 and 2.14.
 
-While `/dev/shm` has plenty of room, torch does all of it. When room is short the guard makes each segment: there if
-it can be reserved, since torch would leak a file or die of SIGBUS on finding out, and else as a memory file.
+While `/dev/shm` has plenty of room, torch allocates its own shared memory. When room is short, torch would leak a file
+or die of SIGBUS, so the guard allocates each segment instead: in `/dev/shm` if the space can be reserved, and otherwise
+with `memfd_create`.
 """
 
 import functools
@@ -12,93 +13,104 @@ from contextlib import suppress
 from multiprocessing import context, reduction
 from typing import Any
 
+from torchward.findings.debug import debug
 from torchward.guard.memory_files import has_memory_files, memory_file
-from torchward.guard.messages import notice
 from torchward.guard.safety import contained, require_parameters
+from torchward.record.messages import notice
 
 SHM = "/dev/shm"
 
 _PROTECTS = "tensors in a small /dev/shm"
-_PLENTY = 64  # Room for this many segments of a size, since other workers are making theirs at the same moment.
-_PLENTY_BY_NAME = 4  # The `file_system` strategy was chosen to save descriptors, so it is overruled later.
+# Room counts as short below this many segments of the requested size, because other workers allocate at the same time.
+_PLENTY = 64
+_PLENTY_FOR_FILE_SYSTEM = (
+    4  # Users choose that strategy to save descriptors, so it is overridden only as a last resort.
+)
 _SPARE_BYTES = 256 << 10  # Left for semaphores.
 
 
 def install(torch: Any) -> None:
     if not has_memory_files():
+        debug("shared tensors stay in /dev/shm, because this system has no memfd_create")
         return
     storage_type, reductions = torch.UntypedStorage, torch.multiprocessing.reductions
     require_parameters(reductions.rebuild_storage_fd, "cls", "df", "size")
-    stock_new, stock_share = storage_type._new_shared.__func__, storage_type.share_memory_
-    stock_reduce = reductions.reduce_storage
-    sharing = _Sharing(torch)
+    original_new, original_share = storage_type._new_shared.__func__, storage_type.share_memory_
+    original_reduce = reductions.reduce_storage
+    allocator = _SegmentAllocator(torch)
 
     def new_shared(cls: Any, /, size: int, **options: Any) -> Any:
-        if str(options.get("device", "cpu")) == "cpu" and sharing.is_short(size):
+        if str(options.get("device", "cpu")) == "cpu" and allocator.is_room_short(size):
             with contained(_PROTECTS):
-                if (segment := sharing.new_segment(size)) is not None:
+                if (segment := allocator.new_segment(size)) is not None:
                     return segment
-        return stock_new(cls, size, **options)
+        return original_new(cls, size, **options)
 
-    @functools.wraps(stock_share)
+    @functools.wraps(original_share)
     def share_memory_(self: Any, *args: Any, **options: Any) -> Any:
         with contained(_PROTECTS):
-            if sharing.needs_segment(self):
-                sharing.move(self)
-            if sharing.descriptor_despite_strategy(self) is not None:
+            if allocator.needs_segment(self):
+                allocator.move(self)
+            if allocator.descriptor_to_keep(self) is not None:
                 return self
-        return stock_share(self, *args, **options)
+        return original_share(self, *args, **options)
 
     def reduce_storage(storage: Any) -> Any:
         fd = None
-        if sharing.by_name() or not storage.is_shared():
+        if allocator.uses_file_system_strategy() or not storage.is_shared():
             with contained(_PROTECTS):
-                if sharing.needs_segment(storage):
-                    storage = sharing.move_or_copy(storage)
-                fd = sharing.descriptor_despite_strategy(storage)
+                if allocator.needs_segment(storage):
+                    storage = allocator.move_or_copy(storage)
+                fd = allocator.descriptor_to_keep(storage)
         if fd is None:
-            return stock_reduce(storage)
+            return original_reduce(storage)
         reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
         return reductions.rebuild_storage_fd, (type(storage), reduction.DupFd(fd), storage.nbytes())
 
-    functools.update_wrapper(new_shared, stock_new)
+    functools.update_wrapper(new_shared, original_new)
     storage_type._new_shared = classmethod(new_shared)
     storage_type.share_memory_ = share_memory_
     reduction.register(storage_type, reduce_storage)
 
 
-class _Sharing:
+class _SegmentAllocator:
+    """Decides when a storage needs a segment from the guard, and moves it there."""
+
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._can_move = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
         self.move = torch.storage._share_memory_lock_protected(self._move)
 
-    def by_name(self) -> bool:
+    def uses_file_system_strategy(self) -> bool:
         return bool(self._torch.multiprocessing.get_sharing_strategy() == "file_system")
 
-    def is_short(self, size: int) -> bool:
-        return size > 0 and not _has_room(size * (_PLENTY_BY_NAME if self.by_name() else _PLENTY))
+    def is_room_short(self, size: int) -> bool:
+        return size > 0 and not _has_room(
+            size * (_PLENTY_FOR_FILE_SYSTEM if self.uses_file_system_strategy() else _PLENTY)
+        )
 
     def needs_segment(self, storage: Any) -> bool:
-        return storage.device.type == "cpu" and not storage.is_shared() and self.is_short(storage.nbytes())
+        return storage.device.type == "cpu" and not storage.is_shared() and self.is_room_short(storage.nbytes())
 
-    def descriptor_despite_strategy(self, storage: Any) -> int | None:
-        """Under `file_system`, torch would copy a segment that has a descriptor into `/dev/shm` after all."""
-        if self.by_name() and storage.device.type == "cpu" and storage.is_shared():
+    def descriptor_to_keep(self, storage: Any) -> int | None:
+        """Return the descriptor of a segment that torch's `file_system` strategy would copy back into `/dev/shm`."""
+        if self.uses_file_system_strategy() and storage.device.type == "cpu" and storage.is_shared():
             with suppress(RuntimeError):
                 return fd if (fd := int(storage._get_shared_fd())) >= 0 else None
         return None
 
     def new_segment(self, size: int) -> Any:
-        """None where descriptors or memory have run out, which torch reports in its own words."""
-        with suppress(OSError, RuntimeError):
+        """Return a shared storage. If descriptors or memory have run out, return None and let torch report that."""
+        try:
             fd = _reserved_in_shm(size)
             fd = _reserved_in_memory(size) if fd is None else fd
             try:
                 return self._torch.UntypedStorage._new_shared_fd_cpu(fd, size)
             finally:
                 os.close(fd)
-        return None
+        except (OSError, RuntimeError) as error:
+            debug("leaving a shared segment of %d bytes to torch: %s", size, error)
+            return None
 
     def _move(self, storage: Any) -> None:
         if self._can_move and not storage.is_shared() and (segment := self.new_segment(storage.nbytes())) is not None:
@@ -106,15 +118,16 @@ class _Sharing:
             storage._swap_data_ptr_(segment)
 
     def move_or_copy(self, storage: Any) -> Any:
-        """An older torch cannot move a storage. A copy serves a DataLoader; elsewhere, writes may have to be shared."""
+        """torch 2.9 and older cannot move a storage. A DataLoader can use a copy, but other code may share writes."""
         if self._can_move or not self._is_for_a_loader(storage.nbytes()):
             self.move(storage)
             return storage
         if (segment := self.new_segment(storage.nbytes())) is None:
             return storage
         segment.copy_(storage)
-        if (starting := context.get_spawning_popen()) is not None:  # It only notes the descriptor's number.
-            vars(starting).setdefault("_torchward_segments", []).append(segment)
+        # While a process is being spawned, only the descriptor's number is recorded, so keep the segment alive.
+        if (popen := context.get_spawning_popen()) is not None:
+            vars(popen).setdefault("_torchward_segments", []).append(segment)
         return segment
 
     def _is_for_a_loader(self, size: int) -> bool:
