@@ -11,9 +11,9 @@ def test_the_list_names_every_cause():
     ]
 
 
-def test_one_cause_is_told_with_its_signs_and_fixes():
+def test_one_cause_is_shown_with_its_signs_and_fixes():
     output = torchward("causes", "checkpoint-truncated").stdout
-    assert "cut short" in output and "unexpected EOF" in output and "torchward repair" in output
+    assert "truncated or empty" in output and "unexpected EOF" in output and "torchward repair" in output
 
 
 def test_a_mistyped_cause_gets_one_line_and_a_suggestion():

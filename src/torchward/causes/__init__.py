@@ -35,7 +35,7 @@ GROUPS = {
     "loading": "Data loading",
     "memory": "Memory",
     "distributed": "Distributed",
-    "live": "Seen only live",
+    "live": "Found only by run or doctor",
 }
 
 

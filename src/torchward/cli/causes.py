@@ -14,7 +14,7 @@ from torchward.render.json import print_json
 @click.argument("cause", required=False)
 @json_option
 def command(cause: str | None, as_json: bool) -> None:
-    """List the failures that torchward knows, or tell of one."""
+    """List the failures that torchward knows, or describe one of them."""
     catalogue = causes.catalogue()
     if cause is not None and cause not in catalogue:
         close = get_close_matches(cause, catalogue, n=1)

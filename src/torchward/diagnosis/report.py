@@ -1,7 +1,7 @@
 """Turn a ranking into a `Diagnosis`: findings with their evidence, details and fixes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -78,7 +78,7 @@ def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: 
     findings: dict[str, Finding] = {}
     situation = exception = crash = None
     for event in ranking.errors:
-        described: Iterator[Finding] = iter([event.finding] if event.finding else [])
+        described: Iterable[Finding] = [event.finding] if event.finding else []
         if event.match and not event.finding:
             related = [e for e in logs.ending if e.cause == event.cause or e is logs.fatal_consequence]
             own_situation = _situation(event, platforms, [e for e in related if e.impact != "minor"])
@@ -91,8 +91,10 @@ def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: 
         exception = OrdinaryError(evidence_for(first), _frame(first), _sample([first]), consequence)
     elif first and first.match is None:
         crash = evidence_for(first)
-    _add_warnings(findings, ranking, platforms)
-    return Diagnosis(tuple(findings.values()), exception, ranking.interrupted, situation, crash)
+    errors = list(findings.values())
+    return Diagnosis(
+        (*errors, *_warnings(ranking, errors, platforms)), exception, ranking.interrupted, situation, crash
+    )
 
 
 def _frame(event: FailureEvent) -> Frame | None:
@@ -168,23 +170,28 @@ def _consequence(event: FailureEvent, root: FailureEvent) -> str:
     return f"The error at {where}{what} is a consequence."
 
 
-def _add_warnings(findings: dict[str, Finding], ranking: Ranking, platforms: frozenset[Platform]) -> None:
-    """Add one warning for each cause that has no finding yet."""
+def _warnings(ranking: Ranking, errors: Sequence[Finding], platforms: frozenset[Platform]) -> Iterator[Finding]:
+    """Yield a warning for each new cause. The guard's is shown even beside the log's, as it may name a rescued file."""
+    shown = {finding.cause for finding in errors}
+    observed = {event.finding.cause for event in ranking.errors if event.finding}
     from_log = 0
     for event in ranking.warnings:
-        if event.match is None or event.match.cause in findings or _is_prose(event):
+        if event.match is None or event.match.cause in (observed if event.finding else shown) or _is_prose(event):
             continue
+        cause = causes.get(event.match.cause)
+        shown.add(cause.id)
         if event.finding:
-            findings[event.match.cause] = as_warning(event.finding)
+            observed.add(cause.id)
+            yield as_warning(event.finding)
         elif (from_log := from_log + 1) <= _MOST_LOG_WARNINGS:
-            findings[event.match.cause] = causes.finding(
-                event.match.cause,
-                causes.get(event.match.cause).summary,
+            yield causes.finding(
+                cause.id,
+                cause.summary,
                 confidence=event.match.sign.confidence,
                 severity="warning",
                 situation=_situation(event, platforms),
                 details=[
-                    "The job went on after this." if event in ranking.logs.survived else "The log shows this too."
+                    "The job continued after this." if event in ranking.logs.survived else "The log shows this too."
                 ],
                 evidence=[evidence_for(event)],
             )

@@ -7,7 +7,20 @@ from torchward.findings.text import as_text
 
 
 class SaveError(OSError):
-    """A checkpoint was not saved. `errno` is the system's own, and `filename` the path that was asked for."""
+    """A save failed. It is an `OSError`, and its message includes the diagnosis.
+
+    Attributes:
+        errno: The error number from the operating system.
+        filename: The path that was passed to the save.
+        findings: The cause and its fixes. Empty if the errno is not a failure of the machine.
+
+    Example:
+        >>> try:
+        ...     torchward.save(state, "ckpt/last.pt")
+        ... except torchward.SaveError as error:
+        ...     if error.errno == errno.ENOSPC:
+        ...         torchward.save(state, "/scratch/last.pt")
+    """
 
     __module__ = "torchward"
 
@@ -18,7 +31,19 @@ class SaveError(OSError):
 
 
 class DamagedCheckpoint(RuntimeError):
-    """A checkpoint failed verification. Like torch's own error for a broken archive, it is a `RuntimeError`."""
+    """A checkpoint failed verification. It is a `RuntimeError`, like torch's own error for a broken archive.
+
+    Args:
+        message: What could not be loaded.
+        findings: The damage and what to do about it. They are kept in the `findings` attribute.
+
+    Example:
+        >>> try:
+        ...     state = torchward.load("ckpt/last.pt")
+        ... except torchward.DamagedCheckpoint as error:
+        ...     print(error.findings[0].cause)
+        checkpoint-truncated
+    """
 
     __module__ = "torchward"
 

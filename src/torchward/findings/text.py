@@ -1,4 +1,4 @@
-"""A finding as plain text, safe to print whatever a log or a file name holds."""
+"""Format a finding as plain text that is safe to print, whatever a log or a file name contains."""
 
 import re
 import shlex
@@ -11,27 +11,27 @@ from torchward.findings.notes import Heading
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 Style = Callable[[str, str], str]
-"""Takes a part's role (a severity, `source` or `command`) and its text; returns the text to print."""
+"""Colors text. Its arguments are the text's role (a severity, `source` or `command`) and the text."""
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with each character that a terminal would obey written as an escape."""
+    """Return `text` on one line, with terminal control characters written as escapes."""
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text.replace("\t", " "))
 
 
 def shell_path(path: str) -> str:
-    """`path` as one word of a shell command, never read as an option."""
+    """Quote `path` for a shell command, so that it is one word and is never read as an option."""
     return shlex.quote(f"./{path}" if path.startswith("-") else path)
 
 
 def place_of(evidence: Evidence) -> str:
-    """Where a piece of evidence is from: `job.log:212 (rank 1)`."""
+    """Return where a piece of evidence comes from, such as `job.log:212 (rank 1)`."""
     place = evidence.source if evidence.line is None else f"{evidence.source}:{evidence.line}"
     return place if evidence.rank is None else f"{place} (rank {evidence.rank})"
 
 
 def as_text(finding: Finding, style: Style = lambda role, text: text) -> str:
-    """What happened, the proof, then what to do."""
+    """Format a finding: what happened, the evidence, then the fixes."""
     heading = printable(str(Heading(finding.cause, finding.confidence, finding.severity)))
     lines = [f"{style(finding.severity, heading)}  {printable(finding.summary)}"]
     lines += [f"  {printable(detail)}" for detail in finding.details]

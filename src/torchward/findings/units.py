@@ -1,4 +1,4 @@
-"""Sizes, times and counts, as users write and read them."""
+"""Parse and format sizes, durations and counts."""
 
 import re
 
@@ -19,17 +19,17 @@ def _parse(text: str, units: dict[str, int], expected: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `20GB` or `512MiB`."""
+    """Return the bytes in a size such as `20GB` or `512MiB`. Raises ValueError."""
     return round(_parse(text, _BYTES, "a size, such as 20GB or 512MiB"))
 
 
 def parse_time(text: str) -> float:
-    """Seconds in `90s`, `30m` or `2h`."""
+    """Return the seconds in a duration such as `90s`, `30m` or `2h`. Raises ValueError."""
     return _parse(text, _SECONDS, "a time, such as 90s, 30m or 2h")
 
 
 def format_size(size: float) -> str:
-    """`312 MB`, `1.4 GB`."""
+    """Format bytes in decimal units, such as `312 MB` or `1.4 GB`."""
     if abs(size) < 1000:
         return count(round(size), "byte")
     for unit in ("kB", "MB", "GB", "TB", "PB", "EB"):
@@ -40,7 +40,7 @@ def format_size(size: float) -> str:
 
 
 def format_time(seconds: float) -> str:
-    """`0.4 seconds`, `45 seconds`, `2 hours`."""
+    """Format a duration, such as `0.4 seconds`, `45 seconds` or `2 hours`."""
     for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if seconds >= 2 * length:
             return count(round(seconds / length), unit)
@@ -48,5 +48,5 @@ def format_time(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    """`1 tensor`, `20,000 tensors`."""
+    """Format a number with its noun, such as `1 tensor` or `20,000 tensors`."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -45,7 +45,7 @@ def test_a_failure_caught_in_silence_never_replaces_the_error_that_ended_the_job
     findings = diagnosis_under_run(traceback(ending), reports=(report,)).findings
     assert getattr(root_cause(findings), "cause", None) == cause
     assert report.finding not in findings
-    assert replace(report.finding, severity="warning") in findings or cause == report.finding.cause
+    assert replace(report.finding, severity="warning") in findings
 
 
 @pytest.mark.parametrize("function", ["resume", "<module>"])

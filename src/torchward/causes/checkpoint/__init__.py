@@ -14,11 +14,11 @@ SAID_TO_BE_DAMAGED = (
     *(f"{how} {what}" for how in ("corrupt", "corrupted", "truncated") for what in ("file", "image", "checkpoint")),
     *(f"file {verb} {how}" for verb in ("is", "may be", "") for how in ("truncated", "malformed", "corrupted")),
 )
-"""How a reader says that its file is damaged. Alone, such a word may be in an argument's name, or said of a prompt."""
+"""Phrases for a damaged file. A bare word such as `corrupt` could also be in an argument's name or a prompt."""
 
 
 def first_byte(*values: int) -> tuple[str, ...]:
-    """How pickle, and torch's restricted unpickler, report a file that starts with one of these bytes."""
+    """Return the errors of pickle and of the weights-only unpickler for a file that starts with these bytes."""
     keys = [chr(value) if 32 < value < 127 else f"x{value:02x}" for value in values]
     return (
         *(f"invalid load key, {key}{'.' if key in 'xX' else ''}" for key in keys if key not in "*#\\'\"`"),
@@ -32,7 +32,7 @@ def check_file(situation: Situation) -> Fix:
 
 def resume_from_older(situation: Situation) -> Fix:
     return Fix(
-        "If your job wrote it, resume from the newest checkpoint that is whole.",
+        "If your job wrote it, resume from the newest checkpoint that is intact.",
         f"torchward latest {situation.checkpoints}",
     )
 
@@ -41,5 +41,6 @@ def replace_or_salvage(situation: Situation) -> Iterator[Fix]:
     yield resume_from_older(situation)
     yield Fix("If it was downloaded or copied, fetch it again, and compare its size and checksum with the source's.")
     yield Fix(
-        "If it is the only copy, save what is left.", f"torchward repair {situation.file} -o rescued.pt --partial"
+        "If it is the only copy, recover the tensors that are left.",
+        f"torchward repair {situation.file} -o rescued.pt --partial",
     )

@@ -18,18 +18,18 @@ from torchward.causes.signs import (
     likely,
 )
 
-# Where a healthy pickle starts, alone and in torch's archive.
+# A healthy pickle starts with 0x80: at offset 0 in its own file, and at offset 64 in torch's zip archive.
 _OPENED_AS_TEXT = ("decode byte 0x80 in position 0", "decode byte 0x80 in position 64")
 _OTHER_FILES = ("checkpoint-truncated", "not-a-checkpoint", "wrong-loader")
-# torch takes a file of zeros for its tar format, which no job has written since 2017.
+# torch mistakes a file of zeros for its old tar format, which no job has written since 2017.
 _OWN_CHECKPOINT = file_named("*last*", "*latest*", "*best*", "*epoch*", "*step*", "*ckpt*", "*checkpoint*.pt")
 
 CAUSE = Cause(
     id="checkpoint-corrupt",
-    summary="The checkpoint is damaged inside.",
-    explanation="""Some of the file's bytes are not the ones that were saved. Two ranks wrote to one path at once, the
-    machine lost power before the data reached the disk, a transfer mangled it, or the disk is failing. `torch.load`
-    never checks its checksums, so damage inside a tensor loads without a word.""",
+    summary="The checkpoint file is corrupt.",
+    explanation="""Some of the file's bytes differ from the ones that were saved. Two ranks wrote to the same path at
+    once, the machine lost power before the data reached the disk, a transfer changed the file, or the disk is failing.
+    `torch.load` does not verify checksums, so damage inside a tensor loads without an error.""",
     signs=(
         certain(
             "PytorchStreamReader failed * invalid header or archive is corrupted",

@@ -29,16 +29,16 @@ _PARTS = (
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     yield resume_from_older(situation)
-    yield Fix("If it was downloaded or copied, fetch all of it again, hidden files included.")
+    yield Fix("If it was downloaded or copied, copy all of it again, including hidden files.")
     yield Fix("If each node saved to its own disk, gather every node's files in one folder.")
 
 
 CAUSE = Cause(
     id="checkpoint-incomplete",
     summary="A record, shard or file of the checkpoint is missing.",
-    explanation="""What is there is well formed, but a part was never written or never copied. An interrupted
-    `torch.save` leaves a valid zip without some tensors; an interrupted `Trainer` leaves a folder without
-    `trainer_state.json`; `torch.distributed.checkpoint` writes its hidden `.metadata` last.""",
+    explanation="""The parts that exist are valid, but one part was never written or never copied. An interrupted
+    `torch.save` leaves a valid zip that lacks some tensors. An interrupted `Trainer` leaves a folder without
+    `trainer_state.json`. `torch.distributed.checkpoint` writes its hidden `.metadata` file last.""",
     signs=(
         likely(
             "failed locating file data/#",
@@ -54,7 +54,7 @@ CAUSE = Cause(
         likely(errno(2), given=_PARTS, unless=(SAVING,)),
         certain("does not appear to have a file named *-of-#", "does not appear to have files named"),
         likely("is not a distributed checkpoint", "metadata is None", during=(RESTORING, NO_FRAMES)),
-        likely("AssertionError", during=(_READING_INDEX,)),  # All that torch 2.9 says of a missing `.metadata`.
+        likely("AssertionError", during=(_READING_INDEX,)),  # torch 2.9's error for a missing `.metadata`.
         likely("Unable to find 'latest' file at", given=(RAISED,)),  # As a warning, it only means a first run.
         likely(
             "Can't find a valid checkpoint at",

@@ -9,14 +9,14 @@ from torchward.findings import Fix
 def _fixes(situation: Situation) -> Iterator[Fix]:
     package = "numpy" if "numpy" in situation.message else "safetensors" if "variant" in situation.message else "torch"
     if "pickle protocol" in situation.message:
-        yield Fix("Load it with a Python as new as the one that saved it.")
+        yield Fix("Load it with a Python version at least as new as the one that saved it.")
     else:
-        yield Fix(f"Load it with a {package} as new as the one that saved it.", f"pip install --upgrade {package}")
+        yield Fix(f"Upgrade {package} to at least the version that saved it.", f"pip install --upgrade {package}")
     if package == "numpy" or "pickle protocol" in situation.message:
-        yield Fix("Or, where it does load, save only its tensors again.", "torch.save(state_dict, path)")
+        yield Fix("Or load it in the newer environment and save only its tensors.", "torch.save(state_dict, path)")
     elif package == "torch" and "float8" not in situation.message:
         yield Fix(
-            "Or, where it does load, save the weights again in the old format.",
+            "Or load it in the newer environment and save the weights in the old format.",
             "torch.save(state_dict, path, _use_new_zipfile_serialization=False)",
         )
 
@@ -24,8 +24,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="checkpoint-too-new",
     summary="The checkpoint was saved by newer software than is loading it.",
-    explanation="""The file is healthy, but uses a format version, data type or pickle protocol that this torch, numpy
-    or Python does not know. The best-known case is the zip format that torch 1.6 made the default.""",
+    explanation="""The file is intact, but it uses a format version, data type or pickle protocol that this version of
+    torch, numpy or Python does not know. The best-known case is the zip format that became the default in torch
+    1.6.""",
     signs=(
         certain(
             "kMaxSupportedFileFormatVersion",

@@ -4,10 +4,11 @@ from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAW
 
 CAUSE = Cause(
     id="checkpoint-truncated",
-    summary="The checkpoint is cut short or empty.",
-    explanation="""The file ends before its data does. A save was killed or ran out of room, a download or copy stopped
-    early, or one rank read the file while another was still writing it. A zip keeps its index at the end, so even a
-    small cut makes all of it unreadable to `torch.load`.""",
+    summary="The checkpoint is truncated or empty.",
+    explanation="""The file ends before its data does. A save was killed or ran out of space, a download or copy stopped
+    early, or one rank read the file while another was still writing it. A zip file's index is at its end, so
+    `torch.load` cannot read any of it if even a few bytes are missing. Under `torchward run`, a failed save keeps the
+    previous file, even if the script opens the file itself.""",
     signs=(
         certain(
             "unexpected EOF, expected # more bytes",

@@ -21,8 +21,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="device-unavailable",
     summary="The checkpoint's tensors were saved on a device that this machine does not have.",
-    explanation="""Each tensor remembers its device, and `torch.load` puts it back there unless `map_location` says
-    otherwise. The file is healthy.""",
+    explanation="""Each tensor records the device that it was saved from, and `torch.load` restores it to that device
+    unless you pass `map_location`. The file itself is intact.""",
     signs=(
         certain(
             "Attempting to deserialize object on",

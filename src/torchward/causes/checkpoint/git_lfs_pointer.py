@@ -9,15 +9,15 @@ from torchward.findings import Fix
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     yield Fix("In the repository that it came from, fetch the real files.", "git lfs install; git lfs pull")
-    yield Fix("From the Hugging Face Hub, download with its own client, not git.", "hf download OWNER/MODEL")
+    yield Fix("For the Hugging Face Hub, download with its client instead of git.", "hf download OWNER/MODEL")
 
 
 CAUSE = Cause(
     id="git-lfs-pointer",
-    summary="The file is a Git LFS pointer, not the weights that it stands for.",
-    explanation="""A repository cloned without Git LFS holds, in each large file's place, about 130 bytes of text that
-    start with `version`. The `v` is what the loader chokes on. torch's advice to turn `weights_only` off does not help,
-    and is unsafe.""",
+    summary="The file is a Git LFS pointer, not the real weights.",
+    explanation="""A repository that was cloned without Git LFS has about 130 bytes of text in place of each large file.
+    The text starts with `version`, and the loader fails on the `v`. torch's advice to turn off `weights_only` does not
+    help, and is unsafe.""",
     signs=(
         certain(*first_byte(ord("v")), "cloned a repository without having git-lfs installed"),
         likely("version https://git-lfs.github.com/spec", "invalid magic characters 'vers'"),

@@ -9,23 +9,22 @@ from torchward.findings import Fix
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if "(built-in)" in situation.message:
-        yield Fix(
-            "Move the class out of the notebook into a .py file, and import it: spawned workers can see only that."
-        )
+        yield Fix("Move the class to a .py file and import it. Spawned workers cannot see classes in a notebook.")
     if module := re.search(r"No module named '?([\w.]+)", situation.message):
-        yield Fix(f"Install {module[1]}, or load from the project that has it: its folder must be on PYTHONPATH.")
+        yield Fix(f"Install {module[1]}, or add the project that contains it to PYTHONPATH.")
     elif name := re.search(r"attribute '(\w+)'", situation.message):
         yield Fix(f"Define or import {name[1]} where the checkpoint expects it, in the version that saved it.")
     else:
         yield Fix("Load it with the same code and package versions that saved it.")
-    yield Fix("Then save only the weights, which need no class.", "torch.save(model.state_dict(), path)")
+    yield Fix("Then save only the weights, which load without the class.", "torch.save(model.state_dict(), path)")
 
 
 CAUSE = Cause(
     id="missing-class",
     summary="A pickled object names a class or module that this process does not have.",
-    explanation="""A pickled object holds its class's name, not its code. Loading imports that name, so a whole saved
-    model breaks when its class is moved or renamed, or lived in the training script's `__main__`.""",
+    explanation="""A pickle stores the name of an object's class, not its code. Loading imports that name, so a saved
+    model object fails to load if its class was moved or renamed, or was defined in the training script's
+    `__main__`.""",
     signs=(
         certain(
             "Can't get attribute * on <module",

@@ -9,10 +9,10 @@ from torchward.findings import Fix
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     show = f"Get-Content {situation.file} -TotalCount 5" if situation.on("windows") else f"head -c 300 {situation.file}"
-    yield Fix("Read its start: a server's refusal usually says what it wanted.", show)
+    yield Fix("Read the start of the file. It usually says why the download was refused.", show)
     yield Fix(
         "Download it again from a direct link: /resolve/ rather than /blob/ on the Hugging Face Hub, the raw file on "
-        "GitHub, gdown for Google Drive. Have the download fail on an error page:",
+        "GitHub, gdown for Google Drive. Make the download fail on an error page:",
         "curl --fail --location --remote-name URL",
     )
 
@@ -20,8 +20,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="not-a-checkpoint",
     summary="The file is a web page or other text, saved under a checkpoint's name.",
-    explanation="""A download that met a login page, a quota notice or a dead link saved the server's answer in place of
-    the weights. torch's advice to turn `weights_only` off does not help, and is unsafe.""",
+    explanation="""The download returned a login page, a quota notice or an error page, and that was saved in place of
+    the weights. torch's advice to turn off `weights_only` does not help, and is unsafe.""",
     signs=(
         certain(*first_byte(ord("<"))),
         likely(

@@ -12,7 +12,7 @@ _ASSIGNING = in_frames(
     innermost=True,
 )
 _WRAPPERS = {"module.": "DataParallel or DDP", "_orig_mod.": "torch.compile"}
-# Loaders that go on without the weights that do not fit print the same lists.
+# Loaders that skip the mismatched weights and continue print the same lists.
 _LISTS = (
     "Missing key(s) in state_dict",
     "Unexpected key(s) in state_dict",
@@ -29,7 +29,7 @@ def _keys(kind: str, message: str) -> list[str]:
 
 
 def _prefix(longer: list[str], shorter: list[str]) -> str | None:
-    """The prefix that every key of `longer` has, and that accounts for the difference."""
+    """Return the prefix that all keys in `longer` have and those in `shorter` lack."""
     if not longer:
         return None
     known = [prefix for prefix in _WRAPPERS if not any(key.startswith(prefix) for key in shorter)]
@@ -38,7 +38,7 @@ def _prefix(longer: list[str], shorter: list[str]) -> str | None:
 
 
 def _prefixes(situation: Situation) -> tuple[str | None, str | None]:
-    """The prefix that only the file's keys have, and the one that only the model's have."""
+    """Return the prefix that only the file's keys have, and the one that only the model's keys have."""
     missing, unexpected = _keys("Missing", situation.message), _keys("Unexpected", situation.message)
     return _prefix(unexpected, missing), _prefix(missing, unexpected)
 
@@ -53,18 +53,22 @@ def _details(situation: Situation) -> Iterator[str]:
 def _fixes(situation: Situation) -> Iterator[Fix]:
     in_file, in_model = _prefixes(situation)
     if in_file:
-        yield Fix("Take the prefix off.", f'state = {{k.removeprefix("{in_file}"): v for k, v in state.items()}}')
+        yield Fix(
+            "Remove the prefix from the keys.", f'state = {{k.removeprefix("{in_file}"): v for k, v in state.items()}}'
+        )
     elif in_model:
         yield Fix(
             "Load before you wrap the model, or add the prefix.",
             f'state = {{"{in_model}" + k: v for k, v in state.items()}}',
         )
     elif inner := {"state_dict", "model", "model_state_dict"}.intersection(_keys("Unexpected", situation.message)):
-        yield Fix("The weights are one level down in the file.", f'model.load_state_dict(state["{min(inner)}"])')
+        yield Fix("The weights are nested inside the checkpoint.", f'model.load_state_dict(state["{min(inner)}"])')
     elif "DP world size" in situation.message:
         yield Fix("Resume on as many GPUs as saved it, or convert it with DeepSpeed's ds_to_universal.py.")
     elif "parameter group" in situation.message:
-        yield Fix("Give the optimizer the same parameters, frozen and grouped alike, as the run that saved it.")
+        yield Fix(
+            "Give the optimizer the same parameters, with the same groups and frozen layers, as the run that saved it."
+        )
         yield Fix("If you changed them on purpose, load only the model's weights, and start a new optimizer.")
     else:
         yield Fix("Build the model and optimizer with the same code and settings as the run that saved them.")
@@ -74,8 +78,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="state-dict-mismatch",
     summary="The checkpoint's keys or shapes do not fit this model or optimizer.",
-    explanation="""The file loaded, but it belongs to another architecture or size, or its keys carry a wrapper's
-    prefix. `strict=False` only hides this: it leaves the weights that do not match at their random start.""",
+    explanation="""The file loaded, but it is for another architecture or model size, or its keys have a prefix from a
+    wrapper such as DDP. `strict=False` only hides the problem, because the weights that do not match keep their random
+    initial values.""",
     signs=(
         certain(
             "Error(s) in loading state_dict",

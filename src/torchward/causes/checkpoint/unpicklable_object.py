@@ -6,7 +6,7 @@ from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
 _COPYING = in_frames("in `copy.deepcopy`", r"/copy\.py:", innermost=True)
-_REFUSALS = (
+_PICKLE_ERRORS = (
     "Can't pickle",
     "cannot pickle",
     "pickle.PicklingError",
@@ -26,22 +26,28 @@ _REFUSALS = (
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("If it was saving, save state, not live objects.", 'torch.save({"model": model.state_dict()}, path)')
     yield Fix(
-        "In what must be pickled, a worker's dataset included, replace lambdas and inner functions with top-level "
+        "If the job was saving, save state dicts instead of live objects.",
+        'torch.save({"model": model.state_dict()}, path)',
+    )
+    yield Fix(
+        "In objects that must be pickled, such as a dataset, replace lambdas and inner functions with top-level "
         "ones, and open files and locks on first use."
     )
-    yield Fix("If it was starting workers, you can also do without them.", "DataLoader(dataset, num_workers=0)")
+    yield Fix(
+        "If the job was starting workers, you can also load data without them.", "DataLoader(dataset, num_workers=0)"
+    )
 
 
 CAUSE = Cause(
     id="unpicklable-object",
-    summary="Something that had to be pickled cannot be: a lambda, a lock, an open file or the like.",
-    explanation="""`torch.save` pickles all that it is given, and so does starting a worker with `spawn`. A save that
-    fails this way has already emptied the old file, and leaves a small zip without `data.pkl` in its place.""",
+    summary="An object cannot be pickled, such as a lambda, a lock or an open file.",
+    explanation="""`torch.save` pickles everything that it is given, and so does starting a worker with `spawn`. Without
+    torchward, a save that fails this way has already emptied the old file, and leaves a small zip without `data.pkl` in
+    its place.""",
     signs=(
-        certain(*_REFUSALS, during=(SAVING,)),
-        likely(*_REFUSALS, unless=(_COPYING,)),
+        certain(*_PICKLE_ERRORS, during=(SAVING,)),
+        likely(*_PICKLE_ERRORS, unless=(_COPYING,)),
         likely("EOFError: Ran out of input", during=(SPAWNING,), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,

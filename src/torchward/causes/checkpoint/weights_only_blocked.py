@@ -7,7 +7,7 @@ from torchward.causes.signs import HALF_BUILT_OBJECT, Priority, certain, likely
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
-# Healthy pickles hold these, which the restricted unpickler lacks or lacked: bytes, a float, a protocol 4 frame.
+# Valid pickle opcodes that some versions of the weights-only unpickler reject: bytes, a float, a protocol 4 frame.
 _VALID_OPCODES = (66, 67, 71, 149)
 _LEGACY_TAR = "legacy .tar"
 
@@ -19,21 +19,21 @@ def _refused(situation: Situation) -> str | None:
 
 def _details(situation: Situation) -> Iterator[str]:
     if name := _refused(situation):
-        yield f"It asks for {name}."
+        yield f"The file needs {name}."
     elif _LEGACY_TAR in situation.message:
-        yield "torch says this of its oldest format, and also of a damaged file that starts with zeros."
+        yield "torch gives this error for its oldest format, and also for a damaged file that starts with zeros."
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if _LEGACY_TAR in situation.message:
-        yield Fix("If it is whole, get a current copy from its makers: no list of allowed names opens that format.")
+        yield Fix("If the file is intact, ask its authors for a newer format. An allowlist cannot open this one.")
         return
     name = _refused(situation) or "TheClass"
     if name.split(".")[0] in ("os", "posix", "nt", "sys", "subprocess", "socket") or name.endswith(("eval", "exec")):
         yield Fix(f"Do not load this file: {name} can run commands, and no checkpoint needs it.")
         return
     yield Fix(
-        "See what the file asks for, without running any of it.",
+        "List the classes and functions that the file needs, without running them.",
         "print(torch.serialization.get_unsafe_globals_in_checkpoint(path))",
     )
     yield Fix("Allow just the names that you know and trust.", f"torch.serialization.add_safe_globals([{name}])")
@@ -43,9 +43,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="weights-only-blocked",
     summary="`torch.load` refused an object in the checkpoint that is not a tensor or a plain value.",
-    explanation="""Since torch 2.6, `torch.load` builds only tensors and plain containers unless told otherwise, because
-    any other pickled object can run code. The file is probably healthy. Turning the check off runs whatever the file
-    holds, so never do that for a file of unknown origin.""",
+    explanation="""Since torch 2.6, `torch.load` builds only tensors and plain containers by default, because any other
+    pickled object can run code. The file is probably intact. Turning the check off runs whatever code the file
+    contains, so never do that for a file from an unknown source.""",
     signs=(
         certain(
             "Unsupported global: GLOBAL",

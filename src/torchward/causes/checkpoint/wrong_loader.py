@@ -6,7 +6,7 @@ from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, certain, file_nam
 from torchward.causes.situation import Situation
 from torchward.findings import Fix
 
-# A safetensors file starts with its header's length, a multiple of 8. HDF5 fails on one too; gzip on 0x1f.
+# A safetensors file starts with its header's length, a multiple of 8. HDF5 fails the same way; gzip on 0x1f.
 _OTHER_FORMATS = first_byte(*range(8, 256, 8), 0x1F)
 
 
@@ -16,19 +16,19 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     elif "data.pkl" in situation.message or "TorchScript" in situation.message:
         yield Fix("If it is a TorchScript archive, read it as one.", "model = torch.jit.load(path)")
     elif "magic number" in situation.message:
-        yield Fix("`pickle.dump` wrote this file. Only if you trust it, read it with `pickle.load`.")
+        yield Fix("`pickle.dump` wrote this file. Read it with `pickle.load`, but only if you trust it.")
     elif "IsADirectory" in situation.message:
         yield Fix("It is a folder: a sharded checkpoint, which its own library loads, or an archive that was unzipped.")
     elif "ascii" in situation.message:
         yield Fix("Python 2 wrote this file.", 'state = torch.load(path, encoding="latin1")')
-    yield Fix("Learn the file's format, and the function that reads it.", f"torchward check {situation.file}")
+    yield Fix("Find out the file's format and which function reads it.", f"torchward check {situation.file}")
 
 
 CAUSE = Cause(
     id="wrong-loader",
     summary="The file was given to a loader for another format.",
     explanation="""`torch.load`, `torch.jit.load`, `pickle.load` and safetensors each read their own format, whatever
-    the file's suffix. The file may be perfectly healthy.""",
+    the file's extension. The file may well be intact.""",
     signs=(
         certain(
             "failed locating file constants.pkl",

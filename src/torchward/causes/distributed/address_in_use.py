@@ -13,26 +13,26 @@ _CANNOT_LISTEN = "The server socket has failed to listen on any local network ad
 def _fixes(situation: Situation) -> Iterator[Fix]:
     found = re.search(r"(?:port: |\]:|0\.0\.0\.0:|\d', )(\d{2,5})\b", situation.message)
     port = found[1] if found else "29500"
-    if "attempting to bind on address" in situation.message:  # asyncio's words, so a web server's port.
+    if "attempting to bind on address" in situation.message:  # This is from asyncio, so the port is a web server's.
         yield Fix("Give the server another port.")
     else:
         if situation.on("slurm"):
             yield Fix("Give each job its own port.", "export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))")
         yield Fix("On one machine, let torchrun pick a free port.", "torchrun --standalone ...")
     holder = f"Get-NetTCPConnection -LocalPort {port}" if situation.on("windows") else f"lsof -i :{port}"
-    yield Fix("Or see what holds the port: often a rank left over from an earlier run.", holder)
+    yield Fix("Or see what is using the port. It is often a rank left over from an earlier run.", holder)
 
 
 CAUSE = Cause(
     id="address-in-use",
-    summary="A port that the job needs, usually the one on which its ranks meet, is already taken.",
-    explanation="""Rank 0 listens on `MASTER_PORT`, 29500 unless told otherwise. Another job on the machine has it, a
-    rank of an earlier run is still alive, or two processes both believe that they are rank 0.""",
+    summary="A port that the job needs, usually the rendezvous port, is already in use.",
+    explanation="""Rank 0 listens on `MASTER_PORT`, which is 29500 by default. Another job on the machine is using that
+    port, a rank from an earlier run is still alive, or two processes both think that they are rank 0.""",
     signs=(
         certain(*_TAKEN, given=(RAISED,)),
         certain(*_TAKEN, unless=("[c10d]",)),
         likely(_CANNOT_LISTEN, given=(RAISED,), unless=(errno(13), errno(99))),
-        # Each of torchrun's agents on one host tries to be the server, and all but one log this and go on.
+        # Each of torchrun's agents on one host tries to be the server, and all but one log this and continue.
         likely(*_TAKEN, _CANNOT_LISTEN, unless=(errno(13), errno(99)), priority=Priority.LAST_RESORT),
         likely("Stop_waiting response is expected"),
     ),

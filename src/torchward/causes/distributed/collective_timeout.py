@@ -14,7 +14,7 @@ _AT_THE_START = ("clients joined", "initializing process group", "members to joi
 
 def _details(situation: Situation) -> Iterator[str]:
     if waited := re.search(r"(?:Timeout\(ms\)=|waiting )(\d{1,12})", situation.message):
-        yield f"It waited {format_time(int(waited[1]) / 1000)}. A rank that reports this is waiting, not the late one."
+        yield f"It waited {format_time(int(waited[1]) / 1000)}. The rank that reports this is not the late one."
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -22,9 +22,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix("Not all ranks arrived. Start every node, each with the same address, port and number of nodes.")
         yield READ_ALL_RANKS
         return
-    yield Fix("Have every rank make the same calls: equal numbers of batches, and no collective under `if rank == 0`.")
+    yield Fix("Give every rank the same number of batches, and call no collective under `if rank == 0`.")
     yield Fix(
-        "If one rank has long work of its own, such as saving or evaluating, wait longer for it.",
+        "If one rank does slow work alone, such as saving or evaluating, raise the timeout.",
         "init_process_group(..., timeout=datetime.timedelta(hours=2))",
     )
     yield Fix("See where each rank is when it stalls.", "torchward run --hang-timeout 5m -- torchrun ...")
@@ -33,10 +33,10 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 
 CAUSE = Cause(
     id="collective-timeout",
-    summary="Ranks waited in a collective for one that never joined it.",
-    explanation="""Every rank must make the same collective calls in the same order. One was slow, stuck, on another
-    branch or out of batches, and the others gave up. The ranks that report the timeout are usually the healthy
-    ones.""",
+    summary="Ranks waited in a collective for a rank that never joined it.",
+    explanation="""Every rank must make the same collective calls in the same order. One rank was slow, stuck, in
+    another branch or out of batches, and the others timed out. The ranks that report the timeout are usually the
+    healthy ones.""",
     signs=(
         certain(
             "Watchdog caught collective operation timeout",

@@ -22,13 +22,13 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if "ibv_reg_mr" in situation.message or "ibv_create" in situation.message:
         yield Fix("Let InfiniBand lock memory (in Docker, --ulimit memlock=-1).", "ulimit -l unlimited")
     elif "NET/IB" in situation.message:
-        yield Fix("Check the InfiniBand ports of both nodes, and leave out a bad one.", "ibstat")
+        yield Fix("Check the InfiniBand ports of both nodes, and exclude any that is down.", "ibstat")
     yield Fix(
         "From another node, while the job starts, check that rank 0 can be reached.",
         'nc -vz "$MASTER_ADDR" "$MASTER_PORT"',
     )
     yield Fix(
-        "Name the interface that joins the nodes (`ip addr` lists them), and have NCCL say what it tries.",
+        "Set the interface that connects the nodes (`ip addr` lists them), and turn on NCCL's logging.",
         "export NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0 NCCL_DEBUG=INFO",
     )
 
@@ -36,8 +36,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="network-fault",
     summary="The ranks could not reach each other over the network.",
-    explanation="""A wrong `MASTER_ADDR`, a firewall, a wrongly chosen interface such as `docker0`, or a failing
-    InfiniBand link keeps the ranks apart. If rank 0 died before the others connected, it looks the same.""",
+    explanation="""The ranks cannot connect because of a wrong `MASTER_ADDR`, a firewall, the wrong network interface
+    (such as `docker0`) or a failing InfiniBand link. The errors look the same if rank 0 died before the others
+    connected.""",
     signs=(
         certain(
             "NET/IB : Got completion * error",

@@ -12,17 +12,17 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     yield Fix("Keep each rank's output next time.", "torchrun --log-dir logs --tee 3 ...")
     if situation.on("slurm"):
         yield Fix(
-            "If no rank says anything, one was killed. See how each step ended.", "sacct --format=JobID,State,MaxRSS"
+            "If no rank logged an error, one was killed. See how each step ended.", "sacct --format=JobID,State,MaxRSS"
         )
     else:
-        yield Fix("If no rank says anything, one was killed. Ask each node's kernel.", "sudo dmesg -T | tail -30")
+        yield Fix("If no rank logged an error, one was killed. Check each kernel log.", "sudo dmesg -T | tail -30")
 
 
 CAUSE = Cause(
     id="peer-lost",
-    summary="Another rank went away. Why it did is in that rank's log, not in this one.",
-    explanation="""When one rank dies, every other finds its connection closed, and says so at length. These errors name
-    the survivors, as torchrun's table of failures often does too.""",
+    summary="Another rank went away. The reason is in that rank's log, not in this one.",
+    explanation="""When one rank dies, every other rank reports that its connection was closed. These errors come from
+    the surviving ranks, and torchrun's table of failures often names a survivor too.""",
     signs=(
         likely(
             "Connection closed by peer",

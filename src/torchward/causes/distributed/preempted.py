@@ -36,20 +36,25 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     elif situation.on("slurm"):
         if _timed_out(situation):
             yield Fix("Ask for more time. For example:", "#SBATCH --time=2-00:00:00")
-        yield Fix("Have Slurm warn the job in time to save.", "#SBATCH --signal=USR1@120 --requeue")
+        yield Fix(
+            "Have Slurm warn the job in time to save. It must run under srun and handle SIGUSR1.",
+            "#SBATCH --signal=USR1@120 --requeue",
+        )
     elif situation.on("lsf"):
         yield Fix("Ask for more time, and for a warning before the end.", "#BSUB -W 48:00 -wa USR1 -wt 2")
     elif situation.on("kubernetes"):
         yield Fix("Give the pod time to save when it is told to stop.", "terminationGracePeriodSeconds: 120")
-    yield Fix("Resume from the newest checkpoint that is whole.", f"torchward latest {situation.checkpoints}")
+    yield Fix("Resume from the newest checkpoint that is intact.", f"torchward latest {situation.checkpoints}")
     yield Fix("To lose no steps next time, save when the signal comes, as `torchward.Checkpoints.steps` does.")
 
 
 CAUSE = Cause(
     id="preempted",
     summary="The job was stopped from outside.",
-    explanation="""A scheduler ended it at its time limit or for a job of higher priority, its machine was taken back,
-    or its terminal closed. Nothing in the job itself failed, and it can go on from its last checkpoint.""",
+    explanation="""A scheduler ended the job at its time limit or for a job with higher priority, its machine was
+    reclaimed, or its terminal closed. Nothing in the job failed, and it can resume from its last checkpoint. `torchward
+    run` passes the signal on and leaves the deadline to the scheduler: it kills a job that is still saving only if you
+    set `--grace`.""",
     signs=(
         certain(
             "DUE TO TIME LIMIT",

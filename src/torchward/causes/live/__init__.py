@@ -1,1 +1,1 @@
-"""Causes that leave nothing in a job's own output: only `run` or `doctor` sees them."""
+"""Causes that leave nothing in a job's own output: only `run` or `doctor` can detect them."""

@@ -22,14 +22,14 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     elif situation.on("slurm", "lsf"):
         yield Fix("Save to the cluster's shared file system: the next job may start on another node.")
     else:
-        yield Fix("Save to a disk that outlives the job and the machine's next restart.")
+        yield Fix("Save to a disk that persists after the job ends and the machine restarts.")
 
 
 CAUSE = Cause(
     id="ephemeral-storage",
-    summary="The checkpoint folder will vanish with the job's container, session or node.",
-    explanation="""Saves succeed, but they go to memory, to a container's own layer, or to a node's temporary disk. The
-    failure that they were meant to survive takes them with it.""",
+    summary="The checkpoint folder will be deleted with the job's container, session or node.",
+    explanation="""Saves succeed, but they go to memory, to a container's writable layer, or to a node's temporary disk.
+    They will be lost in the same failure that they are meant to protect against.""",
     signs=(),
     fixes=_fixes,
     restart_helps=False,

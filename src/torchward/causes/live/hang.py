@@ -16,9 +16,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="hang",
     summary="The job is alive but has stopped making progress.",
-    explanation="""A deadlock, a dead network mount, or ranks that wait for each other in different collectives hold the
-    machine and print nothing. `torchward run --hang-timeout` notices, takes every process's stack, and ends the
-    attempt.""",
+    explanation="""The job keeps its machine but prints nothing, because of a deadlock, a dead network mount, or ranks
+    that wait in different collectives. `torchward run --hang-timeout` detects this, dumps the stack of every process,
+    and ends the attempt.""",
     signs=(),
     fixes=_fixes,
     restart_helps=True,

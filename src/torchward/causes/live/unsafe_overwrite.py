@@ -8,14 +8,14 @@ from torchward.findings import Fix
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.offer_upgrade:
         yield Fix("Upgrade safetensors.", 'pip install --upgrade "safetensors>=0.8"')
-    yield Fix("Until then, give each save a new name.")
+    yield Fix("Until then, use `torchward run`, or give each save a new name.")
 
 
 CAUSE = Cause(
     id="unsafe-overwrite",
     summary="A failed save would destroy the checkpoint that it replaces.",
-    explanation="""Before 0.8, safetensors empties the old file and then writes the new one. A full disk or a kill in
-    between leaves neither.""",
+    explanation="""Before version 0.8, safetensors empties the old file and then writes the new one. A full disk or a
+    kill in between loses both. `torchward run` protects these saves.""",
     signs=(),
     fixes=_fixes,
     restart_helps=False,

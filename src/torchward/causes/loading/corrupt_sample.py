@@ -13,7 +13,7 @@ _READING_ARRAY = in_frames(
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.path:
-        yield Fix(f"Fetch {situation.path} again, or take it out of the dataset.")
+        yield Fix(f"Fetch {situation.path} again, or remove it from the dataset.")
     yield Fix(
         "Find every bad sample in one pass.",
         "for i in range(len(dataset)):\n    try: dataset[i]\n    except Exception as error: print(i, error)",
@@ -22,9 +22,10 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 
 CAUSE = Cause(
     id="corrupt-sample",
-    summary="A file of the dataset is damaged, or is not what its name says.",
-    explanation="""One image, recording or shard could not be decoded. With shuffling, the job dies at another step each
-    time, but always of the same file. Unfinished downloads and macOS's `._` files are the usual sources.""",
+    summary="A file in the dataset is damaged, or is not in the format that its name suggests.",
+    explanation="""An image, recording or shard could not be decoded. With shuffling, the job fails at a different step
+    each time, but always on the same file. The usual sources are unfinished downloads and the `._` files that macOS
+    creates.""",
     signs=(
         certain(
             "image file is truncated",

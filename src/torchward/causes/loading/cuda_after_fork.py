@@ -10,14 +10,14 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     yield Fix("Keep the dataset and collate_fn on the CPU, and move each batch to the GPU in the training loop.")
     yield Fix("If the children do need the GPU, spawn them.", 'torch.multiprocessing.set_start_method("spawn")')
     if situation.on("notebook", "colab", "kaggle"):
-        yield Fix("Restart the kernel, and touch the GPU in no cell before the one that launches the processes.")
+        yield Fix("Restart the kernel, and do not use the GPU before the cell that launches the processes.")
 
 
 CAUSE = Cause(
     id="cuda-after-fork",
     summary="A forked process tried to use the GPU after its parent had.",
-    explanation="""CUDA's state does not survive a fork. Once the parent has touched the GPU, even to ask whether there
-    is one, its forked children cannot: and on Linux, DataLoader workers are forked.""",
+    explanation="""CUDA's state does not survive a fork. Once the parent process has used the GPU, even just to check
+    that there is one, its forked children cannot use it. On Linux, DataLoader workers are forked by default.""",
     signs=(
         certain(
             "Cannot re-initialize * in forked subprocess",

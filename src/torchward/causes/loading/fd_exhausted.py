@@ -22,14 +22,18 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix("With Compose, set the limit for the service.", f"ulimits: {{nofile: {limit}}}")
     yield Fix("Close the files that the dataset opens, and clone any tensor that you keep from a batch.")
     if not situation.on("windows", "macos"):
-        yield Fix("Or share tensors by name.", 'torch.multiprocessing.set_sharing_strategy("file_system")')
+        yield Fix(
+            "Or share tensors through files instead of descriptors.",
+            'torch.multiprocessing.set_sharing_strategy("file_system")',
+        )
 
 
 CAUSE = Cause(
     id="fd-exhausted",
     summary="A process ran out of file descriptors.",
-    explanation="""Each tensor that a worker sends holds one descriptor for as long as it lives, and the usual limit is
-    1,024. Batches of many small tensors, or a list that keeps them, soon reach it.""",
+    explanation="""Each tensor that a DataLoader worker sends holds one file descriptor for as long as the tensor
+    exists, and the usual limit is 1,024. Batches of many small tensors, or a list that keeps them, soon reach that
+    limit.""",
     signs=(
         certain(errno(24), errno(23), "received 0 items of ancdata", "Too many open files"),
         likely("filedescriptor out of range in select", "ValueError: too many fds"),
@@ -41,7 +45,9 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    confirm=lambda situation: Fix("See both limits where the job runs.", "ulimit -n; df -h /dev/shm"),
+    confirm=lambda situation: Fix(
+        "Check the descriptor limit and /dev/shm where the job runs.", "ulimit -n; df -h /dev/shm"
+    ),
     restart_helps=False,
     traits=Trait.BREAKS_PROCESS,
     errnos=(EMFILE, ENFILE),

@@ -14,17 +14,17 @@ def _details(situation: Situation) -> Iterator[str]:
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if "close file" in situation.message and situation.offer_upgrade:
         yield Fix("Upgrade to matplotlib 3.3 or later.", 'pip install --upgrade "matplotlib>=3.3"')
-    yield Fix("Start workers afresh rather than by fork.", 'DataLoader(dataset, ..., multiprocessing_context="spawn")')
+    yield Fix("Start workers with spawn instead of fork.", 'DataLoader(dataset, ..., multiprocessing_context="spawn")')
     yield Fix("Or plot, and use threaded libraries, only after the workers have started.")
-    yield Fix("Or do without workers.", "DataLoader(dataset, num_workers=0)")
+    yield Fix("Or load data without workers.", "DataLoader(dataset, num_workers=0)")
 
 
 CAUSE = Cause(
     id="fork-unsafe",
     summary="Workers were forked from a process that had used a library that cannot survive a fork.",
-    explanation="""A forked child gets a copy of its parent's locks and open files, but none of its threads. OpenMP,
-    macOS's system frameworks, and the font cache of matplotlib 3.1.1 to 3.2 then abort or deadlock. The worker that
-    dies is the victim, not the cause.""",
+    explanation="""A forked child gets a copy of its parent's locks and open files, but none of its threads. OpenMP, the
+    macOS system frameworks, and the font cache of matplotlib 3.1.1 to 3.2 then abort or deadlock. The fault is in the
+    parent, not in the worker that dies.""",
     signs=(
         certain(
             "may have been in progress in another thread when fork() was called",

@@ -19,8 +19,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="loader-timeout",
     summary="The DataLoader waited for a batch that never came.",
-    explanation="""The workers are alive but sent nothing in time. They are waiting on slow storage, are deadlocked on a
-    lock that was held at the fork, or failed in the thread that sends their batches.""",
+    explanation="""The workers are alive but did not send a batch in time. They are waiting on slow storage, are
+    deadlocked on a lock that was held during the fork, or failed in the thread that sends their batches.""",
     signs=(
         certain("DataLoader timed out after", priority=Priority.SIDE_EFFECT),
         likely("AF_UNIX path too long"),

@@ -12,15 +12,18 @@ _REIMPORTING = in_frames(
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("Move the script's work into a function, and call it only so:", 'if __name__ == "__main__":\n    main()')
-    yield Fix("Or do without workers.", "DataLoader(dataset, num_workers=0)")
+    yield Fix(
+        "Move the script's work into a function, and call it like this:", 'if __name__ == "__main__":\n    main()'
+    )
+    yield Fix("Or load data without workers.", "DataLoader(dataset, num_workers=0)")
 
 
 CAUSE = Cause(
     id="missing-main-guard",
     summary="The script starts processes from its top level, so each new process ran the script again.",
-    explanation="""With `spawn` or `forkserver`, the default on Windows and macOS and from Python 3.14 on Linux, each
-    worker imports the main script. Work that is not under a test of `__name__` then runs again in every worker.""",
+    explanation="""With `spawn` or `forkserver`, each worker imports the main script. These are the default on Windows
+    and macOS, and on Linux from Python 3.14. Any code that is not under `if __name__ == '__main__'` then runs again in
+    every worker.""",
     signs=(
         certain(
             "An attempt has been made to start a new process before",

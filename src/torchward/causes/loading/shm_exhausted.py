@@ -33,21 +33,24 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         )
         yield Fix("With Compose, set it for the service.", f"shm_size: {gib}gb")
         if not situation.on("docker", "windows", "macos"):
-            yield Fix("Outside a container, enlarge it in place.", f"sudo mount -o remount,size={gib}G /dev/shm")
+            yield Fix(
+                "Outside a container, remount it with a larger size.", f"sudo mount -o remount,size={gib}G /dev/shm"
+            )
     if "nccl" in situation.message.lower():
         yield Fix("Or, at some cost in speed, keep NCCL out of /dev/shm.", "export NCCL_SHM_DISABLE=1")
     elif situation.on("colab", "kaggle", "notebook"):
-        yield Fix("Or let batches travel outside /dev/shm.", "%load_ext torchward")
+        yield Fix("Or let torchward pass batches without /dev/shm.", "%load_ext torchward")
     else:
-        yield Fix("Or let batches travel outside /dev/shm.", "torchward run -- python train.py")
+        yield Fix("Or let torchward pass batches without /dev/shm.", "torchward run -- python train.py")
     yield Fix("Or hold fewer batches at once: lower num_workers, prefetch_factor or the batch size.")
 
 
 CAUSE = Cause(
     id="shm-exhausted",
     summary="/dev/shm, where processes share batches, is too small or full.",
-    explanation="""DataLoader workers hand over their batches through `/dev/shm`, and NCCL keeps buffers there. Docker
-    and Kubernetes give a container only 64 MB of it. The job then dies of a bus error or a failed write, or hangs.""",
+    explanation="""DataLoader workers pass their batches through `/dev/shm`, and NCCL keeps buffers there. Docker and
+    Kubernetes give a container only 64 MB of it by default. The job then dies of a bus error or a failed write, or
+    hangs.""",
     signs=(
         certain(errno(28), given=SHARED_MEMORY),
         certain(signal("BUS"), during=(IN_WORKER,)),

@@ -11,16 +11,16 @@ _RECEIVING = in_frames("while receiving a batch", r"reductions\.py:rebuild_stora
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     yield WITHOUT_WORKERS
-    yield Fix("Have a crash print the Python line that it happened on.", "python -X faulthandler train.py")
+    yield Fix("Make a crash print its Python traceback.", "python -X faulthandler train.py")
     yield Fix("Open HDF5, LMDB and video files inside each worker, and call cv2.setNumThreads(0) if you use OpenCV.")
 
 
 CAUSE = Cause(
     id="worker-crash",
     summary="A DataLoader worker died without raising a Python exception.",
-    explanation="""Native code in a worker crashed or exited: an image, audio or video decoder on a bad sample, a
-    library built for another CPU, or a file handle shared across a fork. The main process sees only that it is
-    gone.""",
+    explanation="""Native code in a worker crashed or exited. Typical reasons are an image, audio or video decoder given
+    a bad sample, a library built for another CPU, or a file handle shared across a fork. The main process sees only
+    that the worker is gone.""",
     signs=(
         certain(
             "Unexpected segmentation fault encountered in worker",

@@ -9,7 +9,7 @@ _USUAL_GIB = 64
 
 
 def more_memory(situation: Situation) -> Iterator[Fix]:
-    """How to give a job more RAM where it runs, and how to need less."""
+    """Yield the ways to get more RAM on the job's platform, then the ways to use less."""
     known = max(situation.needed or 0, situation.available or 0)
     gib = -(-2 * known // 2**30) or _USUAL_GIB
     example = "" if known else " For example:"
@@ -27,5 +27,7 @@ def more_memory(situation: Situation) -> Iterator[Fix]:
     elif situation.on("colab"):
         yield Fix("Choose a high-RAM runtime, under Runtime > Change runtime type.")
     yield Fix("Use fewer workers and smaller batches: each worker and each rank holds its own copy of the dataset.")
-    yield Fix("If it dies while loading weights, map the file.", 'torch.load(path, map_location="cpu", mmap=True)')
+    yield Fix(
+        "If it dies while loading weights, memory-map the file.", 'torch.load(path, map_location="cpu", mmap=True)'
+    )
     yield Fix("If memory grows with each step, keep `loss.item()` rather than tensors in lists and totals.")

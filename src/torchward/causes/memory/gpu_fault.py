@@ -7,7 +7,7 @@ from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("On that node, see which GPU it is, and tell whoever runs the machine.", "nvidia-smi -q -d ECC")
+    yield Fix("On that node, see which GPU it is, and tell the machine's administrator.", "nvidia-smi -q -d ECC")
     if situation.on("slurm"):
         yield Fix("Keep the job off that node.", "#SBATCH --exclude=NODE")
     yield Fix("Resume on another GPU, or after a reboot.", f"torchward latest {situation.checkpoints}")
@@ -16,8 +16,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="gpu-fault",
     summary="A GPU, or its memory, failed.",
-    explanation="""The driver found an error in the hardware: memory that it could not correct, a broken link between
-    GPUs, or a card that no longer answers. No change to the script helps, and it tends to recur on the same GPU.""",
+    explanation="""The driver found a hardware error: an uncorrectable memory error, a broken link between GPUs, or a
+    card that no longer responds. Changing the script does not help, and the error tends to recur on the same GPU.""",
     signs=(
         certain(
             "uncorrectable ECC error encountered",

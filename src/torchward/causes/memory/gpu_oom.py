@@ -54,7 +54,7 @@ def _details(situation: Situation) -> Iterator[str]:
             "shared": f"This job's tensors hold only {used} of {total}: something else is using the GPU.",
             "refused": f"It is not full: {asked} was refused with {_as_torch_prints(sizes['free'])} free.",
             "fragmented": f"Its memory is fragmented: {idle} is reserved but unused, in pieces smaller than {asked}.",
-            "full": f"It is really full, not fragmented: tensors hold {used} of {total}, and {asked} more was asked.",
+            "full": f"It is really full, not fragmented: tensors hold {used} of {total}, and {asked} more is needed.",
         }[state]
 
 
@@ -66,13 +66,13 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         setting = "expandable_segments:True" if expands else "max_split_size_mb:128"
         name = "PYTORCH_HIP_ALLOC_CONF" if on_amd else "PYTORCH_CUDA_ALLOC_CONF"
         assign = '$env:{}="{}"' if situation.on("windows") else "export {}={}"
-        yield Fix("Let the allocator reuse what it holds.", assign.format(name, setting))
+        yield Fix("Reduce fragmentation in the allocator.", assign.format(name, setting))
     elif state == "oversized":
         yield Fix("Check the shapes on that line: look for an unintended broadcast, or a very long sequence.")
     elif state == "refused":
-        yield Fix("Look for a cap on this process: `set_per_process_memory_fraction`, or a GPU that is shared out.")
+        yield Fix("Look for a cap on this process: `set_per_process_memory_fraction`, or a partitioned GPU.")
         if situation.on("windows"):
-            yield Fix("Windows backs GPU memory with RAM and the paging file: free the one, or enlarge the other.")
+            yield Fix("Windows backs GPU memory with RAM and the paging file. Free some RAM, or enlarge that file.")
     elif state != "full" and "MPS" not in situation.message and not situation.on("macos"):
         yield Fix(
             "See what else is on the GPU, and that each rank has its own.", "rocm-smi" if on_amd else "nvidia-smi"
@@ -88,8 +88,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="gpu-oom",
     summary="The GPU's memory ran out.",
-    explanation="""The model, its activations and the optimizer's state did not fit. The error's numbers tell whether
-    the GPU was really full, held by another process, or only fragmented, and each has a different cure.""",
+    explanation="""The model, its activations and the optimizer's state did not fit. The numbers in the error show
+    whether the GPU was really full, used by another process, or only fragmented. Each case has a different fix.""",
     signs=(
         certain(
             "CUDA out of memory",
@@ -136,7 +136,7 @@ CAUSE = Cause(
             "CUSPARSE_STATUS_ALLOC_FAILED",
             "DEVICE_ALLOCATION_FAILED",
             "Failed to CUDA calloc",
-            "NVML_SUCCESS == r INTERNAL ASSERT FAILED at * CUDACachingAllocator",  # On MIG, as it words the OOM error.
+            "NVML_SUCCESS == r INTERNAL ASSERT FAILED at * CUDACachingAllocator",  # The OOM error on a MIG device.
             "No available memory for the cache blocks",
             "larger than the maximum number of tokens that can be stored in KV cache",
             "larger than the available KV cache memory",

@@ -24,32 +24,32 @@ _OTHER_MEMORY = (
 )
 
 
-def _asked(situation: Situation) -> int | None:
+def _requested(situation: Situation) -> int | None:
     found = re.search(r"allocate (\d{1,24}(?:\.\d*)?) ?(?:bytes|([KMGTP]i?B))", situation.message)
     return parse_size(found[1] + (found[2] or "")) if found else None
 
 
 def _details(situation: Situation) -> Iterator[str]:
-    if (asked := _asked(situation)) and "iB" not in situation.message:  # numpy's own figure is readable already.
-        yield f"It asked for {format_size(asked)} at once."
+    if (requested := _requested(situation)) and "iB" not in situation.message:  # numpy prints a readable size.
+        yield f"It asked for {format_size(requested)} at once."
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    if (_asked(situation) or 0) >= _BEYOND_ANY_MACHINE:
+    if (_requested(situation) or 0) >= _BEYOND_ANY_MACHINE:
         yield Fix("A request this large is usually a wrong shape or an unintended broadcast: check that line first.")
     if situation.on("windows"):
         yield Fix("Close other programs, let Windows manage the paging file's size, and use a 64-bit Python.")
     elif not situation.on("macos"):
-        yield Fix("See what is free, and whether a limit is below it.", "free -h; ulimit -v")
+        yield Fix("See how much memory is free, and whether a limit applies.", "free -h; ulimit -v")
     yield from more_memory(situation)
 
 
 CAUSE = Cause(
     id="host-oom",
     summary="The machine refused an allocation of main memory (RAM, not the GPU's).",
-    explanation="""The job asked for more than was free, or than `ulimit -v` or strict overcommit allows. Forking
-    workers from a large process can fail the same way. During a save, it leads to the same `unexpected pos` as a full
-    disk.""",
+    explanation="""The job asked for more memory than was free, or than `ulimit -v` or strict overcommit allows. Forking
+    workers from a large process can fail the same way. During a save, this gives the same `unexpected pos` error as a
+    full disk.""",
     signs=(
         certain(
             "DefaultCPUAllocator: can't allocate memory",

@@ -14,8 +14,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="mmap-limit",
     summary="A process has as many memory mappings as Linux allows.",
-    explanation="""Each tensor shared between processes is a mapping, and `vm.max_map_count` is often 65,530. Past it,
-    even a tiny mapping fails with an error that speaks of memory, however much is free.""",
+    explanation="""Each tensor that is shared between processes is one memory mapping, and `vm.max_map_count` is often
+    65,530. Beyond that, even a tiny mapping fails with an out-of-memory error, however much memory is free.""",
     signs=(
         likely(
             "unable to mmap # bytes from file </torch_",

@@ -24,8 +24,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="numpy-zero-size-bug",
     summary="An old numpy tried to allocate a huge block for an empty array.",
-    explanation="""Before 1.23, numpy allocated the product of an array's non-zero dimensions even when another
-    dimension was zero. When that fails, it reports the array's true size, 0 bytes.""",
+    explanation="""Before version 1.23, numpy allocated the product of an array's non-zero dimensions even if another
+    dimension was zero (https://github.com/numpy/numpy/issues/16410). When that allocation fails, the error gives the
+    array's true size of 0 bytes.""",
     signs=(
         certain(
             "Unable to allocate 0 bytes for an array",

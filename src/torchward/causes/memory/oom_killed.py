@@ -6,7 +6,7 @@ from torchward.findings import Fix
 
 
 def _confirm(situation: Situation) -> Fix:
-    text = "A kill leaves no message in the job. See who sent it:"
+    text = "A killed job cannot log the reason. Confirm that it was memory:"
     if situation.on("slurm"):
         return Fix(text, "sacct --format=JobID,State,MaxRSS,ReqMem")
     if situation.on("kubernetes"):
@@ -21,9 +21,9 @@ def _confirm(situation: Situation) -> Fix:
 CAUSE = Cause(
     id="oom-killed",
     summary="A process was killed for using too much main memory (RAM, not the GPU's).",
-    explanation="""When a machine, container or job passes its memory limit, the kernel or the scheduler sends SIGKILL
-    to a large process, which gets no chance to say anything. All that shows is `Killed`, exit code 137 or -9, or a
-    worker or rank that is suddenly gone.""",
+    explanation="""When a machine, container or job exceeds its memory limit, the kernel or the scheduler sends SIGKILL
+    to a large process, which cannot print anything first. The log shows only `Killed`, exit code 137 or -9, or a worker
+    or rank that suddenly disappeared.""",
     signs=(
         certain(
             "Out of memory: Kill",
@@ -64,7 +64,7 @@ CAUSE = Cause(
         ),
         certain("OOMKilled", "OOM Killed", unless=("OOMKilled: false",)),
         certain("killed by the OOM killer", unless=("common causes include",)),
-        # Ray names it first among its guesses at why a worker is gone.
+        # Ray lists this first among the possible reasons for a lost worker.
         likely("common causes include: * OOM killer", or_else=("preempted",), priority=Priority.SIDE_EFFECT),
         likely(signal("KILL"), or_else=("preempted",), priority=Priority.SIDE_EFFECT),
         likely("Exceeded step memory limit", priority=Priority.LAST_RESORT),

@@ -16,9 +16,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 
 CAUSE = Cause(
     id="pagefile-too-small",
-    summary="Windows ran out of memory that it could promise: RAM plus the paging file.",
-    explanation="""Windows reserves room for all the memory that a process might touch. Each worker loads the CUDA
-    libraries again, gigabytes each time, and a mapped checkpoint counts in full, so this happens with RAM to spare.""",
+    summary="Windows reached its commit limit, which is RAM plus the paging file.",
+    explanation="""Windows reserves space for all the memory that a process might use. Each worker loads gigabytes of
+    CUDA libraries again, and a memory-mapped checkpoint counts in full, so this happens even with RAM to spare.""",
     signs=(
         certain(winerror(1455)),
         likely(

@@ -19,14 +19,15 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix(
             "Lift the container's limit on processes (in Compose, `pids_limit: -1`).", "docker run --pids-limit=-1 ..."
         )
-    yield Fix("Raise your own limit as far as you may.", 'ulimit -u "$(ulimit -Hu)"')
+    yield Fix("Raise your soft limit to the hard limit.", 'ulimit -u "$(ulimit -Hu)"')
 
 
 CAUSE = Cause(
     id="thread-limit",
     summary="The job could not start another thread or process.",
-    explanation="""Threads count toward `ulimit -u` and a container's limit on processes. Math libraries start one for
-    each of the host's cores, in every worker of every rank. A low `ulimit -v` also leaves no room for their stacks.""",
+    explanation="""Threads count toward `ulimit -u` and toward a container's limit on processes. Math libraries start
+    one thread for each core of the host, in every worker of every rank. A low `ulimit -v` can also leave no room for
+    the threads' stacks.""",
     signs=(
         certain(
             "can't start new thread",

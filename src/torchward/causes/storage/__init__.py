@@ -15,7 +15,7 @@ SHARED_MEMORY = (
     "shmutils",
     "/psm_",
 )
-"""Terms that place an error in /dev/shm rather than on a disk."""
+"""Terms that show that an error is about /dev/shm rather than on a disk."""
 
 
 def show_limits(situation: Situation) -> Fix:

@@ -20,7 +20,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     else:
         yield Fix(free, f"df -h {situation.disk}; du -ahx {situation.folder} | sort -h | tail")
     if "open file failed" in situation.message and not situation.on("windows"):
-        yield Fix("It could not even make the file. If there is space, the inodes ran out.", f"df -i {situation.disk}")
+        yield Fix("The file could not be created. If there is free space, check the inodes.", f"df -i {situation.disk}")
     if any(part in (situation.path or "") for part in (".cache", "huggingface")):
         yield Fix("Move the download caches to a larger disk.", "export HF_HOME=/big/hf TORCH_HOME=/big/torch")
     elif (situation.path or "").startswith("/tmp/"):
@@ -32,9 +32,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     elif situation.on("colab"):
         yield Fix("Empty Google Drive's trash: deleted and overwritten checkpoints count until you do.")
     elif situation.on("kaggle"):
-        yield Fix("/kaggle/working is capped: write what you need not keep to /kaggle/temp.")
+        yield Fix("/kaggle/working has a size limit. Write temporary files to /kaggle/temp.")
     yield Fix(
-        "Keep fewer checkpoints, or give saves a second disk to fall back on.",
+        "Keep fewer checkpoints, or name a second disk for saves that do not fit.",
         "torchward run --spill-dir /other/disk -- python train.py",
     )
 
@@ -42,9 +42,10 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="disk-full",
     summary="The disk filled up while a file was being written.",
-    explanation="""A write found no free space. Given a path, `torch.save` loses the system's error number, and reports
-    only a failed write and then `unexpected pos`. It has already emptied the file by then, so the checkpoint that it
-    was writing is cut short, and the next start fails on it.""",
+    explanation="""A write found no free space. When given a path, `torch.save` loses the errno and reports only a
+    failed write and then `unexpected pos`. By then it has emptied the old file, so the checkpoint is truncated and the
+    next start fails on it. Under `torchward run` the old file is kept. `--spill-dir` and `--wait-for-space` let the
+    save succeed, and they apply to `torchward.save` and `Checkpoints` too.""",
     signs=(
         certain(
             errno(28),

@@ -11,10 +11,10 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.on("colab"):
         yield Fix("Empty Google Drive's trash, or save under /content and copy only the last checkpoint to Drive.")
     elif situation.on("windows"):
-        yield Fix("Delete files of yours on that drive, or ask its administrator for a larger allowance.")
+        yield Fix("Delete files of yours on that drive, or ask its administrator for a larger quota.")
     else:
         yield Fix(
-            "See your allowance, of bytes and of files, and delete what you can.",
+            "Check your quota of bytes and of files, and delete what you can.",
             f'quota -s || lfs quota -h -u "$USER" {situation.disk}',
         )
     yield Fix(
@@ -26,8 +26,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="disk-quota",
     summary="Your quota on this file system is used up.",
-    explanation="""The disk may have room, but your user, group or project has reached its allowance of bytes or of
-    files. `df` does not show this. On clusters, the usual culprit is a model cache in a small home folder.""",
+    explanation="""The disk may have room, but your user, group or project has reached its quota of bytes or files. `df`
+    does not show this. On clusters, the usual reason is a model cache in a small home folder.""",
     signs=(
         certain(
             errno(122),

@@ -10,9 +10,9 @@ from torchward.findings import Fix
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if "unable to lock" in situation.message.lower():
         yield Fix("Let one process write the HDF5 file, and have the others open it with mode 'r' afterwards.")
-        yield Fix("On a network mount without locks, turn HDF5's off.", "export HDF5_USE_FILE_LOCKING=FALSE")
+        yield Fix("On a network mount without locks, turn off HDF5's locking.", "export HDF5_USE_FILE_LOCKING=FALSE")
     elif "No locks" in situation.message or "support flock" in situation.message:
-        yield Fix("This mount gives no locks. Keep the file, or the cache that it is in, on a local disk.")
+        yield Fix("This mount does not support locks. Keep the file, or the cache that it is in, on a local disk.")
     elif situation.on("windows"):
         yield Fix("Save under a new name. Windows cannot replace a file that is open or mapped, even by this job.")
         yield Fix("Close viewers, and keep the folder out of OneDrive and antivirus scans.")

@@ -9,17 +9,17 @@ from torchward.findings import Fix
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if not situation.on("windows"):
-        yield Fix("Lift the limit on a file's size before you start the job.", "ulimit -f unlimited")
+        yield Fix("Remove the file size limit before you start the job.", "ulimit -f unlimited")
     if situation.on("slurm"):
         yield Fix("Keep the login node's limits out of the job.", "#SBATCH --propagate=NONE")
-    yield Fix("If the disk is FAT32, which ends at 4 GiB a file, save to another disk or in several shards.")
+    yield Fix("If the disk is FAT32, which limits files to 4 GiB, save to another disk or in several shards.")
 
 
 CAUSE = Cause(
     id="file-too-large",
     summary="A file grew past the largest size that this process or file system allows.",
-    explanation="""Either `ulimit -f` caps each file that the process writes, or the file system has a cap of its own: 4
-    GiB on FAT32, and a set size on some network and FUSE mounts. The disk need not be full.""",
+    explanation="""Either `ulimit -f` limits each file that the process writes, or the file system has its own limit: 4
+    GiB on FAT32, and a configured size on some network and FUSE mounts. The disk need not be full.""",
     signs=(certain(errno(27), winerror(223), signal("XFSZ"), "kind: FileTooLarge"),),
     fixes=_fixes,
     restart_helps=False,

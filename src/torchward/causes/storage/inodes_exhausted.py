@@ -17,9 +17,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="inodes-exhausted",
     summary="The file system can hold no more files, though it may have free bytes.",
-    explanation="""Each file takes one inode, and many file systems have a fixed number. When they run out, making a
-    file fails with the same error as on a full disk, while `df -h` shows free space. Only `df -i` tells the two
-    apart.""",
+    explanation="""Each file uses one inode, and many file systems have a fixed number of them. When they run out,
+    creating a file fails with the same error as on a full disk, although `df -h` shows free space. `df -i` shows the
+    inodes.""",
     signs=(
         certain("node was low on resource: inodes", "Directory * index full, reach max htree level"),
         likely("IUse% * 100%", "out of inodes", "no free inodes", "no inodes left"),

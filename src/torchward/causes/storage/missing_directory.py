@@ -10,8 +10,8 @@ from torchward.findings import Fix
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     make = "mkdir" if situation.on("windows") else "mkdir -p"
-    yield Fix("Make the folder.", f"{make} {situation.folder}" if situation.path else None)
-    yield Fix("Have the script make it before it saves.", "Path(path).parent.mkdir(parents=True, exist_ok=True)")
+    yield Fix("Create the folder.", f"{make} {situation.folder}" if situation.path else None)
+    yield Fix("Create it in the script before saving.", "Path(path).parent.mkdir(parents=True, exist_ok=True)")
     if situation.on("colab"):
         yield Fix("If it is on Google Drive, mount Drive first.", 'google.colab.drive.mount("/content/drive")')
 
@@ -19,8 +19,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="missing-directory",
     summary="The folder that the job tried to write into does not exist.",
-    explanation="""`torch.save` and `open` make a file, but not its folder. A relative path starts from the working
-    directory, which launchers and Hydra may change; a `/` in a metric's or a run's name also makes a new level.""",
+    explanation="""`torch.save` and `open` create a file, but not its folder. A relative path starts from the working
+    directory, which launchers and Hydra may change. A `/` in the name of a metric or a run also adds a folder to the
+    path.""",
     signs=(
         certain("Parent directory * does not exist", "Cannot save file into a non-existent directory"),
         certain("open file failed with strerror: No such file", "open file failed with error code: 3"),
@@ -40,7 +41,7 @@ CAUSE = Cause(
         likely(winerror(3), given=("->",)),
     ),
     fixes=_fixes,
-    confirm=lambda situation: Fix("See whether the folder is there, and yours.", f"ls -ld {situation.folder}"),
+    confirm=lambda situation: Fix("Check that the folder exists and who owns it.", f"ls -ld {situation.folder}"),
     restart_helps=False,
     traits=Trait.REFUSED_WRITE | Trait.SINGLE_FILE,
     errnos=(ENOENT, ENOTDIR),

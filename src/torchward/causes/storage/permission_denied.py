@@ -45,9 +45,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="permission-denied",
     summary="The job's user may not write or read that path.",
-    explanation="""The file, or a folder above it, belongs to another user or lacks the permission. In a container, a
-    user without a home folder sends caches to `/.cache`. Windows gives the same error for opening a folder as a
-    file.""",
+    explanation="""The file, or a folder above it, belongs to another user or lacks the needed permission. In a
+    container, libraries put their caches in `/.cache` if the user has no home folder. Windows gives the same error for
+    opening a folder as a file.""",
     signs=(
         certain(errno(13), given=(RAISED,), unless=_NOT_A_FILE),
         certain("kind: PermissionDenied"),

@@ -11,13 +11,13 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.on("kaggle"):
         yield Fix("/kaggle/input cannot be written. Write to /kaggle/working.")
     elif situation.on("kubernetes"):
-        yield Fix("Mount a writable volume there, or take `readOnly: true` off its volumeMount.")
+        yield Fix("Mount a writable volume there, or remove `readOnly: true` from its volumeMount.")
     elif situation.on("docker", "compose"):
         yield Fix("Mount that folder without `:ro`, and start the container without `--read-only`.")
     elif situation.on("macos"):
         yield Fix("The root of a Mac's disk cannot be written. Use a folder under your home folder.")
     if situation.on("windows"):
-        yield Fix("Write to another drive, or take this one's write protection off.")
+        yield Fix("Write to another drive, or remove this one's write protection.")
         return
     yield Fix(
         "Write somewhere else. If the path is a library's cache, move that:",
@@ -25,7 +25,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     )
     if not situation.on("macos", "kaggle"):
         yield Fix(
-            "If it was writable before, the kernel has locked it after a disk error.",
+            "If it was writable before, the kernel may have remounted it after a disk error.",
             f"findmnt -T {situation.disk}; sudo dmesg | tail -30",
         )
 
@@ -33,8 +33,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 CAUSE = Cause(
     id="read-only-filesystem",
     summary="The job tried to write to a file system that is mounted read-only.",
-    explanation="""No permission can make such a mount writable. Container images, dataset mounts and serverless home
-    folders often are read-only. Linux also remounts a disk that way after it has seen errors on it.""",
+    explanation="""Changing permissions cannot make a read-only mount writable. Container images, dataset mounts and
+    serverless home folders are often read-only. Linux also remounts a disk as read-only after it has seen errors on
+    it.""",
     signs=(
         certain(errno(30), winerror(19), given=(RAISED, "Errno", "os error", "NCCL")),
         certain("kind: ReadOnlyFilesystem", "Remounting filesystem read-only"),

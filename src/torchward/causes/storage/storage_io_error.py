@@ -15,16 +15,17 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     elif situation.on("windows"):
         yield Fix("Check the drive's cable or network share, then the drive itself.", "chkdsk")
     else:
-        yield Fix("See what the mount and the kernel say.", f"df -h {situation.disk}; sudo dmesg | tail -30")
+        yield Fix("Check the mount and the kernel log.", f"df -h {situation.disk}; sudo dmesg | tail -30")
     yield Fix("Work on a local disk, and copy finished checkpoints to the network mount.")
     yield Fix("Verify what was being written before you resume from it.", f"torchward check {situation.folder}")
 
 
 CAUSE = Cause(
     id="storage-io-error",
-    summary="The disk or network mount failed under the job.",
-    explanation="""The storage itself returned an error: a failing disk, an NFS file replaced by another machine, or a
-    Lustre, FUSE or Google Drive mount that dropped. It often passes, but a file written meanwhile may be damaged.""",
+    summary="The disk or network mount failed while the job was using it.",
+    explanation="""The storage itself returned an error: a failing disk, an NFS file that another machine replaced, or a
+    Lustre, FUSE or Google Drive mount that disconnected. It is often temporary, but a file that was being written may
+    be damaged.""",
     signs=(
         certain(errno(116), errno(117), errno(121), "kind: StaleNetworkFileHandle"),
         certain(errno(107), errno(108), "Communication error on send", unless=_NOT_STORAGE),
