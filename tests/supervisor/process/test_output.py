@@ -42,6 +42,11 @@ def test_offset_is_shared_with_the_parent_shell(jobs, redirection, kept):
     assert (jobs.folder / "log").read_text() == f"{kept}before\n{'job' * 100_000}\nafter\n"
 
 
+def test_without_output_the_job_writes_to_the_file_itself(jobs):
+    jobs.shell('"$@" > log 2>&1', "print(os.path.samestat(os.fstat(1), os.stat('log')))", "--without", "output")
+    assert (jobs.folder / "log").read_text() == "True\n"
+
+
 def test_binary_output_is_exact(jobs):
     job = "import random; sys.stdout.buffer.write(random.Random(1).randbytes(5_000_000)); os.write(2, b'\\r\\n\\0')"
     assert jobs.shell('"$@" > out 2> err', job).returncode == 0

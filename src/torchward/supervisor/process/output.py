@@ -18,7 +18,7 @@ from torchward.supervisor.process.relay import STDERR, STDOUT, Relay, open_relay
 from torchward.supervisor.process.relay_process import BUFFER_BYTES
 
 if TYPE_CHECKING:
-    from torchward.diagnosis.reader import Diagnosis, Log, LogReader
+    from torchward.diagnosis.reader import Log, LogReader
 
 _BATCH_BYTES = 1 << 18
 _TAIL_BYTES = 1 << 12
@@ -44,9 +44,6 @@ class JobLog:
 
     def close(self) -> "Log":
         return self._parse().close()
-
-    def diagnose(self) -> "Diagnosis":
-        return self._parse().finish()
 
     def _parse(self) -> "LogReader":
         batch, self._unparsed = bytes(self._unparsed), bytearray()
