@@ -108,7 +108,7 @@ def check_count_limit(
     required: int,
     recommended: int,
     used: int = 0,
-    details: Iterable[str] = (),
+    hard: int | None = None,
 ) -> Check:
     """Add a finding to `check` if a limit on `things`, such as open files, leaves too few for the workers."""
     free = max(0, limit - used)
@@ -118,5 +118,6 @@ def check_count_limit(
         need = f"With {count(job.assumed_loader.workers, 'worker')}, a job may need {recommended:,}"
     else:
         need = f"With {count(job.stated_loader.workers, 'worker')}, the job needs at least {required:,}"
-    situation = Situation(job.platforms, needed=used + recommended, available=limit)
+    details = hard_limit_note(Limit(limit, hard), recommended)
+    situation = Situation(job.platforms, needed=used + recommended, available=limit, hard_limit_too_low=bool(details))
     return check.with_finding(cause, grade, f"{need} {things}, and it can have {free:,}.", situation, details=details)

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from torchward import causes, formats
 from torchward.causes import Situation
-from torchward.diagnosis.reader import Diagnosis, Log, diagnose
+from torchward.diagnosis.reader import Diagnosis, Log, diagnose, with_confirmed, with_inspection
 from torchward.findings import Finding, root_cause
 from torchward.findings.units import format_size
 from torchward.host.cgroups import cgroup_memory, find_cgroup
@@ -21,8 +22,7 @@ _FULL_SHARE = 0.02
 _SMALL_SHM = 256 << 20
 
 
-@dataclass(frozen=True)
-class _InspectionResult:
+class _InspectionResult(NamedTuple):
     """A sentence about the current state, and the cause that this state proves, if any."""
 
     fact: str
@@ -41,31 +41,8 @@ def inspect(logs: Sequence[Log]) -> Diagnosis:
         if subject in ("file", "checkpoint"):
             return _with_file_checked(diagnosis, first, diagnosis.situation)
         if subject in _INSPECTORS:
-            return _with_fact(diagnosis, first, _INSPECTORS[subject](diagnosis.situation))
+            return with_inspection(diagnosis, *_INSPECTORS[subject](diagnosis.situation))
     return diagnosis
-
-
-def _with_fact(diagnosis: Diagnosis, first: Finding, seen: _InspectionResult) -> Diagnosis:
-    """A sure finding is not overruled by how things are now. Only ENOSPC itself has two meanings."""
-    open_to = {finding.cause for finding in diagnosis.findings if finding.severity == "error"}
-    if first.cause == "disk-full":
-        open_to.add("inodes-exhausted")
-    if seen.cause is None or seen.cause not in open_to:
-        return replace(
-            diagnosis, findings=(replace(first, details=(*first.details, seen.fact)), *diagnosis.findings[1:])
-        )
-    settled = causes.finding(
-        seen.cause,
-        causes.get(seen.cause).summary,
-        situation=seen.situation or diagnosis.situation,
-        details=[seen.fact],
-        evidence=first.evidence,
-    )
-    return _settled(diagnosis, settled)
-
-
-def _settled(diagnosis: Diagnosis, finding: Finding) -> Diagnosis:
-    return replace(diagnosis, findings=(finding, *(f for f in diagnosis.findings if f.severity == "warning")))
 
 
 def _with_file_checked(diagnosis: Diagnosis, first: Finding, situation: Situation) -> Diagnosis:
@@ -74,15 +51,15 @@ def _with_file_checked(diagnosis: Diagnosis, first: Finding, situation: Situatio
         path = os.path.dirname(path)
     if not path or not (os.path.isfile(path) or os.path.isdir(path)):
         missing = f"{situation.path} is not here" if situation.path else "The log names no file"
-        return _with_fact(diagnosis, first, _InspectionResult(f"{missing}, so it was not checked."))
+        return with_inspection(diagnosis, f"{missing}, so it was not checked.")
     result = formats.verify(path)
     if result.is_bad and (damage := root_cause(result.findings)):
-        return _settled(diagnosis, replace(damage, evidence=first.evidence + damage.evidence))
+        return with_confirmed(diagnosis, replace(damage, evidence=first.evidence + damage.evidence))
     fact = f"Now, {path} {result.summary.rstrip('.')}."
     if result.verdict != "ok":
-        return _with_fact(diagnosis, first, _InspectionResult(fact))
+        return with_inspection(diagnosis, fact)
     fact += f" Its format is {result.format}" + (f", for {result.load_with}." if result.load_with else ".")
-    return _with_fact(diagnosis, first, _InspectionResult(fact, "wrong-loader"))
+    return with_inspection(diagnosis, fact, "wrong-loader")
 
 
 def _judge_disk(space: Space, size_limit: int | None, situation: Situation) -> _InspectionResult:

@@ -1,5 +1,6 @@
 """Are there enough free inodes for the checkpoints?"""
 
+from torchward import causes
 from torchward.doctor.check import Check
 from torchward.doctor.checks.space import grade_free_room
 from torchward.doctor.facts.checkpoint_size import CheckpointSize
@@ -25,5 +26,6 @@ def check_free_files(
     if (grade := grade_free_room(job, free, one=checkpoint.files + new_folder, kept=needed)) is None:
         return check
     summary = f"The checkpoints in {folder.path} need {count(needed, 'new file')}, and {place} has room for {free:,}."
-    amounts = (needed, free) if cause == "inodes-exhausted" else ()  # For a quota, amounts mean bytes.
+    # A quota's fixes would read the amounts as bytes.
+    amounts = (needed, free) if "inodes" in causes.get(cause).runs_out_of else ()
     return check.with_finding(cause, grade, summary, situation_at(job, folder, *amounts))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchward import causes
 from torchward.causes import Situation
 from torchward.doctor.check import AT_RISK, MAY_FAIL, Check, Grade
 from torchward.doctor.facts.job import Job
@@ -83,7 +82,7 @@ def _check(bug: _KnownBug, environment: Environment, context: _JobContext) -> Ch
         return check
     if (grade := bug.grade(context)) is None:
         return Check(bug.package, f"{version}, whose known bug this job cannot meet")
-    situation = Situation(context.job.platforms)
+    situation = Situation(context.job.platforms, offer_upgrade=False)  # Plain `pip` may be another Python's.
     python = ("& " if situation.on("windows") else "") + situation.quoted(environment.python)
     upgrade = Fix(f"Upgrade {bug.package}.", f'{python} -m pip install --upgrade "{bug.package}>={bug.fixed_in}"')
     if environment.version < bug.fix_needs_python:
@@ -91,6 +90,4 @@ def _check(bug: _KnownBug, environment: Environment, context: _JobContext) -> Ch
             "Move to Python {}.{} or later, which {} {} needs.".format(*bug.fix_needs_python, bug.package, bug.fixed_in)
         )
     summary = f"{bug.package} {version} {bug.effect}."
-    # The catalogue's own upgrade would go to whichever pip is first on the PATH.
-    others = [fix for fix in causes.get(bug.cause).fixes(situation) if "pip install" not in (fix.command or "")]
-    return check.with_finding(bug.cause, grade, summary, situation, fixes=[upgrade, *others], catalogue_fixes=False)
+    return check.with_finding(bug.cause, grade, summary, situation, fixes=[upgrade])

@@ -64,9 +64,10 @@ class Forecaster:
             self._saves[mount].add(save)
         warnings = []
         for mount, history in self._saves.items():
-            wanted = mount in spaces and ("disk-full", mount) not in self._warned
+            key = _LEAK_KINDS[gauges.DISK].cause, mount
+            wanted = mount in spaces and key not in self._warned
             if wanted and (forecast := history.observe(spaces[mount].free, now)):
-                self._warned.add(("disk-full", mount))
+                self._warned.add(key)
                 # The disk's name may be another mount point of it than the one that holds the checkpoints.
                 place = space_at(os.path.dirname(history.last_path)).mount
                 warnings.append(checkpoint_warning(place, history.last_path, forecast))
