@@ -1,4 +1,4 @@
-"""Which protection attaches to which module. Each is imported only when its module is, and fails by itself."""
+"""Which protection attaches to which module. Each is imported only when its module is, and can fail on its own."""
 
 import re
 import sys
@@ -7,11 +7,13 @@ from functools import partial
 from importlib import import_module
 from types import ModuleType
 
-from torchward.guard import settings
+from torchward.findings.debug import debug
+from torchward.guard import imports, open_hook, settings
 from torchward.guard.imports import when_imported
-from torchward.guard.messages import notice
 from torchward.guard.safety import contained
 from torchward.record import channel
+from torchward.record.messages import notice
+from torchward.storage import policy
 
 OLDEST_TORCH = (2, 1)
 
@@ -28,6 +30,7 @@ class Hook:
 _FEEDER = "errors in a DataLoader's queue"
 HOOKS = {
     "saves": (
+        Hook("torch", "saves.entry_points.recover_files", "the recovery of interrupted saves"),
         Hook("torch", "saves.entry_points.guard_save", "torch.save"),
         Hook("torch", "saves.entry_points.guard_torchscript", "torch.jit.save"),
         Hook("torch.export", "saves.entry_points.guard_export", "torch.export.save"),
@@ -71,12 +74,15 @@ _active = False
 def activate() -> None:
     global _active
     if not _active:
-        settings.current()
+        policy.current()
+        without = settings.turned_off()
         _active = True
-        when_imported("torch", _start)
+        if "saves" not in without:
+            open_hook.install(imports)
+        when_imported("torch", partial(_start, without))
 
 
-def _start(torch: ModuleType) -> None:
+def _start(without: frozenset[str], torch: ModuleType) -> None:
     version = getattr(torch, "__version__", None)
     if version is None or not hasattr(torch, "_C"):
         return  # Something else of that name.
@@ -87,7 +93,7 @@ def _start(torch: ModuleType) -> None:
     with contained("events"):
         channel.descriptor()  # Connecting tells `run` that this process is guarded.
     for protection, hooks in HOOKS.items():
-        if protection not in settings.current().without:
+        if protection not in without:
             for hook in hooks:
                 when_imported(hook.module, partial(_install, hook))
 
@@ -98,3 +104,4 @@ def _install(hook: Hook, module: ModuleType) -> None:
     with contained(f"{hook.protects} ({f'{package} {version}'.strip()})"):
         home, _, function = hook.install.rpartition(".")
         getattr(import_module(f"torchward.guard.{home}"), function)(module)
+        debug("protecting %s", hook.protects)

@@ -4,7 +4,7 @@
 """
 
 import sys
-from _thread import get_ident
+from _thread import allocate_lock, get_ident, start_new_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
+
+_IMPORT_SECONDS = 10
 
 _waiting: "dict[str, list[Callable[[ModuleType], None]]]" = {}
 _searching: "set[tuple[str, int]]" = set()
@@ -51,6 +53,33 @@ def _notice_the_end(name: str, spec: "Any") -> None:
 def _act(name: str, module: "ModuleType") -> None:
     for action in _waiting.pop(name, ()):
         action(module)
+
+
+def import_uninterrupted(name: str) -> "ModuleType":
+    """Import a module so that a signal handler which needs it too never sees it half initialised.
+
+    Handlers run in the main thread, so the import runs in another, and the handler waits for it.
+    """
+    module = sys.modules.get(name)
+    if module is not None and not getattr(module.__spec__, "_initializing", False):
+        return module
+    done = allocate_lock()
+
+    def load() -> None:
+        try:  # noqa: SIM105
+            __import__(name)
+        except BaseException:  # The import below raises it again.
+            pass
+        done.release()
+
+    done.acquire()
+    try:
+        start_new_thread(load, ())
+    except RuntimeError:  # At exit, or at the limit on threads.
+        done.release()
+    done.acquire(timeout=_IMPORT_SECONDS)  # The caller may hold an import lock that the thread needs.
+    __import__(name)
+    return sys.modules[name]
 
 
 def is_searching(name: str) -> bool:

@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from torchward.findings import Finding, SaveError
 from torchward.record import channel, events, messages
@@ -29,6 +30,16 @@ def is_saving() -> bool:
     return _thread.saving > 0
 
 
+@contextmanager
+def saving_thread() -> Iterator[None]:
+    """Count the block as a save for `is_saving`, without reporting it."""
+    _thread.saving += 1
+    try:
+        yield
+    finally:
+        _thread.saving -= 1
+
+
 class SaveReport:
     """Reports its `with` block as one save, and passes on the pipeline's messages (`SaveObserver`).
 
@@ -44,13 +55,13 @@ class SaveReport:
             self.path = path if is_url(path) else os.path.abspath(path)
         self.size = 0
         self.finding: Finding | None = None
-        self._started = time.monotonic()
-        self._announced = False
+        self._began_at = time.monotonic()
+        self.started = False
 
     def __enter__(self) -> "SaveReport":
-        in_burst = _thread.tiny_in_a_row > _BURST and self._started - _thread.last_reported < _PAUSE_SECONDS
+        in_burst = _thread.tiny_in_a_row > _BURST and self._began_at - _thread.last_reported < _PAUSE_SECONDS
         if not in_burst:
-            self._announce()
+            self.start()
         _thread.saving += 1
         return self
 
@@ -58,24 +69,29 @@ class SaveReport:
         _thread.saving -= 1
         tiny = error is None and self.size <= _TINY_BYTES
         _thread.tiny_in_a_row = _thread.tiny_in_a_row + 1 if tiny else 0
-        if tiny and not self._announced:
+        if tiny and not self.started:
             return
-        self._announce()
         if error is None:
-            channel.send(events.SaveFinished(self.path, self.size, time.monotonic() - self._started))
+            self.start()
+            channel.send(events.SaveFinished(self.path, self.size, time.monotonic() - self._began_at))
         else:
             own = error.findings[0] if isinstance(error, SaveError) and error.findings else None
-            channel.send(events.SaveFailed(self.path, self.finding or own))
+            self.fail(self.finding or own)
+
+    def fail(self, finding: Finding | None) -> None:
+        self.start()
+        channel.send(events.SaveFailed(self.path, finding))
 
     def expect(self, size: int | None) -> None:
         """Report a large save even in a burst of tiny ones."""
         if size is not None and size > _TINY_BYTES:
-            self._announce()
+            self.start()
 
     def set_waiting(self, waiting: bool) -> None:
         channel.send(events.SaveWaiting(waiting))
 
-    def _announce(self) -> None:
-        if not self._announced:
-            self._announced, _thread.last_reported = True, self._started
+    def start(self) -> None:
+        """Tell `run` that the save has begun, unless it knows."""
+        if not self.started:
+            self.started, _thread.last_reported = True, self._began_at
             channel.send(events.SaveStarted(self.path))

@@ -193,7 +193,7 @@ def _open_beside(target: Target, size: int | None, named: bool) -> TempFile:
         if target.old is None or error.errno not in _CLOSED_FOLDER:
             raise
         debug("%s takes no temporary file: %s", target.folder, error)
-        folder = next(places.with_room(places.for_safety(), "copies", size or target.old.st_size), None)
+        folder = next(places.with_room(places.for_safety(), places.COPIES, size or target.old.st_size), None)
         return _open_target(target) if folder is None else _open_in(folder, target, named)
 
 
@@ -285,7 +285,7 @@ def _give_name(temp: TempFile, name: str) -> None:
 
 def _copy_in(temp: TempFile) -> None:
     """Copy the finished file into the target. It keeps a name until that is done, for recovery after a kill."""
-    target = temp.target
+    target = Target(temp.target.path, temp.target.old)
     debug("%s cannot be replaced by a rename, so the new file is copied into it", target.path)
     if target.old is not None:
         require_room(target, os.path.getsize(temp.path))
@@ -299,18 +299,23 @@ def _copy_in(temp: TempFile) -> None:
             _give_name(temp, entry.write.copy)
     except OSError as error:
         debug("the copy for %s has no name: %s", target.path, error)
-    in_place = Target(target.path, target.old)
     try:
         try:
-            copy_file(temp.path, in_place, durable=temp.durable, in_place=True)
+            copy_file(temp.path, target, durable=temp.durable, in_place=True)
         except BaseException as error:
             if isinstance(error, OSError) and error.errno is not None:
                 raise
-            copy_file(temp.path, in_place, durable=temp.durable, in_place=True)  # Ctrl-C must not leave it cut.
-            entry.remove()
+            copy_file(temp.path, target, durable=temp.durable, in_place=True)  # Ctrl-C must not leave it cut.
+            _end_copy(temp, entry)
             raise
-        entry.remove()
+        _end_copy(temp, entry)
     finally:
         if entry.is_open:
             temp._name = None
             entry.release()
+
+
+def _end_copy(temp: TempFile, entry: journal.JournalEntry) -> None:
+    temp._discard()
+    temp._name = None
+    entry.remove()

@@ -85,8 +85,10 @@ class WriteError(OSError):
         )
         if self.rescued is None:
             return finding
-        home = os.path.join(os.path.dirname(os.path.abspath(path)), "")
-        move_back = Fix("Then move the rescued copy back:", f"mv {shell_path(self.rescued)} {shell_path(home)}")
+        copy, home = shell_path(self.rescued), shell_path(os.path.abspath(path))
+        merge = os.path.isdir(self.rescued) and os.path.exists(path)  # `mv` would put it inside the old folder.
+        command = f"cp -R {copy}/. {home} && rm -r {copy}" if merge else f"mv {copy} {home}"
+        move_back = Fix("Then move the rescued copy back:", command)
         return replace(finding, fixes=(*finding.fixes[:1], move_back, *finding.fixes[1:]))
 
 

@@ -121,6 +121,17 @@ def _create(path: str, write: PendingWrite, durable: bool) -> int | None:
         return None
 
 
+def has_index() -> bool:
+    """Whether the state folder has ever indexed a write."""
+    return os.path.isdir(os.path.join(places.state_folder(), _INDEX))
+
+
+def has_entries() -> bool:
+    """Whether the index names any write, alive or not."""
+    indexes = (os.path.join(place, _INDEX) for place in places.for_safety())
+    return any(os.access(index, os.R_OK) and os.listdir(index) for index in indexes)
+
+
 def abandoned(folders: Iterable[str] = ()) -> Iterator[JournalEntry]:
     """Yield this user's entries whose writers are dead: those in the index, and those in `folders`."""
     indexes = [os.path.join(place, _INDEX) for place in places.for_safety()]

@@ -13,6 +13,9 @@ from torchward.host.mounts import SHM, Mount, mount_at, nearest_existing, space_
 from torchward.host.platforms import current_platforms
 from torchward.storage import syscalls
 
+COPIES = "copies"
+"""The private folder for safety copies."""
+
 _RESERVED_SHARE = 20  # A copy leaves this fraction of a disk free,
 _LARGEST_RESERVE = 1 << 30  # or this many bytes on a large one.
 
@@ -77,7 +80,7 @@ def spare_room(folder: str) -> int:
     space, mount = space_at(folder), mount_at(folder)
     room = space.free - min(space.total // _RESERVED_SHARE, _LARGEST_RESERVE)
     if mount is not None and mount.in_memory:
-        return min(room, _free_memory() // 2)
+        return min(room, free_memory() // 2)
     return 0 if mount is not None and "kubernetes" in current_platforms() and _is_ephemeral(mount) else room
 
 
@@ -86,7 +89,8 @@ def _is_ephemeral(mount: Mount) -> bool:
     return mount.point == "/" or "/kubernetes.io~empty-dir/" in mount.root
 
 
-def _free_memory() -> int:
+def free_memory() -> int:
+    """Return how much more memory the job can use, within its cgroup's limit."""
     machine = machine_memory()
     free = machine.total if machine.available is None else machine.available
     if (cgroup := find_cgroup("memory")) and (memory := cgroup_memory(cgroup)) and memory.limit is not None:

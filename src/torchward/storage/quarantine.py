@@ -1,12 +1,16 @@
 """Setting a suspect checkpoint aside: one rename, so that it stays whole and one `mv` brings it back."""
 
+import errno
 import itertools
 import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from torchward.storage import syscalls
+from torchward.host.mounts import space_at
+from torchward.storage import places, syscalls
+from torchward.storage.commit import copy_file
 from torchward.storage.sync import sync_folder
+from torchward.storage.target import Target, find_target
 
 _SUFFIX = ".set-aside"
 
@@ -42,9 +46,44 @@ def set_aside(path: str, *, out_of: str | None = None) -> str:
     return _move(path, folder, f".{name}")
 
 
+def _free_path(folder: str, name: str) -> str:
+    return os.path.join(folder, free_name(name, lambda free: os.path.lexists(os.path.join(folder, free))))
+
+
 def _move(path: str, folder: str, name: str) -> str:
-    destination = os.path.join(folder, free_name(name, lambda free: os.path.lexists(os.path.join(folder, free))))
-    syscalls.rename(path, destination)
+    syscalls.rename(path, destination := _free_path(folder, name))
     with suppress(OSError):  # It has moved, and the caller must learn where.
         sync_folder(folder)
     return destination
+
+
+def keep_copy(path: str, *, named_after: str | None = None, independent: bool = False) -> str:
+    """Give a file or folder a second, hidden name that ends in `.set-aside`, and return that.
+
+    Args:
+        path: What to keep. It stays where it is.
+        named_after: The path that the copy is named after and placed beside, if that is not `path`.
+        independent: Make a real copy and not a hard link, because `path` is about to be written in place.
+
+    Raises:
+        OSError: No place has room for it.
+    """
+    folder, name = os.path.split(named_after or path)
+    if not independent:
+        with suppress(OSError):
+            syscalls.hard_link(path, kept := _free_path(folder, f".{name}"))
+            return kept
+    tree = [os.path.join(parent, file) for parent, _, files in os.walk(path) for file in files] or [path]
+    size = sum(map(os.path.getsize, tree))
+    beside = [folder] if space_at(folder).free >= 2 * size else []
+    for place in itertools.chain(beside, places.with_room(places.for_rescue(), "kept", size)):
+        kept = _free_path(place, f".{name}")
+        try:
+            for file in tree:
+                copy = os.path.normpath(os.path.join(kept, os.path.relpath(file, path)))
+                syscalls.makedirs(os.path.dirname(copy), 0o777, True)
+                copy_file(file, Target(copy, None, template=find_target(file)))
+            return kept
+        except OSError:
+            syscalls.rmtree(kept, True)
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)

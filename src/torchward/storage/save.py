@@ -139,7 +139,9 @@ class _FileSave:
         if content.replaces_links and (os.path.islink(self._path) or old.old.st_nlink > 1):
             return False
         require_room(old, self._needed)
-        if folder := next(places.with_room(places.for_safety(), "copies", self._needed, not_beside=old.path), None):
+        if folder := next(
+            places.with_room(places.for_safety(), places.COPIES, self._needed, not_beside=old.path), None
+        ):
             self._commit(old, folder)
             return True
         if content.renames:

@@ -11,6 +11,7 @@ from shutil import rmtree
 __all__ = [
     "UNSUPPORTED",
     "close",
+    "exchange",
     "fallocate",
     "fchmod",
     "fchown",
@@ -32,6 +33,8 @@ __all__ = [
     "unlink",
     "write",
 ]
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
 """How file systems say that they lack a feature."""
@@ -59,6 +62,17 @@ def removexattr(fd: int, name: str) -> None:
 
 def hard_link(source: str, path: str) -> None:
     os.link(source, path, follow_symlinks=False)
+
+
+def exchange(one: str, other: str) -> None:
+    """Swap two paths atomically, with renameat2(2)."""
+    import ctypes
+
+    sys.audit("os.rename", one, other, -1, -1)
+    call = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None) if sys.platform == "linux" else None
+    if call is None or call(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE):
+        code = errno.ENOSYS if call is None else ctypes.get_errno()
+        raise OSError(code, os.strerror(code), one, None, other)
 
 
 def link(fd: int, path: str) -> None:

@@ -28,7 +28,9 @@ class CheckpointFolder:
         if self._began_empty is None:
             self._began_empty = found.good is None and not found.passed_over
         bad = [result for result in found.passed_over if result.is_bad]
-        if bad and found.good is None and not self._began_empty:
+        for result in found.also_damaged:
+            self._console.say_once(f"warning: {result.path} {result.summary}")
+        if found.only_damaged and not self._began_empty:
             if any(result.verdict == "unknown" for result in found.passed_over):
                 self._console.say(f"{bad[0].path} is damaged, but stays: no other checkpoint there can be verified")
                 return None

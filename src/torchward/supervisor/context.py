@@ -1,7 +1,6 @@
 """What lasts across the attempts of one `run`."""
 
 import os
-import signal
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -21,6 +20,7 @@ from torchward.supervisor.process.process_tree import ProcessTree
 if TYPE_CHECKING:
     from torchward.formats import Search
     from torchward.record.writer import RecordWriter
+    from torchward.supervisor.earlier_work import EarlierWork
     from torchward.supervisor.watch.monitor import Monitor
 
 
@@ -40,6 +40,7 @@ class RunContext:
         self.processes = ProcessTree()
         self.notifier = Notifier(self.console, self.processes)
         self.monitor: Monitor | None = None
+        self.earlier_work: EarlierWork | None = None
         self.warnings: dict[str, Finding] = {}
         self.searches: dict[str, tuple[object, Search]] = {}
         self.environment = self._environment()
@@ -65,6 +66,8 @@ class RunContext:
             self.monitor.watch(pid)
 
     def on_event(self, peer: Peer, event: events.JobEvent) -> None:
+        if self.earlier_work is not None:
+            self.earlier_work.on_event(event)
         match event:
             case events.Notice(text):
                 self.console.say_once(text)
@@ -97,10 +100,7 @@ class RunContext:
         if not self.signals:
             for _ in self.listener.poll(seconds):
                 pass
-        while self.signals:
-            if (number := self.signals.popleft()) != signals.WINDOW_CHANGE:
-                return signal.Signals(number)
-        return None
+        return self.signals.popleft() if self.signals else None
 
     def search(self, folder: str) -> "Search":
         """Verify down to the newest good checkpoint. That can take minutes, so it shows progress and heeds signals.

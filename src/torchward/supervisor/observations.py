@@ -8,6 +8,7 @@ from torchward.record import events
 from torchward.supervisor.listener import Peer
 
 MOST_FINDINGS = 1000
+MOST_SAVES = 200
 LONGEST_DYING_SECONDS = 120.0  # From an exception to the end of its process: handlers, uploads, workers to join.
 LONGEST_STACK = 5000  # Lines, of all the threads of one process.
 
@@ -19,6 +20,17 @@ class Save:
     peer: Peer
     path: str
     stalled: bool = False
+
+
+@dataclass(frozen=True)
+class FinishedSave:
+    """`started` and `ended` are on the monotonic clock."""
+
+    peer: Peer
+    path: str
+    size: int
+    started: float
+    ended: float
 
 
 @dataclass
@@ -36,8 +48,8 @@ class Fault:
 class Observations:
     peers: set[Peer] = field(default_factory=set)
     saves: list[Save] = field(default_factory=list)
-    last_saved: str | None = None
-    last_saved_bytes: int = 0
+    finished: list[FinishedSave] = field(default_factory=list)
+    interrupted: list[str] = field(default_factory=list)  # The saves whose processes died.
     faults: list[Fault] = field(default_factory=list)
     forks: list[Finding] = field(default_factory=list)
     stack_signals: dict[Peer, int] = field(default_factory=dict)
@@ -55,6 +67,7 @@ class Observations:
             case events.Disconnected():
                 self.peers.discard(peer)
                 self.stack_signals.pop(peer, None)
+                self.interrupted += [save.path for save in self.saves if save.peer is peer]
                 self.saves = [save for save in self.saves if save.peer is not peer]
                 for fault in self.faults:
                     fault.outlived |= fault.peer is peer and time.monotonic() - fault.at > LONGEST_DYING_SECONDS
@@ -64,9 +77,10 @@ class Observations:
                 self.stacks[peer].append(text)
             case events.SaveStarted(path):
                 self.saves.append(Save(peer, path))
-            case events.SaveFinished(path, size):
+            case events.SaveFinished(path, size, seconds):
                 self._end_save(peer, path)
-                self.last_saved, self.last_saved_bytes = path, size
+                now = time.monotonic()
+                self.finished = [*self.finished[-MOST_SAVES:], FinishedSave(peer, path, size, now - seconds, now)]
                 self.faults = [fault for fault in self.faults if (fault.peer, fault.path) != (peer, path)]
                 for fault in self.faults:
                     fault.outlived |= fault.peer is peer

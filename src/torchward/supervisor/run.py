@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torchward.findings import Finding, root_cause
@@ -15,8 +16,10 @@ from torchward.guard.launch import unprotected
 from torchward.record import SCHEMA
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.display import Display
-from torchward.supervisor.options import CannotStart, Options
+from torchward.supervisor.interrupted_writes import recover_files
+from torchward.supervisor.options import OWN_FAILURE, CannotStart, Options
 from torchward.supervisor.process.attempt import Attempt
+from torchward.supervisor.process.output import lost_output
 from torchward.supervisor.process.signals import interrupt_the_shell, name_of
 from torchward.supervisor.restarts import Failure, pause_before_restart, reason_not_to_restart
 
@@ -43,13 +46,17 @@ class _Run:
         self._context, self._options, self._console = context, context.options, context.console
         self._folder: CheckpointFolder | None = None
         self._outcomes: list[Outcome] = []
+        self._saved: list[str] = []
         self._failures: list[Failure] = []
 
     def to_end(self) -> int:
+        recover_files(self._context, first=True)
         self._check_first()
         try:
             while True:
                 resumes_from = self._prepare_folder()
+                if self._outcomes:
+                    self._protect_earlier_work()
                 if number := self._context.pause(0):
                     raise Signalled(number)
                 attempt, outcome = self._attempt()
@@ -93,13 +100,39 @@ class _Run:
 
         attempt.wait()
         context.record.note("attempt-ended", attempt=number, exit_code=attempt.exit_code)
-        self._outcomes.append(judge(attempt, context))
-        return attempt, self._outcomes[-1]
+        recover_files(context, first=False)
+        self._saved += [save.path for save in attempt.seen.finished]
+        if context.earlier_work is not None:
+            context.earlier_work.conclude(saved=bool(attempt.seen.finished))
+        self._outcomes.append(outcome := judge(attempt, context))
+        if outcome.exit_code:
+            self._warn_of_mismatch(attempt, outcome)
+        return attempt, outcome
+
+    def _warn_of_mismatch(self, attempt: Attempt, outcome: Outcome) -> None:
+        with self._console.optional("comparing the last saves"):
+            from torchward.supervisor.last_good import mismatched_pair
+
+            if (sentence := mismatched_pair(attempt.seen)) and outcome.findings:
+                outcome.findings[0] = replace(outcome.findings[0], details=(*outcome.findings[0].details, sentence))
+            elif sentence:
+                self._console.say(sentence)
+
+    def _protect_earlier_work(self) -> None:
+        context = self._context
+        with self._console.optional("keeping the earlier attempt's checkpoints"):
+            from torchward.supervisor.earlier_work import EarlierWork
+
+            folders = [
+                os.path.abspath(path) for path in (self._options.checkpoint_dir, ".") if path and os.path.isdir(path)
+            ]
+            context.earlier_work = EarlierWork(self._saved, folders, self._outcomes[0].started, self._console)
+            context.environment |= context.earlier_work.environment()
 
     def _should_restart(self, attempt: Attempt, outcome: Outcome, resumes_from: object) -> bool:
         if not self._options.restarts:
             return False
-        saved = attempt.seen.last_saved is not None
+        saved = bool(attempt.seen.finished)
         if self._folder is not None and not outcome.stopped:
             saved = self._folder.newest_good() != resumes_from
         self._failures.append(Failure(outcome.findings, outcome.stopped, saved, outcome.ordinary_bug))
@@ -123,15 +156,20 @@ class _Run:
 
     def _conclude(self, attempt: Attempt, outcome: Outcome) -> int:
         trouble = bool(outcome.exit_code or outcome.findings) and not outcome.interrupted
+        exit_code = outcome.exit_code
         with self._console.optional("the report"):
-            self._finish(outcome.exit_code, outcome.findings, notify=trouble)
+            exit_code = self._finish(exit_code, outcome.findings, notify=trouble)
             if outcome.findings and (folder := self._context.record.folder):
                 self._console.say(f"for the whole run: torchward report {shell_path(folder)}")
             self._explain(attempt, outcome)
-        return outcome.exit_code
+        return exit_code
 
     def _finish(self, exit_code: int, findings: list[Finding], *, notify: bool = False) -> int:
         """Write the report before the last word is printed: that frees its reserve, and the log may be on that disk."""
+        lost = lost_output(self._context, job_failed=bool(exit_code))
+        if lost:
+            findings = [*findings, *lost] if exit_code else [*lost, *findings]
+            exit_code, notify = exit_code or OWN_FAILURE, True
         attempts = [{"attempt": number, **outcome.to_dict()} for number, outcome in enumerate(self._outcomes, start=1)]
         earlier = [w for w in self._context.warnings.values() if all(w.cause != f.cause for f in findings)]
         exception = attempts[-1]["exception"] if attempts else None
@@ -144,6 +182,7 @@ class _Run:
                 "attempts": attempts,
             }
         )
+        self._show(lost)
         if notify:
             self._context.notify(findings, exception=exception, exit_code=exit_code, restarting=False)
         while self._context.notifier.busy() and not self._context.pause(0.05):

@@ -2,7 +2,7 @@
 # mypy: ignore-errors
 """The way into an unmodified job: `run` puts this folder, which holds nothing else, first on PYTHONPATH.
 
-Every Python that the job starts runs this file, so it has to parse on 2.7, and does nothing until torch is imported.
+Every Python that the job starts runs this file, so it has to parse on 2.7, and does little until torch is imported.
 """
 
 import os
@@ -57,14 +57,26 @@ def _start_guard(torch):
         _say_off("the guard did not start (%s: %s)." % (type(error).__name__, error))
 
 
-def _wait_for_torch():
+def _load(name):
+    """Load a module of the guard by its path, without importing torchward."""
+    module = type(sys)("_torchward_" + name)
+    type(__loader__)(module.__name__, os.path.join(_GUARD, name + ".py")).exec_module(module)
+    return module
+
+
+def _install_hooks():
     if sys.version_info < (3, 10):
         sys.meta_path.insert(0, _OldPython())
         return
-    imports = type(sys)("_torchward_imports")
-    type(__loader__)(imports.__name__, os.path.join(_GUARD, "imports.py")).exec_module(imports)
+    imports = _load("imports")
     sys.meta_path.insert(0, _Package(imports))
     imports.when_imported("torch", _start_guard)
+    if "saves" not in os.environ.get("TORCHWARD_WITHOUT", ""):
+        _load("open_hook").install(imports)
+        if os.environ.get("_TORCHWARD_EARLIER"):
+            __import__("torchward.guard.keep", fromlist=["keep"]).watch_earlier_attempt()
+    if "_TORCHWARD_RELAYS" in os.environ:
+        _load("stdio").install()
 
 
 def _run_the_next_sitecustomize():
@@ -81,6 +93,6 @@ def _run_the_next_sitecustomize():
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
 try:
-    _wait_for_torch()
+    _install_hooks()
 finally:
     _run_the_next_sitecustomize()

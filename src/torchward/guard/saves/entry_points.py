@@ -3,10 +3,21 @@
 import functools
 import io
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
+from torchward.guard.imports import import_uninterrupted
 from torchward.guard.safety import Unsupported, contained, require_parameters
+from torchward.record.messages import notice
+from torchward.storage import journal
+
+
+def recover_files(torch: Any) -> None:
+    """A job may be restarted by something other than `run`, such as `torchrun` or a shell loop."""
+    if journal.has_entries():
+        from torchward.guard.recovery import recover
+
+        for sentence in recover():
+            notice(sentence)
 
 
 def guard_save(torch: Any) -> None:
@@ -74,7 +85,7 @@ def _save(
 @functools.cache
 def _find(preparer: str) -> Any:
     module, function = preparer.split(".")
-    return getattr(import_module(f"torchward.guard.saves.{module}"), function)
+    return getattr(import_uninterrupted(f"torchward.guard.saves.{module}"), function)
 
 
 _uncompiled = _save

@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torchward.findings.interruptions import is_interruption
+from torchward.guard import open_hook
 from torchward.guard.saves import folders, torch_writer
 from torchward.guard.saves.files import LibrarySave, save_guarded, save_unguarded
 from torchward.guard.saves.torch_writer import SaveTo
-from torchward.record.save_report import SaveReport
+from torchward.record.save_report import SaveReport, saving_thread
 from torchward.serialization.archive import archive_name, pack
-from torchward.serialization.saving import Options, defer_worker_errors
+from torchward.serialization.internals import defer_worker_errors
+from torchward.serialization.saving import Options
 from torchward.storage.commit import TempFile
-from torchward.storage.failure import JobError
+from torchward.storage.failure import NO_SPACE, JobError
 from torchward.storage.save import FileContent, streamed
 from torchward.storage.stream import Write
 
@@ -95,17 +97,30 @@ def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo
     return LibrarySave(_WRITER, FileContent(streamed(write_to), archive.size, data=small), unguarded, _as_raised)
 
 
-def _prepare_file_object(save_to: SaveTo, file: Any, zipped: bool) -> Callable[[], None] | None:
-    """The file is already open, so all that can be done is to lose no byte, and to explain a failure."""
+def _prepare_file_object(save_to: SaveTo, file: Any, zipped: bool) -> Callable[[], None]:
+    """The script has opened the file itself, so `script_files` protects it. torch must also lose no byte."""
     name = getattr(file, "name", None)
-    write = functools.partial(save_to, _WholeWrites(file) if zipped and isinstance(file, io.RawIOBase) else file)
+
+    def write(to: Any) -> None:
+        save_to(_WholeWrites(to) if zipped and isinstance(to, io.RawIOBase) else to)
+
+    def write_guarded() -> None:
+        try:
+            open_hook.call_serializer(write, file)
+        except OSError as error:
+            if zipped and error.errno in NO_SPACE and not is_interruption(error):
+                raise _as_raised(error) from error
+            raise
 
     def save() -> None:
         if not isinstance(name, str) or not os.path.isfile(name) or folders.holding(name):
-            write()
-            return
-        with SaveReport(name) as report:
-            save_unguarded(name, write, report)
+            write(file)
+        elif hasattr(getattr(file, "raw", file), "join_serializer"):  # It reports the save when it is closed.
+            with saving_thread():
+                write_guarded()
+        else:
+            with SaveReport(name) as report:
+                save_unguarded(name, write_guarded, report)
 
     return save
 

@@ -1,0 +1,128 @@
+"""Keeping a file's old contents under a hidden name while a script rewrites it through its own file object."""
+
+import os
+import sys
+from contextlib import suppress
+
+from torchward.findings.debug import debug
+from torchward.host import writers
+from torchward.host.mounts import space_at
+from torchward.storage import journal, places, syscalls, tempfiles
+from torchward.storage.commit import copy_file
+from torchward.storage.full_disk import spill
+from torchward.storage.journal import JournalEntry, PendingWrite
+from torchward.storage.sync import sync_folder
+from torchward.storage.target import Target, copy_attributes, find_target
+
+BACKUP = "backup"
+SERIALIZER_BACKUP = "serializer-backup"
+"""Kinds of journal entry whose copy is the old file. With the second, a known serializer opened the new one."""
+
+SYNC_ABOVE_BYTES = 1 << 20
+_RENAME_ABOVE_BYTES = 16 << 20  # A smaller file is copied, so that it keeps its inode whoever is watching it.
+_SLACK = 64 << 10
+
+
+def make(target: Target, kind: str) -> JournalEntry | None:
+    """Back up `target`, which is about to be truncated. Return None if no place has room.
+
+    The backup stays beside the file only if the new contents fit there too, since some writers cannot be retried.
+    """
+    assert target.old is not None
+    size, space = target.old.st_size, space_at(target.path)
+    free = space.free - _SLACK if space.total else sys.maxsize
+    tempfiles.sweep(target.folder)
+    if size > _RENAME_ABOVE_BYTES and free >= size and (entry := _by_rename(target, kind)):
+        return entry
+    if free >= size and (entry := _by_copy(target, target.path, target.folder, kind)):
+        return entry
+    return _elsewhere(target, target.path, kind)
+
+
+def is_beside(entry: JournalEntry) -> bool:
+    return os.path.dirname(entry.write.copy) == os.path.dirname(entry.write.target)
+
+
+def copy_elsewhere(entry: JournalEntry) -> JournalEntry | None:
+    """Make a second backup on another disk, so that the first can give up its space."""
+    return _elsewhere(find_target(entry.write.copy), entry.write.target, entry.write.kind)
+
+
+def drop(entry: JournalEntry) -> None:
+    with suppress(OSError):
+        syscalls.unlink(entry.write.copy)
+    entry.remove()
+
+
+def put_back(entry: JournalEntry) -> None:
+    """Make the entry's copy the contents of its target, and remove the entry. If this raises, both remain."""
+    path, copy = entry.write.target, entry.write.copy
+    spilled = spill.copy_behind(path)
+    target = find_target(path)
+    if not (is_beside(entry) and not target.is_shared and _rename(copy, path)):
+        if spilled:
+            syscalls.unlink(path)
+        try:
+            copy_file(copy, Target(path, None) if spilled else target, in_place=True)
+        except OSError:  # The copy itself may hold the space. A complete file matters more than its other names.
+            if not (is_beside(entry) and _rename(copy, path)):
+                raise
+    spill.release(spilled)
+    drop(entry)
+
+
+def _rename(copy: str, path: str) -> bool:
+    try:
+        syscalls.replace(copy, path)
+    except OSError as error:
+        debug("%s cannot be renamed to %s: %s", copy, path, error)
+        return False
+    sync_folder(os.path.dirname(path))
+    return True
+
+
+def _elsewhere(source: Target, path: str, kind: str) -> JournalEntry | None:
+    assert source.old is not None
+    folders = places.with_room(places.for_safety(), places.COPIES, source.old.st_size, not_beside=path)
+    return next(filter(None, (_by_copy(source, path, folder, kind) for folder in folders)), None)
+
+
+def _by_copy(source: Target, path: str, folder: str, kind: str) -> JournalEntry | None:
+    assert source.old is not None
+    durable = source.old.st_size > SYNC_ABOVE_BYTES
+    entry = journal.begin(PendingWrite(kind, path, tempfiles.temporary_path(folder)), durable=durable)
+    try:
+        copy_file(source.path, Target(entry.write.copy, None, template=source), durable=durable)
+        os.utime(entry.write.copy, ns=(source.old.st_atime_ns, source.old.st_mtime_ns))
+    except BaseException as error:
+        drop(entry)
+        if not isinstance(error, OSError) or error.errno is None:
+            raise
+        debug("no backup of %s in %s: %s", path, folder, error)
+        return None
+    return entry
+
+
+def _by_rename(target: Target, kind: str) -> JournalEntry | None:
+    """Keep the old inode under the hidden name, and put an empty file in its place. Nothing is copied."""
+    assert target.old is not None
+    if target.old.st_nlink > 1 or target.is_shared or target.is_mapped or writers.is_open(target.path):
+        return None
+    entry = journal.begin(PendingWrite(kind, target.path, tempfiles.temporary_path(target.folder)))
+    empty = tempfiles.temporary_path(target.folder)
+    try:
+        fd = syscalls.open(empty, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            exact = copy_attributes(target, fd)
+        finally:
+            syscalls.close(fd)
+        if exact:
+            syscalls.hard_link(target.path, entry.write.copy)
+            syscalls.replace(empty, target.path)
+            return entry
+    except OSError as error:
+        debug("%s cannot be backed up by a rename: %s", target.path, error)
+    with suppress(OSError):
+        syscalls.unlink(empty)
+    drop(entry)
+    return None
