@@ -80,7 +80,7 @@ def _guard_open(original: "Any") -> "Any":
         try:
             if mode in truncating and not is_finalizing():
                 try:
-                    guard = state.guard_new_files or (access(file, 0) and _is_worth_a_backup(original, file, mode))
+                    guard: Any = state.guard_new_files or (access(file, 0) and _is_worth_a_backup(original, file, mode))
                     guard = guard and _script_files().open_guarded
                 except (TypeError, ValueError, ImportError, SyntaxError, AttributeError):  # A descriptor, or no import.
                     guard = None
