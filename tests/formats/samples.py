@@ -87,7 +87,7 @@ def safetensors_bytes(obj):
 
 def zip_of(records, compression=zipfile.ZIP_STORED):
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", compression) as archive:
+    with zipfile.ZipFile(buffer, "w", compression, compresslevel=1) as archive:
         for name, data in records.items():
             archive.writestr(name, data)
     return buffer.getvalue()

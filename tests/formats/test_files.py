@@ -110,15 +110,15 @@ def test_unusual_contents_raise_no_false_alarm(to_bytes, protocol):
 
 
 def test_a_checkpoint_that_was_zipped_again_is_ok_and_still_verified():
-    data = samples.zip_of(samples.records_of(zip_bytes({"w": torch.arange(3e6)})), zipfile.ZIP_DEFLATED)
+    data = samples.zip_of(samples.records_of(zip_bytes({"w": torch.arange(1e6)})), zipfile.ZIP_DEFLATED)
     assert verdict_on(data).verdict == "ok"
     assert verdict_on(flipped(data, span_of(data, "data/0")[99])).damaged_tensors == ("w",)
 
 
 def test_more_than_65535_records_are_read():
     count = 66_000
-    whole = zip_bytes([torch.ones(1).untyped_storage() for _ in range(count)])
-    assert verdict_on(flipped(whole, span_of(whole, f"data/{count - 1}")[0])).damaged_tensors == (str(count - 1),)
+    whole = zip_bytes([*(torch.UntypedStorage(0) for _ in range(count - 1)), torch.UntypedStorage(list(b"the last"))])
+    assert verdict_on(flipped(whole, whole.index(b"the last"))).damaged_tensors == (str(count - 1),)
 
 
 def test_offsets_past_4_gib_are_read(tmp_path):

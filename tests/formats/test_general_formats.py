@@ -111,6 +111,12 @@ def test_raw_numbers_that_start_like_a_pickle_are_not_damaged():
     assert [verdict_on(data, name).verdict for name in ("tokens.bin", "a.pkl")] == ["unknown", "damaged"]
 
 
+def test_an_old_style_object_from_python_2_is_not_damaged():
+    data = b"\x80\x02(cargparse\nNamespace\nq\x01oq\x02}q\x03b."
+    assert vars(pickle.loads(data)) == {}
+    assert verdict_on(data, "a.pkl").verdict == "unknown"
+
+
 def test_a_plain_pickle_under_torch_s_suffix_gets_the_right_function():
     result = verdict_on(PICKLE, "model.pth")
     assert (result.verdict, result.load_with, causes_of(result)) == ("ok", "pickle.load", ["wrong-loader"])

@@ -178,7 +178,8 @@ def names_of(results):
         ({"ckpt_200.pkl": PICKLE, "ckpt_100.pkl": PICKLE}, "ckpt_200.pkl"),
         ({"ckpt_100.pkl": pickle.dumps([1]), "ckpt_200.pkl": pickle.dumps([2])[:-1]}, "ckpt_100.pkl"),
         ({"results_1.pkl": PICKLE, "results_2.pkl": PICKLE[:-9]}, "results_1.pkl"),
-        ({"q_1.npy": ARRAY, "q_2.npy": ARRAY, "q_3.npy": ARRAY[:-1], "rewards_9.npy": ARRAY}, "q_2.npy"),
+        ({"step_2.npy": ARRAY, "step_3.npy": ARRAY[:-1], "rewards_9.npy": ARRAY}, "step_2.npy"),
+        ({"run_1.pkl": pickle.dumps({"step": 1}), "run_2.pkl": b""}, "run_1.pkl"),
         ({"checkpoint_1": PICKLE, "checkpoint_2": b""}, "checkpoint_1"),
         (
             {"ppo_5_steps.zip": SB3, "ppo_9_steps.zip": SB3[:-99], "ppo_replay_buffer_9_steps.pkl": PICKLE[:9]},
@@ -202,6 +203,7 @@ def names_of(results):
         ({"epoch_10.pt": b"", "best.pt": FULL}, "best.pt"),
         ({"resnet50.pt": FULL, "tuned_1.pt": WEIGHTS, "tuned_2.pt": WEIGHTS}, "tuned_2.pt"),
         ({"vit-epoch=1-val_f1=0.50.ckpt": FULL, "vit-epoch=1-step=9.ckpt": FULL, "last.ckpt": FULL}, "last.ckpt"),
+        ({"checkpoint-1/weights.npz": samples.zip_of({"w.npy": ARRAY})}, "checkpoint-1"),
         ({"G_1.pt": FULL, "D_1.pt": FULL, "checkpoint.pt": FULL}, "checkpoint.pt"),
         ({"model_1_a3f9c2.pt": FULL, "model_2_0b77de.pt": FULL}, "model_2_0b77de.pt"),
     ],
@@ -212,7 +214,9 @@ def test_latest_chooses_the_newest_that_holds_the_state_of_training(tmp_path, fi
 
 
 def test_predictions_are_no_fallback_and_are_never_set_aside(tmp_path):
-    found = search(tmp_path, {"checkpoint_2.pt": FULL[:-9], "val_preds_2.pt": TENSOR, "val_preds_3.pt": b""})
+    found = search(
+        tmp_path, {"checkpoint_2.pt": FULL[:-9], "val_preds_2.pt": TENSOR, "val_preds_3.pt": b"", "val.pt": GOOD}
+    )
     assert (found.only_damaged, names_of(found.passed_over), found.also_damaged) == (True, ["checkpoint_2.pt"], ())
     assert formats.verify(tmp_path / "val_preds_2.pt").holds_model is False
     assert formats.latest(tmp_path, "val_preds_*") == str(tmp_path / "val_preds_2.pt")
@@ -270,6 +274,13 @@ def test_what_may_be_a_checkpoint_is_named_and_never_called_damaged(tmp_path, na
     assert (found.good, found.only_damaged) == (None, False)
     with pytest.raises(LookupError, match=name):
         torchward.latest(tmp_path)
+
+
+def test_arrays_under_any_other_name_are_offered_only_to_a_pattern(tmp_path):
+    found = search(tmp_path, {"q_1.npy": ARRAY, "q_2.npy": ARRAY, "q_3.npy": ARRAY[:-1]})
+    assert (found.good, found.passed_over, found.also_damaged, len(found.possible)) == (None, (), (), 3)
+    assert formats.latest(tmp_path, "*.npy") == str(tmp_path / "q_2.npy")
+    assert [result.verdict for result in formats.check(tmp_path)] == ["ok", "ok", "damaged"]
 
 
 def test_logs_configuration_and_data_let_a_new_job_start(tmp_path):

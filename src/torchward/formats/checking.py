@@ -9,7 +9,7 @@ from torchward.formats.discovery.in_progress import verify_when_settled
 from torchward.formats.discovery.names import stated_progress
 from torchward.formats.files.verify import is_dangling, verify_path
 from torchward.formats.result import CheckResult
-from torchward.formats.source import Reading
+from torchward.formats.source import ReadPass
 from torchward.storage import locations
 from torchward.storage.locations import Entry
 
@@ -38,7 +38,7 @@ def check(path: str | os.PathLike[str], progress: Callable[[int, int | None], No
     """
     top = _entry(os.fspath(path))
     if not top.is_folder:
-        return [verify_entry(top, Reading(progress, top.size))]
+        return [verify_entry(top, ReadPass(progress, top.size))]
     from torchward.formats.discovery.walk import check_under
 
     return check_under(top, progress)
@@ -49,11 +49,11 @@ def verify(path: str | os.PathLike[str], *, share: tuple[int, int] = (0, 1)) -> 
 
     With `share=(rank, ranks)`, only that rank's share of a distributed checkpoint's shards is read.
     """
-    return verify_entry(_entry(os.fspath(path)), Reading(), share=share)
+    return verify_entry(_entry(os.fspath(path)), ReadPass(), share=share)
 
 
 def verify_entry(
-    entry: Entry, reading: Reading, tree: "FolderTree | None" = None, share: tuple[int, int] = (0, 1)
+    entry: Entry, read_pass: ReadPass, tree: "FolderTree | None" = None, share: tuple[int, int] = (0, 1)
 ) -> CheckResult:
     """Return the verdict on a listed file or folder, with its step, size and time."""
     if entry.is_folder:
@@ -61,10 +61,10 @@ def verify_entry(
         from torchward.formats.folders.verify import verify_folder
 
         folders = tree or FolderTree()
-        result = verify_when_settled(entry.path, lambda: verify_folder(folders, entry.path, reading, share))
+        result = verify_when_settled(entry.path, lambda: verify_folder(folders, entry.path, read_pass, share))
         size, modified = folders.size_and_time(entry)
     else:
-        result = verify_when_settled(entry.path, lambda: verify_path(entry.path, reading))
+        result = verify_when_settled(entry.path, lambda: verify_path(entry.path, read_pass))
         size, modified = entry.size, entry.modified
     in_series = tree is not None and bool(tree.neighbours(entry.path))
     step, epoch = stated_progress(entry.name, result.step, result.epoch, in_series=in_series)

@@ -23,7 +23,7 @@ Span = tuple[int, int]
 """An offset and a length."""
 
 
-class Reading:
+class ReadPass:
     """One pass over some files. It counts the bytes that are read, and passes the count and the total to `report`.
 
     A `quick` pass checks only structure: it skips checksums, and gives up early on a long pickle.
@@ -44,14 +44,14 @@ class Reading:
 
 
 class Source:
-    """A seekable file, or a part of one. `reading` is advanced on the caller's thread."""
+    """A seekable file, or a part of one. `read_pass` is advanced on the caller's thread."""
 
-    def __init__(self, file: BinaryIO, reading: Reading | None = None, *, block_size: int | None = None) -> None:
+    def __init__(self, file: BinaryIO, read_pass: ReadPass | None = None, *, block_size: int | None = None) -> None:
         self.size = file.seek(0, os.SEEK_END)
         self._start = 0
-        reading = reading or Reading()
-        self.quick = reading.quick
-        self._advance = advance = reading.advance
+        read_pass = read_pass or ReadPass()
+        self.quick = read_pass.quick
+        self._advance = advance = read_pass.advance
         self._fd = _descriptor(file)
         self._block_size = block_size = block_size or (_REMOTE_BLOCK if self._fd is None else _LOCAL_BLOCK)
 

@@ -6,6 +6,8 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
+from torchward.findings.debug import debug
+
 _LOCAL_FILE_SYSTEMS = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "overlay"})
 _LOCK_TRIES = 3
 _LOCK_PAUSE_SECONDS = 0.01
@@ -24,11 +26,13 @@ def writing(folder: str) -> Iterator[None]:
     if sys.platform != "win32":
         import fcntl
 
-        with suppress(OSError):
+        try:
             os.makedirs(folder, exist_ok=True)
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             _marks.add(fd)
             _lock(fd, fcntl.LOCK_SH)
+        except OSError as error:
+            debug("%s is not marked as in progress: %s", folder, error)
     try:
         yield
     finally:

@@ -20,7 +20,7 @@ from torchward.formats.discovery.tree import FolderTree
 from torchward.formats.discovery.walk import has_vanished
 from torchward.formats.folders.layouts import TRAINING_ARGS
 from torchward.formats.result import CheckResult, listing
-from torchward.formats.source import Reading
+from torchward.formats.source import ReadPass
 from torchward.storage import locations
 from torchward.storage.locations import Entry
 
@@ -87,7 +87,7 @@ def search(
     With `or_itself`, a folder that is a checkpoint itself and holds no others is the only candidate.
     Raises `OSError` if a checkpoint cannot be read, because it may be good.
     """
-    tree, reading, folder = FolderTree(), Reading(progress), os.fspath(folder)
+    tree, read_pass, folder = FolderTree(), ReadPass(progress), os.fspath(folder)
     if not folder:  # An unset shell variable. To find nothing there would start the job over.
         raise OSError(errno.EINVAL, "The folder's name is empty. For the working folder, give '.'")
     entries = _candidates(tree, folder, glob)
@@ -97,7 +97,7 @@ def search(
     all_series = group_into_series(tree, entries)
     groups = choose(all_series, glob)
     tried: dict[str, CheckResult] = {}
-    found = [_first_good(tree, group, reading, tried) for group in groups]
+    found = [_first_good(tree, group, read_pass, tried) for group in groups]
     passed_over = tuple(result for result in tried.values() if result.verdict != "ok")
     also_damaged = tuple(_other_damage(tree, all_series, tried))
     if not any(found):
@@ -143,12 +143,12 @@ def latest(folder: str | os.PathLike[str], glob: str | None = None) -> str | Non
 
 
 def _first_good(
-    tree: FolderTree, entries: list[Entry], reading: Reading, tried: dict[str, CheckResult]
+    tree: FolderTree, entries: list[Entry], read_pass: ReadPass, tried: dict[str, CheckResult]
 ) -> CheckResult | None:
     """Verify `entries` in turn until one is good. Each result is added to `tried`."""
     for entry in entries:
         try:
-            result = tried[entry.path] = verify_entry(entry, reading, tree)
+            result = tried[entry.path] = verify_entry(entry, read_pass, tree)
         except OSError as error:
             if has_vanished(entry.path, error):
                 continue
@@ -165,7 +165,7 @@ def _other_damage(
     newest = (series.entries[0] for series in all_series if names.holds_by_name(series.name) != "data")
     for entry in islice((entry for entry in newest if entry.path not in tried), _MAX_OTHER_SERIES):
         with suppress(OSError):
-            if tree.is_checkpoint(entry) and (result := verify_entry(entry, Reading(quick=True), tree)).is_bad:
+            if tree.is_checkpoint(entry) and (result := verify_entry(entry, ReadPass(quick=True), tree)).is_bad:
                 yield result
 
 

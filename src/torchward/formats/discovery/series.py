@@ -16,13 +16,14 @@ from torchward.formats.result import CheckResult
 from torchward.storage.locations import Entry
 
 _MAX_SAMPLES = 3
+_MAX_COMPETING = 8  # The newest of each is verified.
 
 
 class Fitness(IntEnum):
     """How fit a series is to resume from."""
 
     NONE = 0  # Predictions, an optimizer alone, or a file of which nothing suggests a checkpoint.
-    DOUBTFUL = 1  # Bare tensors, or numbered files in a format that is used for any data.
+    DOUBTFUL = 1  # Bare tensors, or steps saved in a format that is used for any data.
     UNDECIDED = 2
     MODEL = 3
     MODEL_AND_OPTIMIZER = 4
@@ -54,6 +55,11 @@ class NameSeries:
         results = (self.tree.peek(entry) for entry in self.entries[:_MAX_SAMPLES])
         return next((result for result in results if result and (result.verdict == "ok" or result.holds_model)), None)
 
+    @property
+    def states_step(self) -> bool:
+        """Whether the contents record a step or an epoch."""
+        return self.sample is not None and (self.sample.step, self.sample.epoch) != (None, None)
+
     @cached_property
     def fitness(self) -> Fitness:
         holds = self.sample.holds if self.sample else None
@@ -62,7 +68,10 @@ class NameSeries:
         if holds == "optimizer" or names.holds_by_name(self.name):
             return Fitness.NONE
         if not self.tree.is_checkpoint(self.entries[0]):
-            return Fitness.DOUBTFUL if self.is_numbered and self.sample else Fitness.NONE
+            # A pickle, array or zip under any name. `step_10.npy` counts, and so does one that records its step.
+            position = names.position_of(self.name)
+            is_step_name = position is not None and position.is_labelled and not self.subject
+            return Fitness.DOUBTFUL if self.states_step or (is_step_name and self.sample) else Fitness.NONE
         return Fitness.DOUBTFUL if holds == "data" else Fitness.UNDECIDED
 
 
@@ -90,8 +99,9 @@ def choose(all_series: list[NameSeries], glob: str | None) -> list[list[Entry]]:
     # `best.pt` is a copy of an earlier step, so it is only a fallback.
     main = [series for series in fit if series.is_numbered or not names.has_word("best", series.name)] or fit
     main = _most_complete(_without_starting_points(main))
-    groups = list(filter(None, _by_subject(main) if glob is None else [main]))
-    fallbacks = [series for series in fit if series not in main]
+    groups = list(filter(None, _by_subject(main) if glob is None else [main]))[:_MAX_COMPETING]
+    chosen = set(main)
+    fallbacks = [series for series in fit if series not in chosen]
     return [_in_order(group, fallbacks if len(groups) == 1 else []) for group in groups]
 
 
@@ -109,20 +119,20 @@ def _fit_series(all_series: list[NameSeries], glob: str | None) -> list[NameSeri
     ]
 
 
-def _is_stray(series: NameSeries) -> bool:
+def _is_one_off(series: NameSeries) -> bool:
     """Whether this is a single file under a name of its own, such as `pretrained.pt`."""
     return bool(series.subject) and not series.is_numbered and not names.has_word("last|latest", series.name)
 
 
 def _without_starting_points(candidates: list[NameSeries]) -> list[NameSeries]:
     """Drop single files that are older than the job's own checkpoints."""
-    newest = max((series.modified for series in candidates if not _is_stray(series)), default=None)
-    return [series for series in candidates if newest is None or not _is_stray(series) or series.modified > newest]
+    newest = max((series.modified for series in candidates if not _is_one_off(series)), default=None)
+    return [series for series in candidates if newest is None or not _is_one_off(series) or series.modified > newest]
 
 
 def _most_complete(candidates: list[NameSeries]) -> list[NameSeries]:
     """Drop a series that holds less than another one of the same run, such as exported weights."""
-    own = [series for series in candidates if not _is_stray(series)] or candidates
+    own = [series for series in candidates if not _is_one_off(series)] or candidates
     best = max(own, key=lambda series: (series.fitness, series.modified), default=None)
 
     def stays(series: NameSeries) -> bool:
@@ -137,18 +147,17 @@ def _most_complete(candidates: list[NameSeries]) -> list[NameSeries]:
 
 def _by_subject(candidates: list[NameSeries]) -> list[list[NameSeries]]:
     """Group the series by the model that their names speak of. One that names none, as `last.pt`, fits any model."""
-    has_own = not all(map(_is_stray, candidates))
-    strays = [series for series in candidates if _is_stray(series)]
+    has_own = not all(map(_is_one_off, candidates))
+    one_offs = [series for series in candidates if _is_one_off(series)]
     groups, shared = defaultdict(list), []
     for series in candidates:
         # A single newer file that records its step is the job's own, which it overwrites.
-        states_step = series.sample is not None and (series.sample.step, series.sample.epoch) != (None, None)
-        if (has_own and strays == [series] and states_step) or not (series.subject or series.is_numbered):
+        if (has_own and one_offs == [series] and series.states_step) or not (series.subject or series.is_numbered):
             shared.append(series)
         else:
             groups[series.subject].append(series)
     named = list(groups.values())
-    if len(named) == 1 and not all(map(_is_stray, named[0])):
+    if len(named) == 1 and not all(map(_is_one_off, named[0])):
         return [named[0] + shared]
     newest = max(candidates, key=lambda series: series.modified, default=None)
     is_settled = newest in shared and newest.sample is not None and newest.sample.verdict == "ok"
@@ -156,8 +165,14 @@ def _by_subject(candidates: list[NameSeries]) -> list[list[NameSeries]]:
 
 
 def _in_order(group: list[NameSeries], fallbacks: list[NameSeries]) -> list[Entry]:
+    """Return a group's checkpoints, newest first, and then the fallbacks that are of the same model."""
     subjects = {"", *(series.subject for series in group)}
-    spare = [series for series in fallbacks if series.subject in subjects or names.has_word("best", series.name)]
-    overwritten = {series.entries[0] for series in group if _is_stray(series)}
+    needed = min(Fitness.MODEL, max(series.fitness for series in group))
+    spare = [
+        series
+        for series in fallbacks
+        if series.fitness >= needed and (series.subject in subjects or names.has_word("best", series.name))
+    ]
+    overwritten = {series.entries[0] for series in group if _is_one_off(series)}
     first = sort_newest_first([entry for series in group for entry in series.entries], overwritten)
     return first + sort_newest_first([entry for series in spare for entry in series.entries])

@@ -13,7 +13,7 @@ from torchward.formats.files.verify import is_dangling, verify_path
 from torchward.formats.folders import dcp, layouts
 from torchward.formats.folders.layouts import FolderLayout
 from torchward.formats.result import CheckResult, Holds
-from torchward.formats.source import Reading
+from torchward.formats.source import ReadPass
 from torchward.storage import locations
 from torchward.storage.folders import UNFINISHED
 from torchward.storage.locations import Entry
@@ -108,10 +108,7 @@ class FolderTree:
 
     def neighbours(self, path: str) -> list[Entry]:
         """Return the few entries before and after `path` whose names differ from its name only in their numbers."""
-        try:
-            series, at = self._series(_parent(path))[name_of(path)]
-        except (OSError, KeyError):
-            return []
+        series, at = self._place_in_series(path)
         return series[max(0, at - _NEIGHBOURS) : at] + series[at + 1 : at + 1 + _NEIGHBOURS]
 
     def earlier(self, folder: str) -> list[str]:
@@ -139,7 +136,7 @@ class FolderTree:
         """Find out what a checkpoint holds, without reading its tensors. Returns None if it cannot be read."""
         with suppress(OSError):
             if not entry.is_folder:
-                return verify_path(entry.path, Reading(quick=True))
+                return verify_path(entry.path, ReadPass(quick=True))
             if (layout := self.layout(entry.path)) not in (None, "unstarted"):
                 files = [file for file in self._files_of(entry, MAX_DEPTH + 1) if self.is_checkpoint(file)]
                 parts = map(self.peek, files[:_MAX_PEEKS_PER_FOLDER] if layout == "numbered" else [])
@@ -148,14 +145,16 @@ class FolderTree:
         return None
 
     def _shows_checkpoint(self, file: Entry) -> bool:
+        """Whether a file without one of torch's suffixes is a checkpoint all the same."""
         is_named = naming.suggests_model(file.name) and not naming.holds_by_name(file.name)
         if is_named and naming.has_general_suffix(file.name):
             return True
-        if file.name.endswith(".npy") or (content := self._content(file)) not in ("pickle", "zip", "compressed"):
-            return not file.name.endswith(".npy") and content in _TORCH_CONTENTS
-        if is_named and content == "pickle":
-            return True
-        return (result := self.peek(file)) is not None and result.holds_model is True
+        content = "npy" if file.name.endswith(".npy") else self._content(file)
+        if content not in ("pickle", "zip", "compressed"):
+            return content in _TORCH_CONTENTS
+        # A data set may be many thousands of pickles, so the first two of a series speak for all of it.
+        samples = (self.peek(entry) for entry in self._place_in_series(file.path)[0][:2] or [file])
+        return (is_named and content == "pickle") or any(sample and sample.holds_model for sample in samples)
 
     def _layout(self, folder: str) -> FolderLayout | None:
         name = name_of(folder)
@@ -208,6 +207,12 @@ class FolderTree:
         position = position_of(entry.name)
         is_deepspeed_tag = entry.is_folder and entry.name.startswith("global_step")
         return position is not None and position.is_labelled and not is_deepspeed_tag
+
+    def _place_in_series(self, path: str) -> tuple[list[Entry], int]:
+        try:
+            return self._series(_parent(path))[name_of(path)]
+        except (OSError, KeyError):
+            return [], 0
 
     def _group_by_series(self, folder: str) -> dict[str, tuple[list[Entry], int]]:
         """Map each name in a folder to its series, and to its index in that."""

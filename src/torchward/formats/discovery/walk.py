@@ -7,7 +7,7 @@ from torchward.formats.checking import verify_entry
 from torchward.formats.discovery.names import natural_key
 from torchward.formats.discovery.tree import FolderTree
 from torchward.formats.result import CheckResult, unknown
-from torchward.formats.source import Reading
+from torchward.formats.source import ReadPass
 from torchward.storage import locations
 from torchward.storage.locations import Entry
 
@@ -17,17 +17,17 @@ def check_under(top: Entry, progress: Callable[[int, int | None], None] | None) 
     tree = FolderTree()
     found = list(_walk(tree, top))
     sizes = [tree.size_and_time(entry)[0] if isinstance(entry, Entry) else 0 for entry in found]
-    reading, done = Reading(progress, sum(sizes)), 0
+    read_pass, done = ReadPass(progress, sum(sizes)), 0
     results = []
     for entry, size in zip(found, sizes, strict=True):
         try:
-            results.append(verify_entry(entry, reading, tree) if isinstance(entry, Entry) else entry)
+            results.append(verify_entry(entry, read_pass, tree) if isinstance(entry, Entry) else entry)
         except OSError as error:
             if entry is top:
                 raise
             results += _unreadable(entry.path, error)
         done += size
-        reading.advance(done - reading.done)  # A format without checksums is not read in full.
+        read_pass.advance(done - read_pass.done)  # A format without checksums is not read in full.
     return results
 
 

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from torchward.findings.units import count
 from torchward.formats.damage import damaged
-from torchward.formats.documents import read_json
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
 from torchward.formats.files import npy
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.identify import NPY_MAGIC
+from torchward.formats.json_files import read_json
 from torchward.formats.result import CheckResult, Format, listing
 from torchward.formats.source import Source
 from torchward.formats.zip import records as zip_records

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torchward.formats.damage import LOST_TENSORS_KEY, damaged, partial_copy, repair_fix
-from torchward.formats.documents import read_json, read_names
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Truncated
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.loading_advice import wrong_loader
+from torchward.formats.json_files import read_json, read_names
 from torchward.formats.result import CheckResult
 from torchward.formats.source import Source
 

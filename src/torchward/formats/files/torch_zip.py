@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torchward.findings import Finding
 from torchward.formats.damage import LOST_TENSORS_KEY, damaged, partial_copy, repair_fix
-from torchward.formats.documents import read_names
 from torchward.formats.errors import CannotJudge
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.loading_advice import advise_on_devices, advise_on_pickle, wrong_loader
+from torchward.formats.json_files import read_names
 from torchward.formats.pickle.reader import read_pickle
 from torchward.formats.result import CheckResult, Format, Verified, unknown
 from torchward.formats.source import Source

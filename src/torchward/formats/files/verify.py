@@ -16,12 +16,12 @@ from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Tr
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.identify import HEAD_BYTES, Content, as_text, describe_other, identify
 from torchward.formats.result import CheckResult, Format, unknown
-from torchward.formats.source import Reading, Source
+from torchward.formats.source import ReadPass, Source
 from torchward.formats.zip.directory import read_directory
 from torchward.storage import locations
 
 
-def verify_path(path: str, reading: Reading) -> CheckResult:
+def verify_path(path: str, read_pass: ReadPass) -> CheckResult:
     """Return the verdict on the file at a path or URL. Raises `OSError` if it cannot be read."""
     if not locations.is_url(path) and not os.path.isfile(path):
         if is_dangling(path):
@@ -29,7 +29,7 @@ def verify_path(path: str, reading: Reading) -> CheckResult:
         os.stat(path)
         return unknown(path, "is a pipe or a device, not a file")
     with locations.open_read(path) as file:
-        return _verify(Source(file, reading), path)
+        return _verify(Source(file, read_pass), path)
 
 
 def verify_file(file: BinaryIO, name: str) -> CheckResult:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torchward.findings.units import count
 from torchward.formats.damage import damaged, missing_file
-from torchward.formats.documents import is_inside
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
 from torchward.formats.files.verify import format_of
+from torchward.formats.json_files import is_inside
 from torchward.formats.pickle.reader import read_pickle
 from torchward.formats.result import CheckResult, Verified, listing
-from torchward.formats.source import Reading, Source
+from torchward.formats.source import ReadPass, Source
 from torchward.formats.zip.archive import examine
 from torchward.storage import locations
 
@@ -36,7 +36,9 @@ class ShardItem(NamedTuple):
     is_transformed: bool
 
 
-def verify_dcp(folder: str, names: Collection[str], reading: Reading, share: tuple[int, int]) -> Iterator[CheckResult]:
+def verify_dcp(
+    folder: str, names: Collection[str], read_pass: ReadPass, share: tuple[int, int]
+) -> Iterator[CheckResult]:
     """Yield a result for each shard in `share`. Raises a `Fault` if the folder as a whole is damaged."""
     shards = _read_metadata(folder, names)
     if outside := [shard for shard in shards if not is_inside(shard)]:
@@ -50,7 +52,7 @@ def verify_dcp(folder: str, names: Collection[str], reading: Reading, share: tup
         path, items = locations.join(folder, shard), sorted(shards[shard])
         try:
             with locations.open_read(path) as file:
-                yield _verify_shard(Source(file, reading), path, items)
+                yield _verify_shard(Source(file, read_pass), path, items)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             yield missing_file(folder, shard, _names(items))
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
-from torchward.formats.discovery.names import has_torch_name, series_of
+from torchward.formats.discovery.names import has_general_suffix, has_torch_name, holds_by_name, series_of
 from torchward.formats.errors import CannotJudge, Incomplete
 from torchward.formats.folders import dcp
 from torchward.formats.result import listing
@@ -71,7 +71,7 @@ def is_read_on_resume(name: str) -> bool:
 def is_trainer_name_with_only_weights(folder_name: str, names: Collection[str]) -> bool:
     """Whether a `checkpoint-N` holds only a model, as it does if Trainer is killed just after saving the weights."""
     saved = [name for name in names if _is_saved_state(name)]
-    return bool(_TRAINER_FOLDER.fullmatch(folder_name)) and all(map(is_part_of_model, saved))
+    return bool(saved and _TRAINER_FOLDER.fullmatch(folder_name)) and all(map(is_part_of_model, saved))
 
 
 def require_files(layout: FolderLayout, names: Collection[str]) -> None:
@@ -116,20 +116,15 @@ def compare_with_earlier(
 
     Raises `Incomplete` if it lacks a framework's last file, and `CannotJudge` if it only has fewer files.
     """
-    layouts = {kind for kind, _ in earlier}
-    last_files = {"trainer": TRAINER_STATE, "accelerate": "random_states_0.pkl", "dcp": ".metadata"}
+    own = _kinds_of_files(names)
+    if not earlier or not all(own < _kinds_of_files(theirs) for _, theirs in earlier):
+        return
+    last_files = {"trainer": TRAINER_STATE, "accelerate": "random_states_0.pkl", "dcp": dcp.METADATA_NAME}
     for kind, last_file in last_files.items():
-        if (
-            layouts == {kind}
-            and layout != kind
-            and all(_kinds_of_files(names) < _kinds_of_files(theirs) for _, theirs in earlier)
-        ):
+        if layout != kind and all(theirs == kind for theirs, _ in earlier):
             raise Incomplete(f"lacks {last_file}, which the checkpoints before it have: the save did not finish")
-    if earlier and all(_kinds_of_files(names) < _kinds_of_files(theirs) for _, theirs in earlier):
-        own = _kinds_of_files(names)
-        fewer = [name for name in earlier[0][1] if _is_saved_state(name) and series_of(name) not in own]
-        if fewer:
-            raise CannotJudge(f"may be unfinished: it lacks {listing(sorted(fewer))}, unlike the checkpoints before it")
+    if fewer := [name for name in earlier[0][1] if _is_saved_state(name) and series_of(name) not in own]:
+        raise CannotJudge(f"may be unfinished: it lacks {listing(sorted(fewer))}, unlike the checkpoints before it")
 
 
 def _kinds_of_files(names: Iterable[str]) -> set[str]:
@@ -137,7 +132,8 @@ def _kinds_of_files(names: Iterable[str]) -> set[str]:
 
 
 def _is_saved_state(name: str) -> bool:
-    return has_torch_name(name) or name.endswith((".pkl", "/"))
+    is_general = has_general_suffix(name) and holds_by_name(name) != "data"
+    return has_torch_name(name) or is_general or name.endswith("/")
 
 
 def _require_of_trainer(names: Collection[str]) -> None:

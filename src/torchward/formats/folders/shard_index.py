@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from torchward.formats.damage import damaged, missing_file
-from torchward.formats.documents import is_inside, read_json
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete
 from torchward.formats.files import safetensors
 from torchward.formats.folders.layouts import INDEX, is_part_of_model
+from torchward.formats.json_files import is_inside, read_json
 from torchward.formats.result import CheckResult, listing
 from torchward.formats.source import Source
 from torchward.storage import locations

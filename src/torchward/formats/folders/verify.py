@@ -10,14 +10,14 @@ from torchward.findings.units import count
 from torchward.formats.damage import damaged, missing_file, repair_fix, warning
 from torchward.formats.discovery.names import is_checkpoint_folder_name
 from torchward.formats.discovery.tree import MAX_DEPTH, FolderTree, holds_together, name_of
-from torchward.formats.documents import read_json
 from torchward.formats.errors import CannotJudge, Fault, Truncated
 from torchward.formats.files.verify import verify_path
 from torchward.formats.folders import dcp, layouts, shard_index
 from torchward.formats.folders.layouts import FolderLayout
+from torchward.formats.json_files import read_json
 from torchward.formats.pickle.objects import Node, as_dict
 from torchward.formats.result import CheckResult, Format, Verified, in_progress, unknown
-from torchward.formats.source import Reading, Source
+from torchward.formats.source import ReadPass, Source
 from torchward.formats.zip.archive import read_saved
 from torchward.storage import locations
 from torchward.storage.folders import UNFINISHED
@@ -33,7 +33,7 @@ _KINDS: dict[FolderLayout | None, tuple[str, str | None]] = {
 }
 
 
-def verify_folder(tree: FolderTree, folder: str, reading: Reading, share: tuple[int, int] = (0, 1)) -> CheckResult:
+def verify_folder(tree: FolderTree, folder: str, read_pass: ReadPass, share: tuple[int, int] = (0, 1)) -> CheckResult:
     """List `folder` afresh and verify its files. `share` is as for `formats.verify`."""
     tree.forget(folder)
     if UNFINISHED in tree.names(folder):
@@ -41,7 +41,7 @@ def verify_folder(tree: FolderTree, folder: str, reading: Reading, share: tuple[
     layout = tree.layout(folder)
     if layout is None:
         return unknown(folder, "is a folder, and not a checkpoint itself", "folder")
-    parts = list(_parts(tree, folder, reading, share, MAX_DEPTH))
+    parts = list(_parts(tree, folder, read_pass, share, MAX_DEPTH))
     state = _read_object(folder, layouts.TRAINER_STATE) if layout == "trainer" else {}
     steps = [state.get("global_step"), *(part.step for part in parts if part.holds_model is not False)]
     return replace(
@@ -94,7 +94,7 @@ def _summary_of_part(folder: str, part: CheckResult) -> str:
 
 
 def _parts(
-    tree: FolderTree, folder: str, reading: Reading, share: tuple[int, int], depth: int
+    tree: FolderTree, folder: str, read_pass: ReadPass, share: tuple[int, int], depth: int
 ) -> Iterator[CheckResult]:
     """Yield a result for each file of a folder, and for each fault of the folder as a whole."""
     layout, names = tree.layout(folder), tree.names(folder)
@@ -108,20 +108,20 @@ def _parts(
             yield from _damaged_json(folder, names)
             _require_whole(tree, folder, layout)
         if layout == "dcp":
-            yield from dcp.verify_dcp(folder, names, reading, share)
+            yield from dcp.verify_dcp(folder, names, read_pass, share)
     except Fault as fault:
         yield damaged(folder, "folder", fault)
     except CannotJudge as reason:
         yield unknown(folder, reason, "folder")
     for name in indexed:
         with suppress(FileNotFoundError, NotADirectoryError):
-            yield verify_path(locations.join(folder, name), reading)
+            yield verify_path(locations.join(folder, name), read_pass)
     for member in members:
         if not member.is_folder:
-            result = verify_path(member.path, reading)
+            result = verify_path(member.path, read_pass)
             yield _without_partial_repair(result) if result.is_bad else result
         elif depth:
-            yield from _parts(tree, member.path, reading, share, depth - 1)
+            yield from _parts(tree, member.path, read_pass, share, depth - 1)
 
 
 def _without_partial_repair(result: CheckResult) -> CheckResult:

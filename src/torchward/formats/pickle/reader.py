@@ -51,7 +51,7 @@ _TENSOR = re.compile(
 ).match
 _STARTS_NUMBER = frozenset(b"GKMJN\x88\x89")
 _LENGTH_BYTES = {0x8C: 1, 0x8D: 8, 0x55: 1, 0x54: 4, 0x43: 1, 0x42: 4, 0x8E: 8, 0x96: 8, 0x8A: 1, 0x8B: 4}
-_RARE_IN_OLD_PROTOCOLS = frozenset(b"PSVFpgiodl")
+_UNREAD_OPCODES = {0: b"PSVFpgiodl", 1: b"PSVFpgiodl", 2: b"o"}  # By protocol. `o` is an old-style class of Python 2.
 
 # When objects are not kept, these two stand for all of them.
 _DROPPED = Node("list")
@@ -170,6 +170,8 @@ def read_pickle(
                 mark = len(stack) - 2 if op == 0x73 else len(stack) - 1 if op == 0x61 else marks.pop()
                 items, are_pairs = stack[mark:], op in b"us"
                 del stack[mark:]
+                if type(stack[-1]) is Global:
+                    raise CannotJudge("has a pickle that fills a global container")
                 if type(stack[-1]) is not Node or (are_pairs and len(items) % 2):
                     raise ValueError
                 if are_pairs and on_pairs:
@@ -303,7 +305,7 @@ def _rare_opcode(
         stack.pop()
     elif op == 0x32:  # DUP
         stack.append(stack[-1])
-    elif op in b"\x82\x83\x84\x97\x98" or (protocol < 2 and op in _RARE_IN_OLD_PROTOCOLS):
+    elif op in b"\x82\x83\x84\x97\x98" or op in _UNREAD_OPCODES.get(protocol, b""):
         raise CannotJudge(f"has a pickle with an opcode that torchward does not read, {op:#x}")
     else:
         raise ValueError

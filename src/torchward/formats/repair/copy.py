@@ -8,7 +8,7 @@ from torchward.formats.checking import verify
 from torchward.formats.errors import CannotJudge, Fault
 from torchward.formats.repair.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
 from torchward.formats.result import CheckResult
-from torchward.formats.source import Reading, Source
+from torchward.formats.source import ReadPass, Source
 from torchward.storage import locations
 from torchward.storage.commit import commit
 
@@ -42,7 +42,7 @@ def repair(
     if result.verdict == "in-progress" or (result.verdict != "ok" and result.format not in _SALVAGERS):
         return RepairOutcome(result, refusal=f"it {result.summary}")
     with locations.open_read(path) as file:
-        source = Source(file, Reading(progress))
+        source = Source(file, ReadPass(progress))
         try:
             salvage = _copy(source, result) if result.verdict == "ok" else _SALVAGERS[result.format](source)
             if salvage.lost_tensors and not partial:

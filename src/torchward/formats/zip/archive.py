@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchward.findings.units import count
-from torchward.formats.documents import read_json
 from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
+from torchward.formats.json_files import read_json
 from torchward.formats.pickle.objects import Pickle
 from torchward.formats.pickle.reader import OnPairs, read_pickle
 from torchward.formats.result import listing

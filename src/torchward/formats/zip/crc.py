@@ -3,6 +3,8 @@
 import functools
 import zlib
 
+from torchward.findings.debug import debug
+
 __all__ = ["crc32", "crc32_combine"]
 
 # Polynomials over GF(2), with x**0 in the top bit, as the checksum itself has them.
@@ -36,4 +38,5 @@ def _combine(first: int, second: int, second_length: int, /) -> int:
 try:
     from zlib_ng.zlib_ng import crc32, crc32_combine
 except ImportError:
+    debug("zlib-ng is not installed, so checksums use the slower zlib")
     crc32, crc32_combine = zlib.crc32, _combine
