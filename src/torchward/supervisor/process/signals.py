@@ -23,7 +23,6 @@ PASSED_ON = FROM_THE_KEYBOARD | ADVANCE_WARNINGS | _named("SIGTERM SIGHUP")
 
 SUSPENDING = _named("SIGTSTP SIGTTIN SIGTTOU")
 CONTINUE: int | None = getattr(signal, "SIGCONT", None)
-WINDOW_CHANGE: int | None = getattr(signal, "SIGWINCH", None)
 CATCHABLE = frozenset(signal.valid_signals()) - _named("SIGKILL SIGSTOP")
 
 NOT_FATAL = SUSPENDING | _named("SIGCONT SIGWINCH SIGURG SIGINFO")
