@@ -163,7 +163,7 @@ def test_job_goes_on_if_cuda_refuses_to_pin_the_buffer():
 
 
 def test_save_async_writes_at_once_if_host_memory_is_short(state, monkeypatch):
-    monkeypatch.setattr(background, "_free_memory", lambda: MIB)
+    monkeypatch.setattr(background, "free_memory", lambda: MIB)
     assert torchward.save_async(state, "archive.pt").done()
     assert Path("archive.pt").read_bytes() == by_torch(state)
 

@@ -116,7 +116,7 @@ def test_buffer_is_used_again_as_the_checkpoint_grows_a_little(buffers):
 
 @pytest.mark.parametrize(("free", "most"), [(1 << 40, 2), (4 << 20, 1)])
 def test_memory_is_bounded_when_the_disk_is_slow(disk, buffers, free, most, monkeypatch):
-    monkeypatch.setattr(background, "_free_memory", lambda: free)
+    monkeypatch.setattr(background, "free_memory", lambda: free)
     for index in range(most):
         torchward.save_async(noise(1 << 20), f"{index}.pt")
     threading.Timer(0.2, disk.set).start()
@@ -128,7 +128,7 @@ def test_memory_is_bounded_when_the_disk_is_slow(disk, buffers, free, most, monk
 
 @pytest.mark.parametrize(("free", "ranks"), [(1 << 20, "1"), (8 << 20, "8")])
 def test_first_snapshot_is_not_taken_if_memory_is_short(buffers, free, ranks, monkeypatch, capsys):
-    monkeypatch.setattr(background, "_free_memory", lambda: free)
+    monkeypatch.setattr(background, "free_memory", lambda: free)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     background._explain_foreground_saves.cache_clear()
     torchward.save_async("small enough", "a.pt")
@@ -141,7 +141,7 @@ def test_first_snapshot_is_not_taken_if_memory_is_short(buffers, free, ranks, mo
 
 def test_existing_buffer_is_used_however_little_memory_is_left(disk, monkeypatch):
     first = torchward.save_async(noise(1 << 20), "a.pt")
-    monkeypatch.setattr(background, "_free_memory", lambda: 0)
+    monkeypatch.setattr(background, "free_memory", lambda: 0)
     assert background.snapshot_fits(1 << 20) and not background.snapshot_fits(2 << 20)
     assert not first.done()
 

@@ -17,6 +17,7 @@ from torchward.findings.debug import debug
 from torchward.findings.interruptions import is_interruption
 from torchward.findings.notes import PREFIX
 from torchward.formats.errors import Fault
+from torchward.guard.keep import keep_when_overwritten
 from torchward.guard.messages import explain
 from torchward.guard.safety import Unsupported, contained, report_unprotected
 from torchward.record import channel, events
@@ -167,8 +168,6 @@ def _report(result: "CheckResult", finding: Finding, path: str | None) -> None:
     _failure_was_reported = True
     channel.send(events.FaultSeen(finding))
     if path is not None and result.verdict == "damaged" and os.path.getsize(path):
-        from torchward.guard.keep import keep_when_overwritten
-
         keep_when_overwritten(path, f"it {result.summary}")
 
 

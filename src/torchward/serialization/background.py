@@ -11,14 +11,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from torchward.findings.units import format_size
-from torchward.host.cgroups import cgroup_memory, find_cgroup
-from torchward.host.memory import machine_memory
 from torchward.serialization import pending
 from torchward.serialization.archive import DEFAULT_PROTOCOL, Archive, Raw, pack, saved_by_torch
 from torchward.serialization.gc_pause import collector_paused
 from torchward.serialization.saving import Options, absolute, name_inside, reported, store
 from torchward.serialization.snapshot import Snapshot, StagingBuffer
 from torchward.storage.failure import save_error
+from torchward.storage.places import free_memory
 
 _MAX_BUFFERS = 2
 # The share of the free memory that a new buffer may take. Buffers are kept, so the job needs the rest from then on.
@@ -115,7 +114,7 @@ def snapshot_fits(size: int) -> bool:
     """
     if size <= _pool.largest:
         return True
-    free = _free_memory() // ranks_on_this_machine(os.environ) + _pool.largest  # A new buffer replaces the old one.
+    free = free_memory() // ranks_on_this_machine(os.environ) + _pool.largest  # A new buffer replaces the old one.
     if size <= free * _FIRST_BUFFER_SHARE:
         return True
     _explain_foreground_saves(format_size(size))
@@ -165,18 +164,9 @@ def _take_buffer(pool: _BufferPool, size: int) -> StagingBuffer:
         if fitting := [buffer for buffer in pool.idle if len(buffer.memory) >= size]:
             pool.idle.remove(buffer := min(fitting, key=lambda buffer: len(buffer.memory)))
             return buffer
-        if not saves or (len(saves) < _MAX_BUFFERS and size <= _free_memory() * _SECOND_BUFFER_SHARE):
+        if not saves or (len(saves) < _MAX_BUFFERS and size <= free_memory() * _SECOND_BUFFER_SHARE):
             pool.idle.clear()
             buffer = StagingBuffer(size)
             pool.largest = max(len(buffer.memory), pool.largest if saves else 0)
             return buffer
         futures.wait(saves[:1])
-
-
-def _free_memory() -> int:
-    """Return the bytes that this process can still use, within the machine's memory and its cgroup's limit."""
-    machine = machine_memory()
-    free = machine.total if machine.available is None else machine.available
-    if (cgroup := find_cgroup("memory")) and (memory := cgroup_memory(cgroup)) and memory.limit is not None:
-        return min(free, memory.limit - memory.working_set)
-    return free

@@ -1,4 +1,4 @@
-"""Every use of a private torch name in this package. Loads are tested on torch 2.1 to 2.13, and saves on 2.9 to 2.13.
+"""This package's uses of private torch names. Loads are tested on torch 2.1 and 2.13, and saves on 2.9 and 2.13.
 
 Each use has a fallback. `archive.can_pack` compares a sample with torch's own bytes before `pickle_apart` is trusted,
 and `can_hook_load` inspects `torch.load` before it is hooked.

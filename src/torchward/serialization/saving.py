@@ -12,7 +12,6 @@ from torchward.record import channel
 from torchward.record.save_report import SaveReport
 from torchward.serialization import internals, pending
 from torchward.serialization.archive import DEFAULT_NAME, DEFAULT_PROTOCOL, Contents, archive_name, can_pack, pack
-from torchward.serialization.internals import defer_worker_errors as defer_worker_errors
 from torchward.storage.failure import save_error
 from torchward.storage.locations import is_url
 from torchward.storage.save import save_stream
@@ -92,7 +91,7 @@ def store(path: str, contents: Contents, *, asked_for: str | None = None) -> int
 
 def reported(path: str) -> SaveReport:
     """Return a context manager that reports a save to `run`, and that a dying DataLoader worker cannot interrupt."""
-    defer_worker_errors()
+    internals.defer_worker_errors()
     return SaveReport(path)
 
 
