@@ -17,7 +17,10 @@ _context.set_forkserver_preload(
         "tests.checkpoint.training",
         "torch._dynamo",
         "torch.distributed.fsdp",
-        *(f"torchward.checkpoint.{name}" for name in ("checkpoints", "shard_loading", "shard_saving")),
+        *(
+            f"torchward.checkpoint.{name}"
+            for name in ("checkpoints", "distributed.shard_loading", "distributed.shard_saving")
+        ),
     ]
 )
 
@@ -44,6 +47,13 @@ class Job:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.kill()
+
+    def first_outcome(self):
+        """What rank 0 returned or raised. The other ranks are then killed."""
+        del self._pipes[1:]
+        assert self._pipes[0].poll(_PATIENCE_SECONDS), "rank 0 hangs"
+        self.kill()
+        return self.outcomes()[0]
 
     def outcomes(self):
         """Of each rank, what it returned or raised; None if it died."""
@@ -81,6 +91,8 @@ def _run(rank, ranks, store, connected, environment, pipe, function, arguments, 
 
     gc.freeze()  # Else a collection copies the whole of the server's heap.
     os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be running under nohup.
     os.register_at_fork(after_in_child=pipe.close)
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")

@@ -1,4 +1,5 @@
 import errno
+import logging
 import os
 import sys
 import threading
@@ -216,3 +217,83 @@ def test_a_bad_argument_is_refused_at_once(tmp_path, misuse):
     with pytest.raises(ValueError):
         misuse(tmp_path)
     assert listing(tmp_path) == []
+
+
+def test_a_resume_and_a_finished_run_say_so_on_standard_error(tmp_path, capsys):
+    count_to(tmp_path, 2)
+    assert capsys.readouterr().err == ""
+    count_to(tmp_path, 3)
+    assert capsys.readouterr().err == f"torchward: resumed from step 2 ({tmp_path / 'step-00000002.pt'})\n"
+    count_to(tmp_path, 3)
+    assert capsys.readouterr().err.startswith("torchward: already finished: restored step 3 ")
+
+
+@pytest.mark.parametrize("to_console", [False, True])
+def test_a_notice_is_printed_once_with_or_without_a_logging_handler(tmp_path, capsys, monkeypatch, to_console):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()] if to_console else [])
+    count_to(tmp_path, 1)
+    count_to(tmp_path, 2)
+    assert capsys.readouterr().err.count("resumed from step 1") == 1
+
+
+def test_starting_over_beside_other_checkpoints_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "train.log").write_text("loss 1")
+    assert torchward.Checkpoints(tmp_path).restore({}) is None
+    assert not caplog.text
+    torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "ckpt_500.pt")
+    count_to(tmp_path, 2)
+    assert "starting from step 1" in caplog.text
+    assert "ckpt_500.pt" in caplog.text
+    torchward.Checkpoints(tmp_path).save(1, {})
+    assert "saving step 1 without a restore" in caplog.text
+
+
+def test_a_key_is_added_to_a_running_experiment(tmp_path, caplog):
+    def run(total, **options):
+        state = {"count": 0, "ema": -1}
+        initialize = {"ema": lambda: state.update(ema=state["count"] * 10)}
+        for _ in torchward.Checkpoints(tmp_path, **{"new_keys": initialize} | options).steps(state, total):
+            state["count"] += 1
+            state["ema"] += 1
+        return state
+
+    count_to(tmp_path, 2)
+    with pytest.raises(ValueError, match=r"new_keys=\['ema'\]"):
+        run(3, new_keys=())
+    assert run(2, new_keys=["ema"]) == {"count": 2, "ema": -1}
+    assert "state['ema'] is new" in caplog.text
+    assert run(3) == {"count": 3, "ema": 21}
+    assert run(4) == {"count": 4, "ema": 22}
+
+
+def test_a_run_starts_from_a_scripts_own_checkpoint_and_then_from_its_folder(tmp_path):
+    torch.save({"count": 50, "step": 5, "notes": "unused"}, old := tmp_path / "old.pt")
+    assert count_to(tmp_path / "run", 7, start_from=old) == 52
+    old.unlink()
+    assert count_to(tmp_path / "run", 8, start_from=old) == 53
+    assert count_to(tmp_path / "fork", 9, start_from=tmp_path / "run" / "step-00000007.pt") == 54
+    assert count_to(tmp_path / "by function", 9, start_from=lambda: 6) == 3
+    with pytest.raises(FileNotFoundError):
+        count_to(tmp_path / "mistyped", 1, start_from=old)
+
+
+def test_a_run_starts_from_bare_weights_only_if_the_rest_is_declared_new(tmp_path):
+    trained, state = torch.nn.Linear(2, 2), {"net": torch.nn.Linear(2, 2), "epoch": 0}
+    torch.save(trained.state_dict(), old := tmp_path / "weights.pt")
+    with pytest.raises(ValueError, match=r"lacks state\['epoch'\]"):
+        torchward.Checkpoints(tmp_path / "run", start_from=old).restore(state)
+    assert torchward.Checkpoints(tmp_path / "run", start_from=old, new_keys=["epoch"]).restore(state) == 0
+    assert torch.equal(state["net"].weight, trained.weight)
+
+
+def test_unfinished_work_is_left_alone_where_the_folder_cannot_be_locked(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    (staging := tmp_path / ".torchward-new-0123456789abcdef").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr("fcntl.flock", refuse)
+        count_to(tmp_path, 1)
+    assert staging.exists()
+    count_to(tmp_path, 2)
+    assert not staging.exists()

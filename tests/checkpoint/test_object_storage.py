@@ -12,9 +12,9 @@ import torch
 
 import torchward
 from tests.checkpoint import training
+from tests.checkpoint.distributed.test_ranks import FSDP, own_values, restored
 from tests.checkpoint.launching import Job, results
 from tests.checkpoint.test_checkpoints import count_to
-from tests.checkpoint.test_ranks import FSDP, own_values, restored
 from tests.support.processes import torchward as command
 from torchward.storage import lock
 

@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import torchward
 from tests.checkpoint import training
-from tests.checkpoint.launching import outcomes, results
+from tests.checkpoint.launching import Job, outcomes, results
 from tests.checkpoint.test_checkpoints import listing
 from torchward.checkpoint import preemption
 
@@ -41,7 +41,7 @@ def exit_codes(*arguments, **options):
     return [getattr(outcome, "code", outcome) for outcome in outcomes(*arguments, **options)]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", preemption.STOP_SIGNALS)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_signal_to_the_whole_group_finishes_the_step_saves_and_exits(tmp_path, number, workers):
     job = {"workers": workers}
@@ -61,7 +61,7 @@ def test_a_signal_to_one_rank_stops_all_at_the_same_step(tmp_path):
 
 def with_a_worker_that_dies_first(folder, number, followed):
     if followed:
-        preemption._SECONDS_TO_FOLLOW = 60
+        preemption._SIGNAL_DELAY_SECONDS = 60
     batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
     next(batches)
     with torchward.Checkpoints(folder) as checkpoints:
@@ -87,7 +87,7 @@ def test_a_worker_that_dies_alone_still_raises_as_in_torch(tmp_path, number):
 
 
 def with_a_read_that_breaks_first(folder):
-    preemption._SECONDS_TO_FOLLOW = 60
+    preemption._SIGNAL_DELAY_SECONDS = 60
     state = {"loader": StatefulDataLoader(range(9), num_workers=1), "seen": []}
     with torchward.Checkpoints(folder) as checkpoints:
         for _ in checkpoints.steps(state, 9):
@@ -341,3 +341,75 @@ def test_a_forked_child_can_still_be_terminated(tmp_path):
         child.terminate()
         child.join()
     assert child.exitcode == -signal.SIGTERM
+
+
+def test_ctrl_c_saves_and_then_raises_keyboard_interrupt(tmp_path, capfd):
+    with pytest.raises(KeyboardInterrupt) as caught, torchward.Checkpoints(tmp_path) as checkpoints:
+        for _ in checkpoints.steps({}, 9):
+            signal.raise_signal(signal.SIGINT)
+    assert caught.value.code == 130
+    assert listing(tmp_path) == ["step-00000001.pt"]
+    assert "Press Ctrl-C again" in capfd.readouterr().err
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path):
+    with pytest.raises(KeyboardInterrupt), torchward.Checkpoints(tmp_path) as checkpoints:
+        for _ in checkpoints.steps({}, 9):
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+            pytest.fail("the step went on")
+    assert listing(tmp_path) == []
+
+
+def with_a_disk_that_hangs(folder):
+    def hang(fd):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(600)
+
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps({}, 9):
+            os.fsync = os.fdatasync = hang
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_a_slow_save(tmp_path):
+    job = Job(1, with_a_disk_that_hangs, tmp_path)
+    assert job.outcomes() == [None]
+    assert job.processes[0].exitcode == 130
+
+
+def test_ctrl_c_is_not_held_for_a_loop_that_never_asks(tmp_path):
+    with pytest.raises(KeyboardInterrupt), torchward.Checkpoints(tmp_path):
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("the loop went on")
+
+
+@pytest.mark.parametrize("number", preemption.STOP_SIGNALS)
+def test_an_ignored_signal_stays_ignored(tmp_path, number):
+    before = signal.signal(number, signal.SIG_IGN)
+    try:
+        for _ in torchward.Checkpoints(tmp_path).steps({}, 2):
+            assert signal.getsignal(number) == signal.SIG_IGN
+            signal.raise_signal(number)
+    finally:
+        signal.signal(number, before)
+    assert listing(tmp_path) == ["step-00000002.pt"]
+
+
+def with_output_that_closes(folder, open_output, number):
+    reader, writer = open_output()
+    os.dup2(writer, 1)
+    os.dup2(writer, 2)
+    for _ in torchward.Checkpoints(folder).steps({}, 9):
+        os.close(reader)
+        signal.raise_signal(number)
+        os.write(1, b"loss 0.1\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs poll() on a terminal")
+@pytest.mark.parametrize(("output", "name"), [("openpty", "SIGHUP"), ("pipe", "SIGINT")])
+def test_a_step_that_prints_is_saved_after_its_terminal_or_pipe_has_closed(tmp_path, output, name):
+    number = getattr(signal, name)
+    assert exit_codes(1, with_output_that_closes, tmp_path, getattr(os, output), number) == [128 + number]
+    assert listing(tmp_path) == ["step-00000001.pt"]

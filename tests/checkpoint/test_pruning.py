@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 import torchward
 from tests.checkpoint.test_checkpoints import count_to, flip_a_bit, listing
 from tests.storage.faults import each_failure, power_losses
-from torchward.checkpoint.retention import Retention
+from tests.test_stored_data import STORED
+from torchward.checkpoint.pruning import Retention, StepSummary
 
 
 def steps_in(folder):
@@ -106,7 +108,9 @@ def test_whichever_call_fails_a_good_checkpoint_stays_and_a_lost_save_raises(tmp
     st.none() | st.integers(1, 9),
 )
 def test_what_is_asked_for_is_never_surplus(steps, last, every):
-    kept = steps.keys() - Retention(last, every, lowest="loss").surplus(steps)
+    kept = steps.keys() - Retention(last, every, lowest="loss").surplus(
+        {step: StepSummary(steps[step]) for step in steps}
+    )
     losses = {
         step: loss for step, metrics in steps.items() if (loss := metrics.get("loss")) is not None and loss == loss
     }
@@ -114,3 +118,45 @@ def test_what_is_asked_for_is_never_surplus(steps, last, every):
     assert len(kept - milestones - set(sorted(steps)[-last:])) <= 1
     assert kept >= milestones | set(sorted(steps)[-last:])
     assert not losses or min(losses.values()) in [losses.get(step) for step in kept]
+
+
+def diverge(folder, total, at, bad=torch.nan, wrap=lambda model: model):
+    model = torch.nn.Linear(2, 2)
+    with torchward.Checkpoints(folder, keep=2) as checkpoints:
+        for step in range(len(steps_in(folder)) and steps_in(folder)[-1], total):
+            model.weight.data[1, 1] = bad if step + 1 >= at else 1
+            checkpoints.save(step + 1, {"model": wrap(model), "best_loss": torch.tensor(torch.inf)})
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.Module.state_dict], ids=["model", "state_dict"])
+def test_the_newest_finite_checkpoint_is_never_pruned(tmp_path, caplog, bad, wrap):
+    diverge(tmp_path, 6, 3, bad, wrap)
+    assert steps_in(tmp_path) == [2, 5, 6]
+    assert caplog.text.count("not finite") == 1
+    assert "saved at step 3 are not finite" in caplog.text
+    assert "step-00000002.pt is finite" in caplog.text
+    diverge(tmp_path, 8, 3, bad, wrap)
+    assert steps_in(tmp_path) == [2, 7, 8]
+    diverge(tmp_path, 9, 99, bad, wrap)
+    assert steps_in(tmp_path) == [8, 9]
+
+
+def test_restoring_parameters_that_are_not_finite_is_pointed_out(tmp_path, caplog):
+    diverge(tmp_path, 3, 2)
+    torchward.Checkpoints(tmp_path).restore({"model": torch.nn.Linear(2, 2), "best_loss": None})
+    assert "restored at step 3 are not finite" in caplog.text
+
+
+def test_checkpoints_of_the_first_release_stay_until_one_is_known_to_be_finite(tmp_path):
+    shutil.copytree(STORED / "v1-one-process", tmp_path, dirs_exist_ok=True)
+    diverge(tmp_path, 6, 4)
+    assert steps_in(tmp_path) == [3, 5, 6]
+    diverge(tmp_path, 7, 99)
+    assert steps_in(tmp_path) == [6, 7]
+
+
+def test_large_half_precision_weights_are_finite(tmp_path, caplog):
+    kinds = (torch.float16, torch.bfloat16, torch.complex64, torch.float8_e4m3fn, torch.int8)
+    torchward.Checkpoints(tmp_path).save(1, {"w": [torch.full((9999,), 100.0).to(kind) for kind in kinds]})
+    assert not caplog.text

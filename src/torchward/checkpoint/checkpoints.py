@@ -1,45 +1,61 @@
-"""`torchward.Checkpoints`: whatever stops a job, its next start goes on from the newest good checkpoint."""
+"""`torchward.Checkpoints`: whatever stops a job, its next start continues from the newest good checkpoint."""
 
-import errno
-import logging
 import operator
 import os
 import signal
+import sys
 import time
-from collections.abc import Iterator, Mapping
-from concurrent import futures
-from concurrent.futures import Future
-from contextlib import nullcontext, suppress
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from traceback import format_exception_only
 from types import TracebackType
 from typing import Any, SupportsFloat
 
-from torchward.checkpoint import names, restoring
-from torchward.checkpoint.distributed.ranks import Ranks, world_size
-from torchward.checkpoint.preemption import Watch
-from torchward.checkpoint.pruning import Pruner
-from torchward.checkpoint.retention import Metrics, Retention
-from torchward.checkpoint.state import capture as states
-from torchward.checkpoint.state.capture import State
-from torchward.checkpoint.step_saving import StepSave
-from torchward.findings import DamagedCheckpoint, SaveError
-from torchward.serialization import saving
-from torchward.storage import folders, locations, remote
-from torchward.storage.failure import save_error
-from torchward.storage.lock import Lock, lock_folder
+from torchward import formats
+from torchward.checkpoint import layout, reading
+from torchward.checkpoint.distributed.ranks import world_size
+from torchward.checkpoint.notices import notify
+from torchward.checkpoint.preemption import SignalHolder, exit_for
+from torchward.checkpoint.pruning import Retention
+from torchward.checkpoint.state import gradients
+from torchward.checkpoint.state.job_state import JobState, StateDict
+from torchward.checkpoint.state.values import describe
+from torchward.checkpoint.store import StepStore
+from torchward.findings import DamagedCheckpoint, SaveError, notes, printable
+from torchward.findings.debug import debug
+from torchward.storage import locations
 
-log = logging.getLogger("torchward")
+_SECONDS_AFTER_SECOND_CTRL_C = 2.0
 
 
 class Checkpoints:
-    """The checkpoints of one job, in a folder or under an fsspec URL. Under `torchrun`, every rank makes each call.
+    """Saves a training job as it runs, and resumes it from the newest good checkpoint.
 
-    `keep` is how many of the latest stay, and all do by default. Besides those stay each step that is a multiple of
-    `keep_every`, and the best by the metric that `keep_lowest` or `keep_highest` names. With `background=False` a
-    save waits for the disk, and takes no copy of the state in memory.
+    Use it in a `with` block. The block locks the folder against other jobs, holds stop signals until the current step
+    is saved, and waits for the last save at its end. Under `torchrun`, every rank makes every call.
 
-    A `with` block holds the folder against other jobs, holds SIGTERM and SIGUSR1 for `should_stop`, and at its end
-    waits for the last save.
+    Args:
+        folder: A path or an fsspec URL. It is created if necessary.
+        keep: Number of recent checkpoints to keep. `None` keeps all. The newest checkpoint whose parameters are
+            finite is always kept.
+        keep_every: Also keep each step that is a multiple of this.
+        keep_lowest: Also keep the checkpoint with the lowest value of this metric.
+        keep_highest: Also keep the checkpoint with the highest value of this metric.
+        background: Whether a save waits only for a copy in memory. With `False` it waits for the disk instead.
+        new_keys: Keys of `state` that a checkpoint may lack, because they were added later. They then keep their
+            values. In a dict, each key maps to a function that initializes it once the rest has been restored.
+        start_from: What to load while `folder` has no checkpoint. Either the path of a checkpoint that has the keys
+            of `state`, or a function that loads one itself and returns the number of steps already done.
+
+    Raises:
+        ValueError: An argument is out of range.
+        OSError: On entering the block, with `EBUSY`, if another job has locked the folder.
+
+    Example:
+        >>> state = {"model": model, "optim": optim, "loader": loader}
+        >>> with torchward.Checkpoints("ckpt", keep=3) as checkpoints:
+        ...     for step in checkpoints.steps(state, total=10_000, every=500):
+        ...         train_one_step()
     """
 
     __module__ = "torchward"
@@ -53,225 +69,318 @@ class Checkpoints:
         keep_lowest: str | None = None,
         keep_highest: str | None = None,
         background: bool = True,
+        new_keys: Collection[str] | Mapping[str, Callable[[], object]] = (),
+        start_from: str | os.PathLike[str] | Callable[[], int | None] | None = None,
     ) -> None:
-        self._folder = _located(os.fsdecode(folder))
         self._retention = Retention(
-            None if keep is None else _whole("keep", keep, 1),
-            None if keep_every is None else _whole("keep_every", keep_every, 1),
+            None if keep is None else _require_int("keep", keep, minimum=1),
+            None if keep_every is None else _require_int("keep_every", keep_every, minimum=1),
             keep_lowest,
             keep_highest,
         )
+        self._store = StepStore(os.fsdecode(folder), self._retention)
         self._background = background
-        self._pruner = Pruner(self._folder, self._retention)
-        self._watch = Watch()
-        self._told_to_stop = False
-        self._depth = 0
-        self._channels: tuple[Ranks, Ranks] | None = None
-        self._holds_folder = False
-        self._lock: Lock | None = None
-        self._pending: Future[None] | None = None
-        self._last_saved: tuple[int, Metrics] | None = None
+        self._new_keys = [new_keys] if isinstance(new_keys, str) else new_keys
+        self._start_from = start_from if start_from is None or callable(start_from) else os.fsdecode(start_from)
+        self._signals = SignalHolder()
+        self._job_knows_of_signal = False
+        self._depth = 0  # Of nested `with` blocks.
+        self._restored: JobState | None = None
+        self._last_saved: tuple[int, dict[str, float]] | None = None
+        self._was_finite = True
+        gradients.watch_optimizer_steps()
 
     def __enter__(self) -> "Checkpoints":
-        if world_size() > 1 or os.environ.get("WORLD_SIZE", "1") == "1":  # Else the ranks have yet to meet.
-            self._hold_folder()
+        if world_size() > 1 or os.environ.get("WORLD_SIZE", "1") == "1":  # Otherwise there is no process group yet.
+            self._store.lock()
         self._depth += 1
-        self._watch.start()
+        self._signals.start(polled=False)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._depth -= 1
         if self._depth:
             return
-        abandoned = isinstance(error, GeneratorExit)  # `steps` without `with`: Python would ignore what is raised here.
+        # A loop over `steps` with no `with` block was left early. Python would ignore an exception raised here.
+        abandoned = isinstance(error, GeneratorExit)
         try:
+            self._abandon_save_after_second_ctrl_c()
             if abandoned:
-                futures.wait([self._pending] if self._pending else [])  # A failure then sets the exit code.
+                self._store.is_idle(timeout=None)  # A failure that nobody collects sets the exit code.
             else:
-                self._wait()
+                self._store.wait()
+        except KeyboardInterrupt:
+            self._abandon_save_after_second_ctrl_c()
+            raise
         except Exception as failure:
             if error is None or isinstance(error, SystemExit):
                 raise
-            log.error("torchward: the last save failed as well: %s", failure)
+            notify(f"the last save failed as well: {failure}")
         finally:
-            self._release()
-            told, self._told_to_stop = self._told_to_stop, False
-            number = self._watch.stop()
-        if number is None or told or isinstance(error, SaveError | DamagedCheckpoint):
+            self._store.close()
+            job_knows, self._job_knows_of_signal = self._job_knows_of_signal, False
+            pressed_twice = self._signals.ctrl_c_count > 1
+            number = self._signals.stop()
+        if number is None or job_knows or pressed_twice or isinstance(error, SaveError | DamagedCheckpoint):
             return
         if abandoned and signal.getsignal(number) == signal.SIG_DFL:
             signal.raise_signal(number)
         if isinstance(error, Exception):  # The signal reached a worker or another rank first.
-            log.error("torchward: signal %d came during a step that failed, and is not saved", number, exc_info=error)
+            reason = format_exception_only(error)[0].strip()
+            notify(f"{signal.Signals(number).name} came during a step that failed, which is not saved: {reason}")
         if error is None or isinstance(error, Exception):
-            raise SystemExit(128 + number)
+            raise exit_for(number)
 
     def steps(
-        self, state: State, total: int, every: int | None = None, *, every_seconds: float | None = None
+        self, state: StateDict, total: int, every: int | None = None, *, every_seconds: float | None = None
     ) -> Iterator[int]:
-        """Restore `state`, then yield each step from the one after that to `total`, which counts from 1.
+        """Restore `state`, then yield the numbers of the remaining steps and save as they end.
 
-        A step is saved once the loop's body has ended: each `every`-th, the first that ends `every_seconds` after
-        the last save, and the last. On SIGTERM or SIGUSR1 the step is finished and saved, and the process exits with
-        128 plus the signal's number. A step that the body leaves by `break` or an exception is not saved.
+        The last step is always saved. A step that is left by `break` or an exception is not. On SIGTERM, SIGUSR1,
+        SIGUSR2, SIGHUP or Ctrl-C, the current step is finished and saved, and the job exits.
+
+        Args:
+            state: A dict of everything to save: models, optimizers, loaders, tensors and plain values.
+            total: The number of the last step. Steps count from 1.
+            every: Save each step that is a multiple of this.
+            every_seconds: Save the first step that ends this long after the previous save.
+
+        Returns:
+            An iterator over the step numbers.
+
+        Raises:
+            SystemExit: After a signal, with 128 plus its number. After Ctrl-C it is also a `KeyboardInterrupt`.
+            SaveError: A save failed.
+            DamagedCheckpoint, TypeError, ValueError: As for `restore`.
+
+        Example:
+            >>> for step in checkpoints.steps(state, total=10_000, every_seconds=600):
+            ...     train_one_step()
         """
-        total = _whole("total", total, 0)
-        every = None if every is None else _whole("every", every, 1)
+        total = _require_int("total", total, minimum=0)
+        every = None if every is None else _require_int("every", every, minimum=1)
         if every_seconds is not None and not every_seconds > 0:
             raise ValueError(f"every_seconds must be above 0, not {every_seconds!r}.")
         return self._steps(state, total, every, every_seconds)
 
-    def restore(self, state: State) -> int | None:
-        """Load the newest good checkpoint into `state`, and return its step, or None if the folder has none.
+    def restore(self, state: StateDict) -> int | None:
+        """Load the newest good checkpoint into `state`, in place. Newer ones that are damaged are set aside.
 
-        Raises `DamagedCheckpoint` if there are some and none is good, and `ValueError` if its keys are not `state`'s.
+        Args:
+            state: A dict with the keys that were saved.
+
+        Returns:
+            The checkpoint's step, or None if there is nothing to resume from.
+
+        Raises:
+            DamagedCheckpoint: The folder has checkpoints, and all of them are damaged.
+            TypeError: `state` holds a value that could not be saved and loaded.
+            ValueError: The checkpoint has other keys than `state`.
+
+        Example:
+            >>> first_step = (checkpoints.restore(state) or 0) + 1
         """
-        try:
-            self._wait()
-            if self._depth:
-                self._hold_folder()
-            ranks = self._ranks()
-            ranks.each(lambda: states.prepare(state))
-            saved = restoring.restore_newest(self._folder, state, ranks, holds_folder=self._holds_folder)
-            if saved is None:
-                return None
-            ranks.first(lambda: self._pruner.trust(saved))
-            return saved.step
-        finally:
-            if not self._depth:
-                self._release()
+        return self._restore(state, total=None)
 
-    def save(self, step: int, state: State, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
-        """Save `state` as it is now. Outside a `with` block, this waits until it is durable.
+    def save(self, step: int, state: StateDict, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
+        """Save `state` as it is now, and then prune. Outside a `with` block, this waits for the disk.
 
-        A metric that `metrics` lacks is looked for in `state`. Raises `SaveError`, here or from the next call.
+        Args:
+            step: The number of the step that has just ended.
+            state: A dict of everything to save.
+            metrics: Values for `keep_lowest` and `keep_highest`. A metric that is missing here is taken from `state`.
+
+        Raises:
+            SaveError: This save failed, or the previous one failed in the background.
+            TypeError: `state` holds a value that could not be loaded again.
+
+        Example:
+            >>> checkpoints.save(step, state, {"val_loss": val_loss})
         """
-        step = _whole("step", step, 0)
-        try:
-            self._wait()
-            self._hold_folder()
-            ranks, writers = self._meet()
-            scores = ranks.each(lambda: self._scores(state, metrics or {}))
-            if ranks.highest(step, -step) != [step, -step]:
-                raise ValueError(f"Rank {ranks.rank} is saving step {step}, and another rank is saving another.")
-            path = ranks.first(lambda: self._ready_path(step, sharded=ranks.size > 1))
-            prune = partial(self._pruner.prune, path, step, scores, writers)
-            save = StepSave(path, step, scores, prune, background=self._background and self._depth > 0)
-            self._pending = save.start(state, ranks, writers)
-            self._last_saved = step, scores
-        finally:
-            if not self._depth:
-                self._release()
+        step = _require_int("step", step, minimum=0)
+        with self._using_store():
+            self._store.lock()
+            ranks = self._store.ranks
+            if self._restored is None and self._last_saved is None:
+                ranks.on_first(lambda: self._warn_about_later_steps(step))
+            scores = ranks.on_all(lambda: self._collect_metrics(state, metrics or {}))
+            captured = ranks.on_all(lambda: JobState(state, earlier=self._restored).capture())
+            is_finite = self._store.save(step, captured, scores, background=self._background and self._depth > 0)
+            if self._was_finite and not is_finite:
+                self._warn_not_finite(step, "saved")
+            self._last_saved, self._was_finite = (step, scores), is_finite
 
     def should_stop(self) -> bool:
-        """Whether any rank has had SIGTERM or SIGUSR1. Raises, on every rank, the error of a background save."""
-        self._watch.start()
-        number, _ = self._agree(due=False)
-        self._told_to_stop |= bool(number)
+        """Tell a loop of your own whether to save and stop. Call it after each step, on every rank.
+
+        Returns:
+            Whether any rank has received SIGTERM, SIGUSR1, SIGUSR2, SIGHUP or Ctrl-C.
+
+        Raises:
+            SaveError: A background save failed.
+
+        Example:
+            >>> if checkpoints.should_stop():
+            ...     checkpoints.save(step, state)
+            ...     break
+        """
+        self._signals.start()
+        number, _ = self._poll_ranks(save_is_due=False)
+        self._job_knows_of_signal |= bool(number)
         return bool(number)
 
-    def _steps(self, state: State, total: int, every: int | None, seconds: float | None) -> Iterator[int]:
+    def _steps(self, state: StateDict, total: int, every: int | None, seconds: float | None) -> Iterator[int]:
         with nullcontext() if self._depth else self:
-            self._watch.start()
-            first = (self.restore(state) or 0) + 1
-            states.warn_of_copies(state)
+            first = (self._restore(state, total) or 0) + 1
+            self._signals.start()
             saved_at = time.monotonic()
             for step in range(first, total + 1):
                 yield step
-                stop, due = self._agree(due=seconds is not None and time.monotonic() - saved_at >= seconds)
+                stop, due = self._poll_ranks(save_is_due=seconds is not None and time.monotonic() - saved_at >= seconds)
                 if stop or due or step == total or (every is not None and step % every == 0):
-                    # The body may have saved this step with metrics, and then changed the state.
-                    again = self._last_saved if self._last_saved and self._last_saved[0] == step else None
-                    self.save(step, state, again and again[1])
+                    # The loop's body may have saved this step with metrics, and then changed the state.
+                    saved_step, metrics = self._last_saved or (None, None)
+                    self.save(step, state, metrics if saved_step == step else None)
                     saved_at = time.monotonic()
                     self._exit_if_signalled(step)
-            self._wait()
+            self._store.wait()
             self._exit_if_signalled(max(total, first - 1))
-            self._watch.stop()  # What follows the loop has no step to finish.
+            self._signals.stop()  # The code after the loop has no step to finish.
 
-    def _exit_if_signalled(self, saved: int) -> None:
-        number, _ = self._agree(due=False)
-        if not number:
+    @contextmanager
+    def _using_store(self) -> Iterator[None]:
+        """Wait for the previous save. Outside a `with` block, release the folder afterwards."""
+        try:
+            self._store.wait()
+            yield
+        finally:
+            if not self._depth:
+                self._store.close()
+
+    def _restore(self, state: StateDict, total: int | None) -> int | None:
+        with self._using_store():
+            if self._depth:
+                self._store.lock()
+            ranks = self._store.ranks
+            earlier = self._restored if self._restored and self._restored.state is state else None
+            job = self._restored = ranks.on_all(lambda: JobState(state, earlier=earlier))
+            ranks.on_all(job.prepare)
+            if total is not None and ranks.rank == 0:
+                job.warn_about_state_dicts()
+            step: int | None = None
+            if newest := self._store.load_newest(job.sharded_tensors()):
+                stored, data = newest
+                self._load_into(job, data, stored.path)
+                self._announce_resume(step := stored.step, stored.path, total)
+                self._was_finite = data.get(layout.HEADER, {}).get("finite", True)
+                if not self._was_finite:
+                    self._warn_not_finite(step, "restored")
+            elif self._start_from is not None:
+                step = self._load_start(job, self._start_from, total)
+            else:
+                ranks.on_first(self._warn_about_other_checkpoints)
+            ranks.on_all(job.track_current_epochs)
+            return step
+
+    def _load_into(self, job: JobState, data: dict[str, Any], source: str) -> None:
+        ranks = self._store.ranks
+        missing = ranks.on_all(lambda: job.missing_keys(data, source, new_keys=self._new_keys))
+        try:
+            ranks.on_all(lambda: job.restore(data, rank=ranks.rank, ranks=ranks.size))
+        except Exception as error:
+            if hasattr(error, "add_note"):
+                error.add_note(f"torchward was restoring {printable(source)}")
+            raise
+        for key in missing:
+            self._notify_once(f"{describe((key,))} is new: {source} does not have it")
+            if isinstance(self._new_keys, Mapping):
+                ranks.on_all(self._new_keys[key])
+
+    def _load_start(self, job: JobState, start: str | Callable[[], int | None], total: int | None) -> int:
+        ranks = self._store.ranks
+        if callable(start):
+            done, source = ranks.on_all(start), "start_from"
+        else:
+            data = reading.read(ranks.on_first(lambda: locations.entry(start)), job.sharded_tensors(), ranks)
+            done, source = data.get(layout.HEADER, data).get("step"), start
+            self._load_into(job, job.select_own_keys(data), source)
+        step = _require_int(f"The step from {source}", 0 if done is None else done, minimum=0)
+        self._announce_resume(step, source, total)
+        return step
+
+    def _announce_resume(self, step: int, source: str, total: int | None) -> None:
+        if total is None or step < total:
+            self._notify_once(f"resumed from step {step} ({source})")
+        else:
+            self._notify_once(
+                f"already finished: restored step {step} ({source}), and total is {total}, so no step will run. "
+                "To train further, raise total. To start over or to try other settings, use another folder."
+            )
+
+    def _warn_about_other_checkpoints(self) -> None:
+        try:
+            others = formats.newest_first(self._store.folder)
+        except (OSError, ValueError) as error:
+            debug("cannot look for other checkpoints in %s: %s", self._store.folder, error)
             return
-        self._wait()
-        if self._ranks().rank == 0:
-            log.warning("torchward: step %d is saved; exiting on %s", saved, signal.Signals(number).name)
-        self._told_to_stop = True
-        raise SystemExit(128 + number)
+        if others:
+            notify(
+                f"starting from step 1, although {self._store.folder} holds checkpoints that Checkpoints did not save, "
+                f"such as {others[0].name}. To continue from that one, pass start_from={others[0].path!r}."
+            )
 
-    def _agree(self, *, due: bool) -> tuple[int, bool]:
-        """One small all-reduce: the signal that any rank has had, or 0, and whether the clock of any says to save."""
-        pending = self._pending
-        failed = pending is not None and pending.done() and pending.exception() is not None
-        number, any_due, any_failed = self._ranks().highest(self._watch.received or 0, due, failed)
+    def _warn_about_later_steps(self, step: int) -> None:
+        if later := [stored for stored in layout.list_steps(self._store.folder) if stored.step > step]:
+            notify(
+                f"saving step {step} without a restore, although {later[0].path} exists. A restore would load that "
+                "one. Call restore() first, or use another folder."
+            )
+
+    def _warn_not_finite(self, step: int, action: str) -> None:
+        if self._store.ranks.rank == 0:
+            advice = ""
+            with suppress(OSError):
+                if finite := self._store.newest_finite():
+                    advice = f" {finite.path} is finite, and is kept. To resume from it, move the later ones away."
+            notify(f"the parameters {action} at step {step} are not finite: they hold NaN or infinity.{advice}")
+
+    def _notify_once(self, message: str) -> None:
+        if self._store.ranks.rank == 0:
+            notify(message)
+
+    def _exit_if_signalled(self, saved_step: int) -> None:
+        number, _ = self._poll_ranks(save_is_due=False)
         if number:
-            self._watch.received = number
-        if any_failed:
-            self._wait()
-        return number, bool(any_due)
+            self._store.wait()
+            self._notify_once(notes.saved_and_exiting(saved_step, signal.Signals(number).name))
+            self._job_knows_of_signal = True
+            raise exit_for(number)
 
-    def _scores(self, state: State, metrics: Mapping[str, SupportsFloat]) -> Metrics:
-        kept_by = {name: state[name] for name in self._retention.metric_names if name in state}
-        scores = {**kept_by, **metrics}
-        return {str(name): float(value) for name, value in scores.items() if value is not None}
+    def _abandon_save_after_second_ctrl_c(self) -> None:
+        """End a script that would otherwise wait for a slow save. The previous checkpoint stands."""
+        is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+        if self._signals.ctrl_c_count > 1 and not (is_interactive or self._store.is_idle(_SECONDS_AFTER_SECOND_CTRL_C)):
+            notify("stopping on the second Ctrl-C; the save in progress is abandoned")
+            with suppress(OSError, ValueError, AttributeError):
+                sys.stdout.flush()
+            os._exit(128 + signal.SIGINT)
 
-    def _wait(self) -> None:
-        if (pending := self._pending) is not None:
-            pending.exception()
-            self._pending = None
-            pending.result()
+    def _poll_ranks(self, *, save_is_due: bool) -> tuple[int, bool]:
+        """Return the signal that any rank has received, or 0, and whether any rank's clock says to save."""
+        number, due, failed = self._store.ranks.max(self._signals.received or 0, save_is_due, self._store.has_failed())
+        if number:
+            self._signals.received = number
+        if failed:
+            self._store.wait()
+        return number, bool(due)
 
-    def _ranks(self) -> Ranks:
-        return self._meet()[0]
-
-    def _meet(self) -> tuple[Ranks, Ranks]:
-        """A channel for this thread, and one for the writer thread."""
-        if self._channels is None:
-            self._channels = Ranks(), Ranks()
-        return self._channels
-
-    def _hold_folder(self) -> None:
-        if not self._holds_folder:
-            self._ranks().first(self._lock_folder)
-            self._holds_folder = True
-
-    def _lock_folder(self) -> None:
-        try:
-            folders.make_folder(self._folder)
-        except OSError as error:
-            raise save_error(error, self._folder) from None
-        self._lock = lock_folder(self._folder)
-        folders.sweep(self._folder)
-
-    def _ready_path(self, step: int, *, sharded: bool) -> str:
-        assert self._lock is not None
-        path = names.path_of(self._folder, step, sharded=sharded)
-        try:
-            folders.make_folder(self._folder)
-            self._lock.confirm()
-        except OSError as error:
-            raise (error if error.errno == errno.EBUSY else save_error(error, path)) from None
-        return path
-
-    def _release(self) -> None:
-        lock, self._lock, self._holds_folder = self._lock, None, False
-        channels, self._channels = self._channels or (), None
-        if lock is not None:
-            lock.release()
-        for ranks in channels:
-            ranks.close()
+    def _collect_metrics(self, state: StateDict, metrics: Mapping[str, SupportsFloat]) -> dict[str, float]:
+        found = {name: state[name] for name in self._retention.metric_names if name in state} | dict(metrics)
+        return {str(name): float(value) for name, value in found.items() if value is not None}
 
 
-def _located(folder: str) -> str:
-    if not folder:
-        raise ValueError("folder is empty. For the working folder, pass '.'.")
-    if locations.is_url(folder):
-        return remote.local_path(folder) or folder.rstrip("/")
-    return saving.absolute(folder)
-
-
-def _whole(name: str, value: Any, least: int) -> int:
+def _require_int(name: str, value: Any, *, minimum: int) -> int:
     with suppress(TypeError):
-        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= minimum:
             return number
-    raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    raise ValueError(f"{name} must be a whole number, {minimum} or more, not {value!r}.")

@@ -1,126 +1,174 @@
-"""Holding SIGTERM and SIGUSR1 until the job is between two steps."""
+"""Holding the signals that ask a job to stop until it has finished and saved its step."""
 
 import functools
-import importlib
 import os
+import select
 import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from torchward.checkpoint.state import dead_workers
+from torchward.checkpoint import dead_workers, internals
 
-SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+STOP_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT") if hasattr(signal, name)
+)
 
-_SECONDS_TO_FOLLOW = 1.0  # Slurm signals a job's processes one by one, so a worker may die first.
+_SIGNAL_DELAY_SECONDS = 1.0  # Slurm signals a job's processes one by one, so a worker may die before the job is told.
+_READER_EXIT_MILLISECONDS = 100
+_FIRST_CTRL_C = b"\ntorchward: finishing this step to save it. Press Ctrl-C again to stop at once.\n"
 
 _Handler = Callable[[int, FrameType | None], Any] | int
 
-_watches: list["Watch"] = []
-_replaced: dict[int, _Handler] = {}
-_was_signalled = False  # It stays so: the dead workers are still on torch's list while the job winds down.
+_holders: list["SignalHolder"] = []
+_original_handlers: dict[int, _Handler] = {}
+_was_signalled = False  # Never reset: the dead workers stay on torch's list while the job winds down.
 
 
-class Watch:
-    """`received` is the first signal since `start`. Only the main thread can take signals; elsewhere none comes."""
+class CtrlCExit(SystemExit, KeyboardInterrupt):
+    """Ends a job after Ctrl-C. `except KeyboardInterrupt` catches it; uncaught, it exits without a traceback."""
+
+
+def exit_for(number: int) -> SystemExit:
+    """Return the exception that ends the process with the usual exit code for a signal."""
+    return (CtrlCExit if number == signal.SIGINT else SystemExit)(128 + number)
+
+
+class SignalHolder:
+    """Records the stop signals instead of letting them act. Python delivers signals only to the main thread.
+
+    Attributes:
+        received: The first signal since `start`, if any.
+        ctrl_c_count: How often Ctrl-C was pressed since `start`. The second one is not held.
+    """
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self.ctrl_c_count = 0
 
-    def start(self) -> None:
-        if self in _watches or threading.current_thread() is not threading.main_thread():
+    def start(self, *, polled: bool = True) -> None:
+        """Start holding signals. A signal that is ignored, as SIGHUP is under `nohup`, stays ignored.
+
+        Args:
+            polled: Whether the job is known to look at `received` after each step. Until it is, Ctrl-C and the job's
+                own handlers for SIGHUP and SIGUSR2 are left alone, since they would otherwise be put off for hours.
+        """
+        if threading.current_thread() is not threading.main_thread():
             return
-        _watches.append(self)
-        _outlast_workers()
-        for number in SIGNALS:
-            # None is a handler that was set from C, which Python could not put back.
-            if (handler := signal.getsignal(number)) not in (None, _note):
-                _replaced[number] = handler
-                signal.signal(number, _note)
+        if self not in _holders:
+            _holders.append(self)
+            _tolerate_dead_workers()
+        for number in set(STOP_SIGNALS) - _original_handlers.keys():
+            handler = signal.getsignal(number)
+            # None stands for a handler that was set from C, which Python could not put back.
+            if handler not in (None, signal.SIG_IGN) and (
+                polled or number.name in ("SIGTERM", "SIGUSR1") or not callable(handler)
+            ):
+                _original_handlers[number] = handler
+                signal.signal(number, _hold)
 
     def stop(self) -> int | None:
-        """Give the signals back, and pass on to the job's own handler one that was held. Returns that signal."""
-        if self in _watches and threading.current_thread() is threading.main_thread():
-            _watches.remove(self)
-            if not _watches:
-                handler = _replaced.get(self.received or 0)
-                _put_handlers_back()
-                if callable(handler) and self.received is not None:
-                    handler(self.received, None)
-        received, self.received = self.received, None
+        """Put the job's handlers back, call its own handler for a signal that was held, and return that signal."""
+        received, self.received, self.ctrl_c_count = self.received, None, 0
+        if self in _holders and threading.current_thread() is threading.main_thread():
+            _holders.remove(self)
+            if not _holders:
+                handler = _original_handlers.get(received or 0)
+                _restore_handlers()
+                if received and callable(handler) and handler is not signal.default_int_handler:
+                    handler(received, None)
         return received
 
 
-def is_under_way() -> bool:
-    return any(watch.received is not None for watch in _watches)
+def is_signal_held() -> bool:
+    return any(holder.received is not None for holder in _holders)
 
 
-def may_explain(error: Exception) -> bool:
-    """Whether a signal is held, once one has had time to follow a read from workers that broke."""
-    if dead_workers.broke_reading(error):
+def may_have_caused(error: Exception) -> bool:
+    """Return whether a held signal may explain `error`. After a broken read from workers, wait briefly for one."""
+    if dead_workers.came_from_read(error):
         _wait_for_signal()
-    return is_under_way()
+    return is_signal_held()
 
 
-def _note(number: int, frame: FrameType | None) -> None:
+def _hold(number: int, frame: FrameType | None) -> None:
     global _was_signalled
     _was_signalled = True
-    for watch in _watches:
-        watch.received = watch.received or number
-    dead_workers.expect_from_now_on()
-    dead_workers.interrupt_reading()
+    for holder in _holders:
+        holder.received = holder.received or number
+        holder.ctrl_c_count += number == signal.SIGINT
+    dead_workers.prevent_hangs()
+    if number == signal.SIGINT and any(holder.ctrl_c_count > 1 for holder in _holders):
+        raise KeyboardInterrupt
+    if signal.Signals(number).name in ("SIGINT", "SIGHUP"):
+        _discard_output_if_closed()
+    if number == signal.SIGINT and os.environ.get("LOCAL_RANK", "0") == "0":
+        with suppress(OSError):
+            os.write(2, _FIRST_CTRL_C)
+    dead_workers.interrupt_read()
+
+
+def _discard_output_if_closed() -> None:
+    """Keep `print` from failing the step once the terminal has closed, or Ctrl-C has ended `| tee`."""
+    if hasattr(select, "poll"):
+        outputs = select.poll()
+        for fd in (1, 2):
+            outputs.register(fd, 0)
+        for fd, events in outputs.poll(_READER_EXIT_MILLISECONDS):
+            if events & (select.POLLERR | select.POLLHUP):
+                with suppress(OSError), open(os.devnull, "wb") as null:
+                    os.dup2(null.fileno(), fd)
 
 
 @functools.cache
-def _outlast_workers() -> None:
-    """torchrun and Slurm signal a loader's workers too, and torch's SIGCHLD handler would raise wherever the job is.
+def _tolerate_dead_workers() -> None:
+    """torchrun and Slurm signal a loader's workers too, and torch's SIGCHLD handler then raises wherever the job is.
 
-    That handler can run before `_note` or at any line of it, so it has to be ready before the signal comes.
+    That handler can run before `_hold` or at any line of it, so it has to be wrapped before the signal arrives.
     """
-    signal_handling: Any = importlib.import_module("torch.utils.data._utils.signal_handling")
-    stock: Callable[[], None] = signal_handling._error_if_any_worker_fails
 
-    def raise_unless_signalled() -> None:
-        if any(frame.f_code is _note.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):
+    def raise_unless_signalled(raise_for_dead_worker: Callable[[], None]) -> None:
+        if any(frame.f_code is _hold.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):
             return
         try:
             if not _was_signalled:
-                stock()
+                raise_for_dead_worker()
                 return
         except RuntimeError as death:
-            if any(f"signal: {signal.strsignal(number)}" in str(death) for number in SIGNALS):
+            if any(f"signal: {signal.strsignal(number)}" in str(death) for number in STOP_SIGNALS):
                 _wait_for_signal()
             if not _was_signalled:
                 raise
-        dead_workers.interrupt_reading()
+        dead_workers.interrupt_read()
 
-    signal_handling._error_if_any_worker_fails = raise_unless_signalled
+    internals.wrap(internals.RAISE_FOR_DEAD_WORKER, raise_unless_signalled)
 
 
 def _wait_for_signal() -> None:
-    deadline = time.monotonic() + _SECONDS_TO_FOLLOW
-    while _watches and not _was_signalled and time.monotonic() < deadline:
+    deadline = time.monotonic() + _SIGNAL_DELAY_SECONDS
+    while _holders and not _was_signalled and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
-def _put_handlers_back() -> None:
-    while _replaced:
-        number, handler = _replaced.popitem()
-        if signal.getsignal(number) is _note:
+def _restore_handlers() -> None:
+    while _original_handlers:
+        number, handler = _original_handlers.popitem()
+        if signal.getsignal(number) is _hold:
             signal.signal(number, handler)
 
 
-def _leave_to_parent() -> None:
-    """A forked child has no steps to finish, and `terminate()` has to end it."""
+def _reset_in_child() -> None:
+    """A forked child has no step to finish, and `terminate()` must be able to end it."""
     global _was_signalled
     _was_signalled = False
-    _watches.clear()
-    _put_handlers_back()
+    _holders.clear()
+    _restore_handlers()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_leave_to_parent)
+    os.register_at_fork(after_in_child=_reset_in_child)

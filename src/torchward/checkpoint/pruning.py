@@ -1,133 +1,154 @@
-"""Removing the checkpoints that are no longer kept: only torchward's own, and only once those that stay are good."""
+"""Removing old checkpoints: only torchward's own, and only after those that stay have been verified."""
 
-import logging
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchward.checkpoint import names, restoring
-from torchward.checkpoint.distributed.ranks import Ranks
-from torchward.checkpoint.names import Saved
-from torchward.checkpoint.retention import Metrics, Retention
-from torchward.findings import DamagedCheckpoint, Finding, printable
-from torchward.formats.errors import CannotJudge, Fault
-from torchward.formats.pickle.objects import as_dict
-from torchward.formats.source import Source
-from torchward.formats.zip.archive import read_saved
+from torchward.checkpoint import layout, reading
+from torchward.checkpoint.distributed.ranks import RankGroup
+from torchward.checkpoint.layout import StoredStep
+from torchward.checkpoint.notices import notify
+from torchward.findings import DamagedCheckpoint, Finding
 from torchward.storage import folders, locations
-
-log = logging.getLogger("torchward")
 
 
 @dataclass(frozen=True)
-class _Plan:
-    doubtful: list[Saved]
-    surplus: list[Saved]
+class StepSummary:
+    """What pruning needs to know of a checkpoint. `finite` is None for one of torchward 0.1, which did not check."""
+
+    metrics: Mapping[str, float]
+    finite: bool | None = True
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Which checkpoints to keep. The newest one with finite parameters is always kept.
+
+    Attributes:
+        last: Number of recent checkpoints to keep. `None` keeps all.
+        every: Also keep each step that is a multiple of this.
+        lowest: Also keep the checkpoint with the lowest value of this metric.
+        highest: Also keep the checkpoint with the highest value of this metric.
+    """
+
+    last: int | None = None
+    every: int | None = None
+    lowest: str | None = None
+    highest: str | None = None
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [name for name in (self.lowest, self.highest) if name is not None]
+
+    def relied_on(self, steps: Mapping[int, StepSummary]) -> set[int]:
+        """Return the steps that are kept in place of others. They must be verified before the others are removed."""
+        kept = set(sorted(steps, reverse=True)[: self.last])
+        finite = [step for step, summary in steps.items() if summary.finite]
+        kept.update([max(finite)] if finite else (step for step, summary in steps.items() if summary.finite is None))
+        for name, sign in ((self.lowest, 1), (self.highest, -1)):
+            scores = [(sign * summary.metrics.get(name or "", math.nan), step) for step, summary in steps.items()]
+            if scores := [(score, step) for score, step in scores if name and not math.isnan(score)]:
+                kept.add(min(scores)[1])
+        return kept
+
+    def surplus(self, steps: Mapping[int, StepSummary]) -> set[int]:
+        return {step for step in steps.keys() - self.relied_on(steps) if self.every is None or step % self.every}
+
+
+@dataclass(frozen=True)
+class _PruningPlan:
+    to_verify: list[StoredStep]
+    to_remove: list[StoredStep]
 
 
 class Pruner:
-    """Rank 0 remembers what it has learnt of each checkpoint, for as long as its sizes and times stay the same."""
+    """Prunes one folder. Rank 0 remembers what it has read and verified until a file's size or time changes."""
 
     def __init__(self, folder: str, retention: Retention) -> None:
         self._folder = folder
         self._retention = retention
-        self._metrics: dict[Saved, Metrics | None] = {}
+        self._summaries: dict[StoredStep, StepSummary | None] = {}  # None for one that is not ours to remove.
         self._unseen_metrics = set(retention.metric_names)
         self._verified: dict[str, frozenset[locations.Entry]] = {}
 
-    def trust(self, saved: Saved) -> None:
-        """Note that a checkpoint has just been written or verified."""
+    def mark_verified(self, stored: StoredStep) -> None:
         if self._retention.last is not None:
-            self._verified[saved.path] = _files(saved)
+            self._verified[stored.path] = _files(stored)
 
-    def prune(self, path: str, step: int, metrics: Metrics, ranks: Ranks) -> None:
-        """Call on every rank once `path` is durable. A failure here loses nothing, so it does not stop the job."""
+    def prune(self, path: str, step: int, summary: StepSummary, ranks: RankGroup) -> None:
+        """Call this on every rank once `path` is durable. A failure loses nothing, so it is only reported."""
         if self._retention.last is None:
             return
         try:
-            ranks.first(lambda: self._note_own(path, metrics))
-            while (plan := ranks.first(lambda: self._plan(path, step))).doubtful:
-                for saved in plan.doubtful:
-                    self._examine(saved, ranks)
-            ranks.first(lambda: self._remove(plan.surplus))
+            ranks.on_first(lambda: self._remember_saved(path, summary))
+            while (plan := ranks.on_first(lambda: self._plan(path, step))).to_verify:
+                for stored in plan.to_verify:
+                    self._verify(stored, ranks)
+            ranks.on_first(lambda: self._remove(plan.to_remove))
         except OSError as error:
             if ranks.rank == 0:
-                log.warning("torchward: %s", printable(f"older checkpoints were not pruned: {error}"))
+                notify(f"older checkpoints were not pruned: {error}")
 
-    def _note_own(self, path: str, metrics: Metrics) -> None:
-        for saved in names.newest_first(self._folder):  # A store's listing may give finer times than its objects do.
-            if saved.path == path:
-                self._metrics[saved] = metrics
-                self.trust(saved)
+    def _remember_saved(self, path: str, summary: StepSummary) -> None:
+        for stored in layout.list_steps(self._folder):  # A store's listing may give finer times than its objects do.
+            if stored.path == path:
+                self._summaries[stored] = summary
+                self.mark_verified(stored)
 
-    def _plan(self, path: str, step: int) -> _Plan:
-        """A later step than the one just saved is another run's, or from before a rollback, and is left alone."""
-        found = [saved for saved in names.newest_first(self._folder) if saved.step <= step]
-        found = [saved for saved in found if saved in self._metrics or not restoring.is_unfinished(saved, remove=True)]
-        self._metrics = {saved: self._metrics[saved] if saved in self._metrics else _metrics(saved) for saved in found}
-        own = {saved: metrics for saved, metrics in self._metrics.items() if metrics is not None}
-        steps = {saved.step: metrics for saved, metrics in reversed(own.items())}
-        self._note_missing_metrics(steps)
-        relied_on, dropped = self._retention.relied_on(steps), self._retention.surplus(steps)
-        surplus = [saved for saved in own if saved.step in dropped or (saved.step == step and saved.path != path)]
-        needed = [saved for saved in own if surplus and saved.step in relied_on and saved not in surplus]
-        unreadable = [saved for saved in found if saved not in own]
-        return _Plan(
-            [saved for saved in needed + unreadable if self._verified.get(saved.path) != _files(saved)], surplus
-        )
+    def _plan(self, path: str, step: int) -> _PruningPlan:
+        """A step later than the one just saved belongs to another run, or precedes a rollback, and is left alone."""
+        known = self._summaries
+        found = [stored for stored in layout.list_steps(self._folder) if stored.step <= step]
+        found = [stored for stored in found if stored in known or not reading.is_unfinished(stored, remove=True)]
+        self._summaries = {stored: known[stored] if stored in known else read_summary(stored) for stored in found}
+        own = {stored: summary for stored, summary in self._summaries.items() if summary is not None}
+        steps = {stored.step: summary for stored, summary in reversed(own.items())}
+        relied_on, surplus = self._retention.relied_on(steps), self._retention.surplus(steps)
+        if surplus:
+            self._warn_about_unseen_metrics(steps)
+        to_remove = [
+            stored for stored in own if stored.step in surplus or (stored.step == step and stored.path != path)
+        ]
+        needed = [stored for stored in own if to_remove and stored.step in relied_on and stored not in to_remove]
+        unreadable = [stored for stored in found if stored not in own]
+        to_verify = [stored for stored in needed + unreadable if self._verified.get(stored.path) != _files(stored)]
+        return _PruningPlan(to_verify, to_remove)
 
-    def _note_missing_metrics(self, steps: dict[int, Metrics]) -> None:
-        """A mistyped name would otherwise cost the best checkpoint without a word."""
-        if self._retention.surplus(steps):
-            for name in sorted(self._unseen_metrics.difference(*steps.values())):
-                log.warning("torchward: no checkpoint has a metric %r yet, so none is kept as the best by it", name)
-            self._unseen_metrics.clear()
+    def _warn_about_unseen_metrics(self, steps: Mapping[int, StepSummary]) -> None:
+        """A mistyped name would otherwise cost the best checkpoint without any message."""
+        for name in sorted(self._unseen_metrics.difference(*(summary.metrics for summary in steps.values()))):
+            notify(f"no checkpoint has a metric {name!r} yet, so none is kept as the best by it")
+        self._unseen_metrics.clear()
 
-    def _examine(self, saved: Saved, ranks: Ranks) -> None:
+    def _verify(self, stored: StoredStep, ranks: RankGroup) -> None:
         try:
-            restoring.verify(saved, ranks)
+            reading.verify(stored.entry, ranks)
         except DamagedCheckpoint as error:
             findings = error.findings
-            ranks.first(lambda: self._disown(saved, findings))
+            ranks.on_first(lambda: self._set_aside(stored, findings))
         else:
-            ranks.first(lambda: self.trust(saved))
+            ranks.on_first(lambda: self.mark_verified(stored))
 
-    def _disown(self, saved: Saved, findings: list[Finding]) -> None:
-        if not restoring.set_aside(saved, findings):
-            self._metrics[saved] = None
-            self.trust(saved)
+    def _set_aside(self, stored: StoredStep, findings: list[Finding]) -> None:
+        if not reading.set_aside(stored, findings):  # It stays, so do not count it or verify it again.
+            self._summaries[stored] = None
+            self.mark_verified(stored)
 
-    def _remove(self, surplus: list[Saved]) -> None:
-        for saved in reversed(surplus):
-            folders.remove(saved.path)
-            self._verified.pop(saved.path, None)
-
-
-def _files(saved: Saved) -> frozenset[locations.Entry]:
-    return frozenset(locations.entries(saved.path) if saved.entry.is_folder else [saved.entry])
+    def _remove(self, surplus: list[StoredStep]) -> None:
+        for stored in reversed(surplus):
+            folders.remove(stored.path)
+            self._verified.pop(stored.path, None)
 
 
-def _metrics(saved: Saved) -> Metrics | None:
-    """None unless torchward saved it under this name. No tensor is read."""
-    try:
-        header = _folder_header(saved.path) if saved.entry.is_folder else _file_header(saved.path)
-    except (FileNotFoundError, Fault, CannotJudge, DamagedCheckpoint, ValueError):
+def read_summary(stored: StoredStep) -> StepSummary | None:
+    """Return None unless `Checkpoints` saved this checkpoint under this name. No tensor is read."""
+    header: Any = reading.read_header(stored.entry)
+    if not layout.is_known_header(header) or header.get("step") != stored.step:
         return None
-    if not names.is_header(header) or header.get("step") != saved.step:
-        return None
-    return {name: value for name, value in header["metrics"].items() if isinstance(value, float)}
+    metrics = {name: value for name, value in header["metrics"].items() if isinstance(value, float)}
+    return StepSummary(metrics, header.get("finite"))
 
 
-def _file_header(path: str) -> dict[str, Any]:
-    with locations.open_read(path) as file:
-        header = as_dict(as_dict(read_saved(Source(file))).get(names.KEY))
-    return header | {"metrics": as_dict(header.get("metrics"))}
-
-
-def _folder_header(path: str) -> Any:
-    from torchward.checkpoint.distributed.shard_loading import ShardedCheckpoint
-
-    with locations.open_read(locations.join(path, names.INDEX)) as file:
-        if not names.matches_trailer(file.read()):
-            return None
-    with ShardedCheckpoint(path) as checkpoint:
-        return checkpoint.record(0)[names.KEY]
+def _files(stored: StoredStep) -> frozenset[locations.Entry]:
+    return frozenset(locations.entries(stored.path) if stored.entry.is_folder else [stored.entry])

@@ -1,73 +1,87 @@
-"""Acting as one across the ranks of a job, so that what fails on one raises on all and hangs none."""
+"""Running actions on all ranks of a job together, so that a failure on one rank raises on all and hangs none."""
 
 import pickle
-from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from torchward.checkpoint import internals
+from torchward.findings.debug import debug
 
 T = TypeVar("T")
+
+_HEARTBEATS_PER_TIMEOUT = 4
 
 
 def world_size() -> int:
     return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 1
 
 
-class Ranks:
-    """A channel of its own between all ranks, on the CPU. One thread uses it, in the same order on every rank."""
+class RankGroup:
+    """A gloo process group of all ranks. One thread uses it, with the same calls in the same order on every rank.
+
+    It has the timeout of the job's own process group, so a stalled rank is noticed as soon as the job would notice it.
+    """
 
     def __init__(self) -> None:
         self.size = world_size()
-        self.rank = dist.get_rank() if self.size > 1 else 0
-        self._group = dist.new_group(backend="gloo", timeout=_patience()) if self.size > 1 else None
+        self.rank, self._group = 0, None
+        if self.size > 1:
+            self.rank, self.timeout = dist.get_rank(), internals.process_group_timeout()
+            self._group = dist.new_group(backend="gloo", timeout=self.timeout)
 
     def close(self) -> None:
         group, self._group = self._group, None
-        # The job may have destroyed every group already.
         if group is not None and dist.is_initialized():
-            with suppress(ValueError):
+            with suppress(ValueError):  # The job may have destroyed every group already.
                 dist.destroy_process_group(group)
 
-    def highest(self, *values: int) -> list[int]:
-        """The highest of each value on any rank."""
+    def max(self, *values: int) -> list[int]:
+        """Return the highest of each value on any rank."""
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
         return tensor.tolist()
 
-    def each(self, action: Callable[[], T]) -> T:
-        """Run `action` on every rank. If it fails on any, all raise the lowest such rank's error."""
+    def on_all(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank. If it fails on any, all raise the error of the lowest rank that failed.
+
+        The action may take longer than the timeout, as a write to a slow disk does, but must not use this group.
+        """
         if self.size == 1:
             return action()
         result, failure = None, None
-        try:
-            result = action()
-        except Exception as error:
-            failure = error
-        (worst,) = self.highest(0 if failure is None else self.size - self.rank)
+        with self._heartbeat():
+            try:
+                result = action()
+            except Exception as error:
+                failure = error
+        anyone_busy = worst = 1
+        while anyone_busy:
+            anyone_busy, worst = self.max(False, 0 if failure is None else self.size - self.rank)
         if not worst:
             return cast(T, result)
         source = self.size - worst
-        shared = self._broadcast(_sendable(failure) if self.rank == source else None, source)
+        shared = self._broadcast(_picklable(failure) if self.rank == source else None, source)
         if failure is not None and self.rank == source:
             raise failure
         if hasattr(shared, "add_note"):
             shared.add_note(f"This happened on rank {source}.")
         raise shared
 
-    def first(self, action: Callable[[], T]) -> T:
+    def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and give every rank its result or its error."""
-        result = self.each(lambda: action() if self.rank == 0 else None)
+        result = self.on_all(lambda: action() if self.rank == 0 else None)
         return cast(T, self._broadcast(result, 0))
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on rank 0. The others get an empty list."""
+        """Return every rank's value on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
@@ -75,7 +89,7 @@ class Ranks:
         return values or []
 
     def scatter(self, values: list[T]) -> T:
-        """This rank's item of rank 0's list."""
+        """Return this rank's item of rank 0's list."""
         if self.size == 1:
             return values[0]
         received: list[Any] = [None]
@@ -88,13 +102,36 @@ class Ranks:
             dist.broadcast_object_list(box, src=source, group=self._group)
         return box[0]
 
+    @contextmanager
+    def _heartbeat(self) -> Iterator[None]:
+        """Tell the waiting ranks that this one is busy. It stops after 30 minutes, in case a disk has hung."""
+        done, deadline = threading.Event(), time.monotonic() + dist.default_pg_timeout.total_seconds()
+        errors: list[RuntimeError] = []
 
-def _patience() -> timedelta:
-    """A job that allows its ranks hours to meet, for an evaluation on one of them, must get as long here."""
-    return max([dist.default_pg_timeout, *internals.collective_timeouts()])
+        def beat() -> None:
+            try:
+                interval = self.timeout.total_seconds() / _HEARTBEATS_PER_TIMEOUT
+                while not done.wait(interval) and time.monotonic() < deadline:
+                    self.max(True, 0)
+            except RuntimeError as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=beat, name="torchward-heartbeat", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:  # Python 3.12 starts no threads during its shutdown.
+            debug("the other ranks wait for this one only as long as the job's timeout: %s", error)
+        try:
+            yield
+        finally:
+            done.set()
+        if thread.ident is not None:
+            thread.join()
+        if errors:
+            raise errors[0]
 
 
-def _sendable(error: Exception | None) -> Exception | None:
+def _picklable(error: Exception | None) -> Exception | None:
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

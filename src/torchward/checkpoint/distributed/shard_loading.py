@@ -1,57 +1,83 @@
-"""Reading a folder that `shard_saving` wrote, on any number of ranks. torch's planner says who reads what."""
+"""Reading a folder that `shard_saving` wrote, on any number of ranks. torch's planner decides what each rank reads."""
 
+import dataclasses
 import io
+import pathlib
 import pickle
 from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 import torch
+from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
-from torchward.checkpoint import names
-from torchward.checkpoint.distributed import placing
+from torchward.checkpoint import internals, layout
+from torchward.checkpoint.distributed import resharding
 from torchward.checkpoint.state import values
-from torchward.checkpoint.state.values import Path
+from torchward.findings import printable
 from torchward.serialization.loading import load
 from torchward.storage import locations
 
 
+class _MetadataUnpickler(pickle.Unpickler):
+    """Loads `.metadata` with only the classes that torch stores there, so that the file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in internals.DCP_PRIVATE_GLOBALS:
+            return super().find_class(module, name)
+        if module.partition(".")[0] == "pathlib" and name.endswith("Path"):  # `dcp.save` records its folder.
+            return pathlib.PurePath
+        found = vars(torch).get(name) if module == "torch" else None
+        if found is torch.Size or isinstance(found, torch.dtype):
+            return found
+        found = vars(metadata).get(name) if module == metadata.__name__ else None
+        if dataclasses.is_dataclass(found) and found.__module__ == module:
+            return found
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which does not belong there and could run code")
+
+
 class ShardedCheckpoint(ExitStack):
-    """An open folder. Verify it first: its index is a pickle, as in any `torch.distributed.checkpoint` folder."""
+    """An open checkpoint folder. Raises `ValueError` if its `.metadata` holds anything but torch's metadata."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
         self._path = path
         self._shards: dict[str, BinaryIO] = {}
-        with locations.open_read(locations.join(path, names.INDEX)) as file:
-            self._metadata: Metadata = pickle.load(file)
+        with locations.open_read(metadata_path := locations.join(path, layout.METADATA_FILE)) as file:
+            pickled = io.BytesIO(file.read())
+        try:
+            self._metadata: Metadata = _MetadataUnpickler(pickled).load()
+            if not isinstance(self._metadata, Metadata):
+                raise pickle.UnpicklingError("it is not the metadata of a checkpoint")
+        except (pickle.UnpicklingError, AttributeError, EOFError, LookupError, TypeError) as error:
+            raise ValueError(printable(f"{metadata_path} was not loaded: {error}.")) from None
 
-    def record(self, rank: int) -> dict[str, Any]:
-        """A rank's state without its tensors; rank 0's, for a rank that the saving job did not have."""
-        saved = self._metadata.state_dict_metadata
-        if names.record_of(0) not in saved:
+    def read_record(self, rank: int) -> dict[str, Any]:
+        """Return a rank's state without its tensors. A rank that the saving job did not have gets rank 0's."""
+        items = self._metadata.state_dict_metadata
+        if layout.rank_record_name(0) not in items:
             raise ValueError(
-                f"{self._path} was not saved by torchward.Checkpoints. Load it with torch.distributed.checkpoint, and "
-                "give Checkpoints another folder."
+                f"{self._path} was not saved by torchward.Checkpoints. Give Checkpoints another folder, and as "
+                "start_from a function that loads this one with torch.distributed.checkpoint."
             )
-        name = names.record_of(rank if names.record_of(rank) in saved else 0)
+        name = layout.rank_record_name(rank if layout.rank_record_name(rank) in items else 0)
         record: dict[str, Any] = self._read(MetadataIndex(name))
-        names.require_known_version(record.get(names.KEY), self._path)
+        layout.require_known_header(record.get(layout.HEADER), self._path)
         return record
 
-    def fill(self, record: dict[str, Any], rank: int, templates: dict[Path, Any]) -> dict[str, Any]:
-        """`record` with its tensors. Of those that the job shards, this rank reads only its own part."""
-        saved = self._metadata.state_dict_metadata
+    def read_state(self, rank: int, sharded: resharding.ShardedTensors) -> dict[str, Any]:
+        """Return a rank's state with its tensors. Of a tensor that the job shards, only this rank's part is read."""
+        record, items = self.read_record(rank), self._metadata.state_dict_metadata
         by_name, by_path = {}, {}
-        for path, name in record[names.KEY]["tensors"]:
-            name = own if (own := names.own_copy_of(name, rank)) in saved else name
-            tensor = saved[name]
-            assert isinstance(tensor, TensorStorageMetadata)
-            by_name[name] = by_path[path] = placing.empty(path, tensor.size, tensor.properties.dtype, templates)
+        for path, name in record[layout.HEADER]["tensors"]:
+            name = own if (own := layout.rank_tensor_name(name, rank)) in items else name
+            item = items[name]
+            assert isinstance(item, TensorStorageMetadata)
+            by_name[name] = by_path[path] = resharding.empty_tensor(path, item.size, item.properties.dtype, sharded)
         planner = DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner(by_name, self._metadata)
-        for request in sorted(planner.create_local_plan().items, key=lambda item: self._place(item.storage_index)):
+        for request in sorted(planner.create_local_plan().items, key=lambda item: self._locate(item.storage_index)):
             part = self._read(request.storage_index)
             for dimension, (start, length) in enumerate(zip(request.storage_offsets, request.lengths, strict=True)):
                 part = part.narrow(dimension, start, length)
@@ -60,12 +86,12 @@ class ShardedCheckpoint(ExitStack):
         filled: dict[str, Any] = values.transform(record, by_path.get)
         return filled
 
-    def _place(self, index: MetadataIndex) -> tuple[str, int, int]:
-        place = self._metadata.storage_data[index]
-        return place.relative_path, place.offset, place.length
+    def _locate(self, index: MetadataIndex) -> tuple[str, int, int]:
+        location = self._metadata.storage_data[index]
+        return location.relative_path, location.offset, location.length
 
     def _read(self, index: MetadataIndex) -> Any:
-        shard, offset, length = self._place(index)
+        shard, offset, length = self._locate(index)
         path = locations.join(self._path, shard)
         if shard not in self._shards:
             self._shards[shard] = self.enter_context(locations.open_read(path))

@@ -1,210 +1,160 @@
-"""What torchdata's `StatefulDataLoader` needs, beyond its own state, to go on exactly where it was.
-
-Every use of a private name of torchdata is here. Tested on torchdata 0.11.
-"""
+"""Resuming torchdata's `StatefulDataLoader` exactly, and restarting its workers when a stop signal kills them."""
 
 import functools
-import sys
 import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from multiprocessing import connection
 from typing import Any
 
 import torch
 
-from torchward.checkpoint import preemption
-from torchward.checkpoint.state import dead_workers, rng, worker_rng
+from torchward.checkpoint import dead_workers, internals, preemption
+from torchward.checkpoint.state import rng, samplers, workers
 
-_MODULE = "torchdata.stateful_dataloader.stateful_dataloader"
-_REVIVALS = 3  # Slurm signals every process, and then torchrun signals them again.
-_SECONDS_TO_DIE = 1.0  # A worker's connections break before it is seen to be dead.
+_MAX_RESTARTS = 3  # Slurm signals every process, and then torchrun signals them again.
+_WORKER_EXIT_SECONDS = 1.0  # A worker's connections break before it is seen to be dead.
 
-_known: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_with_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def is_stateful_loader(value: object) -> bool:
-    module = sys.modules.get(_MODULE)
-    return module is not None and isinstance(value, module.StatefulDataLoader)
+def track(loader: Any, job_generators: Mapping[str, Any]) -> None:
+    """Record what a restore needs in each epoch that starts from now on."""
+    samplers.tracker_of(loader).job_generators = job_generators
+    if loader.num_workers:
+        workers.save_generators(loader)
+        _with_workers.add(loader)
+        _wrap_torchdata()
+
+
+def track_current_epoch(loader: Any) -> None:
+    """Start recording an epoch that began before `track` was called.
+
+    Its workers are restarted so that they save their generators. A random order that the sampler has already drawn
+    cannot be recovered, so it is drawn again.
+    """
+    tracker = samplers.tracker_of(loader)
+    if not samplers.started_unseen(internals.current_iterator(loader)):
+        return
+    if not internals.will_reuse_iterator(loader):
+        internals.drop_unused_iterator(loader)
+    if (iterator := internals.current_iterator(loader)) is None:
+        return
+    needs_record = samplers.needs_record(iterator)
+    if needs_record and not loader.num_workers and samplers.record_if_not_begun(tracker, iterator):
+        return
+    if not tracker.is_stream and (needs_record or loader.num_workers):
+        with rng.preserved(tracker.all_generators()) as to_undo:
+            internals.move_to(loader, iterator, internals.position_of(loader))
+            # Undoing the sampler's own draws would make the next epoch repeat this order.
+            for name in record.used_generators() if (record := samplers.record_of(iterator)) else ():
+                to_undo.pop(name, None)
 
 
 def capture(loader: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The loader's own state, and what that leaves out.
-
-    Asking a loader that has not started would start it, and so change the job's random numbers by saving.
-    """
-    state = loader.state_dict() if loader._iterator is not None else loader.next_iter_state or {}
-    return state, {
+    """Return the loader's own state, and the extras that it leaves out."""
+    tracker, position = samplers.tracker_of(loader), internals.position_of(loader)
+    return position, {
         "workers": loader.num_workers,
-        "generators": [generator.get_state() for generator in _generators(loader)],
-        "epochs": [int(sampler.epoch) for sampler in _samplers_with_epochs(loader)],
+        "generators": rng.capture_all(tracker.generators()),
+        "epochs": [int(sampler.epoch) for sampler in _samplers_with_epochs(tracker)],
+        "order": tracker.capture(internals.current_iterator(loader), position),
     }
 
 
-def restore(loader: Any, state: dict[str, Any], extras: dict[str, Any] | None) -> None:
-    """Put the loader back, and start its iterator. That draws from torch's generator, so restore that afterwards."""
-    if extras is not None:
-        for sampler, epoch in zip(_samplers_with_epochs(loader), extras["epochs"], strict=False):
-            sampler.set_epoch(epoch)
-    if state:
-        held = _iterator_held_by_job(loader)
-        loader.load_state_dict(_with_true_position(loader, state))
-        if held is None:
-            loader.state_dict()  # Starts the iterator that the next `iter(loader)` returns.
-        else:
-            _restart(held, loader, loader.next_iter_state)
-            loader._iterator, loader.next_iter_state = held, None
-        _correct_count(loader._iterator, state)
-        if loader._iterator._finished and loader.num_workers == 0 and _is_distributed(loader.sampler):
-            loader.sampler.next_yielded = None  # Else it would skip the whole of the next epoch too.
-    if extras is not None:
-        for generator, saved in zip(_generators(loader), extras["generators"], strict=False):
-            generator.set_state(saved)
+def restore(loader: Any, position: dict[str, Any], extras: Mapping[str, Any]) -> bool:
+    """Restore what `capture` returned, and start the loader's iterator. An empty `position` starts a new epoch.
 
-
-def prepare_workers(loader: Any) -> None:
-    """Have them save their generators, and start new ones if the signal that preempts the job kills them."""
-    if loader.num_workers:
-        worker_rng.carry(loader)
-        _known.add(loader)
-        _patch_iterator()
-        _patch_start()
-        _patch_reset()
-
-
-def _samplers(loader: Any) -> list[Any]:
-    found = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
-    return list({id(sampler): sampler for sampler in found}.values())
-
-
-def _samplers_with_epochs(loader: Any) -> list[Any]:
-    return [sampler for sampler in _samplers(loader) if hasattr(sampler, "set_epoch") and hasattr(sampler, "epoch")]
-
-
-def _generators(loader: Any) -> list[torch.Generator]:
-    found = (getattr(owner, "generator", None) for owner in (loader, *_samplers(loader)))
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-
-def _is_distributed(sampler: object) -> bool:
-    return isinstance(sampler, sys.modules["torchdata.stateful_dataloader.sampler"].StatefulDistributedSampler)
-
-
-def _with_true_position(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """Until an epoch's first batch, `StatefulDistributedSampler` still reports where the last epoch ended."""
-    batches = state.get("_snapshot", {}).get("_main_snapshot", state).get("_sampler_iter_state") or {}
-    if _is_distributed(loader.sampler) and {"sampler_state", "samples_yielded"} <= batches.keys():
-        batches["sampler_state"]["yielded"] = batches["samples_yielded"]
-    return state
-
-
-def _correct_count(iterator: Any, state: dict[str, Any]) -> None:
-    """torchdata reads a stream that has no state up to its place again, and counts those batches a second time.
-
-    The next restore would then skip as many more.
+    Returns:
+        False if the rest of the epoch is known to come in another order than it would have.
     """
-    if "_snapshot" in state:
-        surplus = iterator._num_yielded - state["_snapshot"]["_snapshot_step"] - state["_steps_since_snapshot"]
-        iterator._snapshot["_snapshot_step"] -= surplus
-        iterator._num_yielded -= surplus
-    else:
-        iterator._num_yielded = state["_num_yielded"]
+    return _restart(loader, internals.drop_unused_iterator(loader) if position else None, position, extras)
 
 
-def _iterator_held_by_job(loader: Any) -> Any:
-    """An iterator made before the restore. `load_state_dict` alone would leave it at the start of the first epoch."""
-    if loader._iterator is None:
-        return None
-    iterator, loader._iterator = weakref.ref(loader._iterator), None
-    return iterator()
+def _restart(loader: Any, iterator: Any, position: dict[str, Any], extras: Mapping[str, Any]) -> bool:
+    tracker, order = samplers.tracker_of(loader), extras.get("order")
+    for sampler, epoch in zip(_samplers_with_epochs(tracker), extras.get("epochs", ()), strict=False):
+        sampler.set_epoch(epoch)
+    if position:
+        with rng.preserved(tracker.all_generators()), tracker.replaying(order):
+            internals.move_to(loader, iterator, position)
+            if order and internals.is_finished(position) and not loader.num_workers:
+                with suppress(StopIteration):  # Run whatever the sampler does after its last index.
+                    next(internals.current_iterator(loader))
+    generators, states = tracker.generators(), extras.get("generators", {})
+    if isinstance(states, list):  # torchward 0.1 saved only torch's generators, by position.
+        names = [name for name, each in generators.items() if isinstance(each, torch.Generator)]
+        states = dict(zip((name for name in names if name.endswith(".generator")), states, strict=False))
+    rng.restore_all(generators, states)
+    return not position or samplers.is_replayed_exactly(internals.current_iterator(loader), position, order)
 
 
-def _restart(iterator: Any, loader: Any, state: dict[str, Any]) -> None:
-    if loader.num_workers:
-        iterator._shutdown_workers()
-    iterator.__init__(loader, state)
-
-
-@functools.cache
-def _patch_iterator() -> None:
-    kind = sys.modules[_MODULE]._StatefulMultiProcessingDataLoaderIter
-    next_data = kind._next_data
-
-    @functools.wraps(next_data)
-    def next_data_despite_signal(iterator: Any) -> Any:
-        for _ in range(_REVIVALS):
-            if not _lost_workers_to_signal(iterator):
-                try:
-                    return next_data(iterator)
-                except StopIteration:
-                    raise
-                except Exception as error:
-                    if not _lost_workers_to_signal(iterator, error):
-                        raise
-            _revive(iterator)
-        return next_data(iterator)
-
-    kind._next_data = next_data_despite_signal
+def _samplers_with_epochs(tracker: samplers.OrderTracker) -> list[Any]:
+    return [sampler for sampler in tracker.samplers if hasattr(sampler, "set_epoch") and hasattr(sampler, "epoch")]
 
 
 @functools.cache
-def _patch_start() -> None:
-    """The signal may also come while an epoch's workers start. The next ones get the same seeds and order."""
-    kind = sys.modules[_MODULE].StatefulDataLoader
-    get_iterator = kind._get_iterator
+def _wrap_torchdata() -> None:
+    internals.wrap(internals.NEXT_BATCH_FROM_WORKERS, _next_batch_despite_signal)
+    internals.wrap(internals.CREATE_ITERATOR, _create_iterator_despite_signal)
+    internals.wrap(internals.RESET_WORKERS, _reset_despite_signal)
 
-    @functools.wraps(get_iterator)
-    def get_iterator_despite_signal(loader: Any) -> Any:
-        for _ in range(_REVIVALS if loader in _known else 0):
-            before, own = rng.capture_globals(), [generator.get_state() for generator in _generators(loader)]
+
+def _next_batch_despite_signal(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
+    for _ in range(_MAX_RESTARTS):
+        if not _lost_workers_to_signal(iterator):
             try:
-                return get_iterator(loader)
-            except Exception as error:
-                if not preemption.may_explain(error):
-                    raise
-            rng.restore_globals(before)
-            for generator, saved in zip(_generators(loader), own, strict=True):
-                generator.set_state(saved)
-        return get_iterator(loader)
-
-    kind._get_iterator = get_iterator_despite_signal
-
-
-@functools.cache
-def _patch_reset() -> None:
-    """Or while persistent workers go from one epoch to the next. New ones start where the last epoch ended."""
-    kind = sys.modules[_MODULE]._StatefulMultiProcessingDataLoaderIter
-    reset = kind._reset
-
-    @functools.wraps(reset)
-    def reset_despite_signal(iterator: Any, loader: Any, first_iter: bool = False, **options: Any) -> Any:
-        for _ in range(_REVIVALS if loader in _known and not first_iter else 0):
-            before, captured = rng.capture_globals(), capture(loader)
-            try:
-                return reset(iterator, loader, **options)
+                return next_batch(iterator)
+            except StopIteration:
+                raise
             except Exception as error:
                 if not _lost_workers_to_signal(iterator, error):
                     raise
-            _revive(iterator, captured)
-            rng.restore_globals(before)
-        return reset(iterator, loader, first_iter, **options)
+        loader = _loader_of(iterator)
+        _restart(loader, iterator, *capture(loader))
+    return next_batch(iterator)
 
-    kind._reset = reset_despite_signal
+
+def _create_iterator_despite_signal(create: Callable[[Any], Any], loader: Any) -> Any:
+    """The signal may arrive while an epoch's workers start. The next workers get the same seeds and the same order."""
+    for _ in range(_MAX_RESTARTS if loader in _with_workers else 0):
+        tracker = samplers.tracker_of(loader)
+        states, attributes = rng.capture_all(tracker.all_generators()), tracker.copy_attributes()
+        try:
+            return create(loader)
+        except Exception as error:
+            if not preemption.may_have_caused(error):
+                raise
+        rng.restore_all(tracker.all_generators(), states)
+        tracker.set_attributes(attributes)
+    return create(loader)
+
+
+def _reset_despite_signal(
+    reset: Callable[..., None], iterator: Any, loader: Any, first_iter: bool = False, **options: Any
+) -> None:
+    """The signal may arrive while persistent workers begin an epoch. New workers start where the last epoch ended."""
+    for _ in range(_MAX_RESTARTS if loader in _with_workers and not first_iter else 0):
+        states, captured = rng.capture_all(rng.global_cpu_generators()), capture(loader)
+        try:
+            return reset(iterator, loader, **options)
+        except Exception as error:
+            if not _lost_workers_to_signal(iterator, error):
+                raise
+        _restart(loader, iterator, *captured)
+        rng.restore_all(rng.global_cpu_generators(), states)
+    return reset(iterator, loader, first_iter, **options)
+
+
+def _loader_of(iterator: Any) -> Any:
+    return next((loader for loader in _with_workers if internals.current_iterator(loader) is iterator), None)
 
 
 def _lost_workers_to_signal(iterator: Any, error: Exception | None = None) -> bool:
-    is_signalled = preemption.may_explain(error) if error else preemption.is_under_way()
-    if not is_signalled or iterator._shutdown or all(each._iterator is not iterator for each in _known):
+    is_signalled = preemption.may_have_caused(error) if error else preemption.is_signal_held()
+    if not is_signalled or internals.is_shut_down(iterator) or _loader_of(iterator) is None:
         return False
-    workers = dead_workers.at_work(iterator)
-    if (error and dead_workers.broke_reading(error)) or not all(worker.is_alive() for worker in workers):
+    active = internals.active_workers(iterator)
+    if (error and dead_workers.came_from_read(error)) or not all(worker.is_alive() for worker in active):
         return True
-    return bool(connection.wait([worker.sentinel for worker in workers], _SECONDS_TO_DIE if error else 0))
-
-
-def _revive(iterator: Any, captured: tuple[dict[str, Any], dict[str, Any]] | None = None) -> None:
-    loader = next(loader for loader in _known if loader._iterator is iterator)
-    state, extras = captured or capture(loader)
-    with torch.random.fork_rng(devices=[]):
-        _restart(iterator, loader, _with_true_position(loader, state))
-    _correct_count(iterator, state)
-    for generator, saved in zip(_generators(loader), extras["generators"], strict=True):
-        generator.set_state(saved)
+    return bool(connection.wait([worker.sentinel for worker in active], _WORKER_EXIT_SECONDS if error else 0))

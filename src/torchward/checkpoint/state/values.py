@@ -1,113 +1,148 @@
-"""Nested values: walking them, and making them fit to load under `weights_only` and come back as they were."""
+"""Nested values: walking them, and converting them to and from the types that `weights_only` can load."""
 
 import copy
 import io
 import pickle
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from torchward.serialization import internals
 
-Path = tuple[Any, ...]
-Conversion = tuple[Path, str, Any]
-"""Where a value was stored as another type, the kind of value that it was, and what else it takes to rebuild it."""
+KeyPath = tuple[Any, ...]
+"""The keys and indices that lead from `state` to a value."""
 
-_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size})
-_PLAIN_KEYS = frozenset({str, int})
+Conversion = tuple[KeyPath, str, Any]
+"""A value that was stored as another type: its path, its original kind, and what else is needed to rebuild it."""
+
+SCALARS = frozenset({bool, int, float, str})
+_ALWAYS_LOADABLE = SCALARS | {type(None), torch.dtype, torch.Size}
 _FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float, str)}
 
 
-def name_of(path: Path) -> str:
+def describe(path: KeyPath) -> str:
+    """Return a path as the user would write it: `state['nets'][1]`."""
     return "state" + "".join(f"[{key!r}]" for key in path)
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, dict) or type(value) in (list, tuple)
+    return isinstance(value, dict) or type(value) in (list, tuple, deque)
+
+
+def is_scalar_sequence(value: Any) -> bool:
+    """Return whether `value` is a sequence of numbers or strings. These can be long, so nothing walks through them."""
+    return type(value) in (list, tuple, deque) and SCALARS.issuperset(map(type, value))
+
+
+def is_array(value: Any) -> bool:
+    """Return whether `value` is a numpy array of numbers."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(value) is numpy.ndarray and value.dtype.kind in "biufc"
+
+
+def is_sharded(value: object) -> bool:
+    """Return whether `value` is a `DTensor`, without the second that importing the class takes."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_dense(value: Any) -> bool:
+    """Return whether `value` is an ordinary tensor with data, or a `DTensor`."""
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        return value.layout is torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+    return is_sharded(value)
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """Return this rank's part of a `DTensor`, or any other tensor whole, without its autograd history."""
+    part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    return part
 
 
 def items(container: Any) -> list[tuple[Any, Any]]:
     return list(container.items() if isinstance(container, Mapping) else enumerate(container))
 
 
+def walk(container: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the path and the value of everything in `container`, at any depth, apart from numbers and strings."""
+    for key, value in () if is_scalar_sequence(container) else items(container):
+        if type(value) not in SCALARS:
+            yield (*path, key), value
+            if is_container(value) and not hasattr(value, "load_state_dict"):
+                yield from walk(value, (*path, key))
+
+
 def rebuild(container: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """A container of the same type, with `change(key, value)` in the place of each value."""
-    if not isinstance(container, dict):
-        return type(container)(change(key, value) for key, value in enumerate(container))
-    rebuilt = copy.copy(container)  # Keeps the `_metadata` of a module's state.
-    for key, value in container.items():
-        rebuilt[key] = change(key, value)
-    return rebuilt
+    """Return a container of the same type, with `change(key, value)` in place of each value."""
+    if isinstance(container, dict):
+        rebuilt = copy.copy(container)  # This keeps the attributes of a module's state_dict.
+        for key, value in container.items():
+            rebuilt[key] = change(key, value)
+        return rebuilt
+    changed = (change(key, value) for key, value in enumerate(container))
+    return deque(changed, container.maxlen) if type(container) is deque else type(container)(changed)
 
 
-def transform(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """`value` with `change(path, leaf)` in the place of each leaf."""
-    if not is_container(value):
+def transform(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+    """Return `value` with `change(path, leaf)` in place of each leaf. A sequence of scalars is one leaf."""
+    if not is_container(value) or is_scalar_sequence(value):
         return change(path, value)
     return rebuild(value, lambda key, item: transform(item, change, (*path, key)))
 
 
-def find(value: Any, path: Path) -> Any:
-    """What is at `path`, or None."""
+def find(value: Any, path: KeyPath) -> Any:
+    """Return the value at `path`, or None."""
     for key in path:
         if isinstance(value, Mapping):
             value = value.get(key)
-        elif isinstance(value, list | tuple | deque) and isinstance(key, int) and key < len(value):
+        elif isinstance(value, list | tuple | deque) and isinstance(key, int) and 0 <= key < len(value):
             value = value[key]
         else:
             return None
     return value
 
 
-def to_loadable(value: Any, path: Path, conversions: list[Conversion], *, note_devices: bool) -> Any:
-    """`value` in types that `weights_only` allows. Raises now for one that the next start could not load."""
+def to_loadable(value: Any, path: KeyPath, conversions: list[Conversion], *, record_devices: bool = False) -> Any:
+    """Return `value` in types that `weights_only` loads, and append what was changed to `conversions`.
 
-    def convert(value: Any, path: Path) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        if isinstance(value, torch.Tensor):
-            if note_devices and value.device.type not in ("cpu", "meta"):
-                conversions.append((path, "device", str(value.device)))
-            if type(value) not in (torch.Tensor, torch.nn.Parameter) and not is_sharded(value):
-                _require_loadable(value, path)
-            return value
-        if (converted := _convert(value)) is not None:
-            value, kind, detail = converted
-            conversions.append((path, kind, detail))
-        if not is_container(value):
+    Raises:
+        TypeError: The next start could not load a part of `value`.
+    """
+    if type(value) in _ALWAYS_LOADABLE:
+        return value
+    if isinstance(value, torch.Tensor):
+        if record_devices and value.device.type not in ("cpu", "meta"):
+            conversions.append((path, "device", str(value.device)))
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) and not is_sharded(value):
             _require_loadable(value, path)
-            return value
-        if isinstance(value, dict) and not (type(value) in (dict, OrderedDict) and _has_plain_keys(value)):
-            _require_loadable(rebuild(value, lambda key, item: None), path)
-        return rebuild(value, lambda key, item: convert(item, (*path, key)))
-
-    return convert(value, path)
+        return value
+    if (converted := _convert(value)) is not None:
+        value, kind, detail = converted
+        conversions.append((path, kind, detail))
+    if not is_container(value):
+        if type(value) not in SCALARS and not isinstance(value, torch.Tensor):
+            _require_loadable(value, path)
+        return value
+    if is_scalar_sequence(value):
+        return copy.copy(value)
+    if isinstance(value, dict) and not (type(value) in (dict, OrderedDict) and SCALARS.issuperset(map(type, value))):
+        _require_loadable(rebuild(value, lambda key, item: None), path)
+    return rebuild(value, lambda key, item: to_loadable(item, (*path, key), conversions, record_devices=record_devices))
 
 
 def from_loadable(value: Any, conversions: list[Conversion]) -> Any:
-    """The inverse of `to_loadable`."""
-    by_path = {tuple(path): (kind, detail) for path, kind, detail in conversions}
-    on_the_way = {path[:length] for path in by_path for length in range(len(path))}
+    """Undo the type changes of `to_loadable`. Tensors stay on the device that they are on."""
+    by_path = {tuple(path): (kind, detail) for path, kind, detail in conversions if kind != "device"}
+    ancestors = {path[:length] for path in by_path for length in range(len(path))}
 
-    def revert(value: Any, path: Path) -> Any:
-        if path in on_the_way and is_container(value):
+    def revert(value: Any, path: KeyPath) -> Any:
+        if path in ancestors and is_container(value):
             value = rebuild(value, lambda key, item: revert(item, (*path, key)))
         return _revert(value, *by_path[path]) if path in by_path else value
 
     return revert(value, ())
-
-
-def is_sharded(value: object) -> bool:
-    """Whether `value` is a `DTensor`. Importing that takes a second, and a job that has one has done it."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def _has_plain_keys(value: dict[Any, Any]) -> bool:
-    return _PLAIN_KEYS.issuperset(map(type, value))
 
 
 def _convert(value: Any) -> tuple[Any, str, Any] | None:
@@ -118,7 +153,7 @@ def _convert(value: Any) -> tuple[Any, str, Any] | None:
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(value, numpy.generic) and value.dtype.kind in "biufcU":
         return value.item(), "numpy-scalar", value.dtype.str
-    if numpy is not None and type(value) is numpy.ndarray and value.dtype.kind in "biufc":
+    if is_array(value):
         return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C")), "numpy-array", None
     return None
 
@@ -130,24 +165,22 @@ def _revert(value: Any, kind: str, detail: Any) -> Any:
         return defaultdict(_FACTORIES[detail], value)
     if kind == "numpy-array":
         return value.numpy()
-    if kind == "numpy-scalar":
-        import numpy
+    import numpy
 
-        return numpy.dtype(detail).type(value)
-    return value
+    return numpy.dtype(detail).type(value)
 
 
-def _require_loadable(value: object, path: Path) -> None:
-    """Asks torch itself, so that `add_safe_globals` counts."""
+def _require_loadable(value: object, path: KeyPath) -> None:
+    """Try a save and a load in memory, so that classes allowed with `add_safe_globals` pass."""
     file = io.BytesIO()
     try:
         internals.unguarded("save")(value, file)
         file.seek(0)
         internals.unguarded("load")(file, map_location="cpu", weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
+    except (pickle.PickleError, AttributeError, TypeError, NotImplementedError) as error:
         what = "a dict whose type or keys" if isinstance(value, dict) else f"a {type(value).__qualname__}, which"
         raise TypeError(
-            f"{name_of(path)} is {what} torch.load(weights_only=True) would refuse when the job resumes. Use tensors, "
+            f"{describe(path)} is {what} torch.load(weights_only=True) would refuse when the job resumes. Use tensors, "
             "numbers, strings, lists and dicts, give it state_dict() and load_state_dict(), or allow its class with "
             "torch.serialization.add_safe_globals."
         ) from error

@@ -1,7 +1,10 @@
 import errno
 import os
+import pickle
 import resource
 import shutil
+import signal
+import time
 from datetime import timedelta
 
 import psutil
@@ -15,8 +18,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import torchward
 from tests.checkpoint import training
 from tests.checkpoint.killing import kill_and_resume
-from tests.checkpoint.launching import outcomes, results
+from tests.checkpoint.launching import Job, outcomes, results
 from tests.checkpoint.test_checkpoints import count_to, flip_a_bit, listing
+from torchward.checkpoint import layout
 from torchward.checkpoint.distributed import ranks
 
 DDP, FSDP = {"wrap": "ddp"}, {"wrap": "fsdp"}
@@ -213,7 +217,7 @@ def test_ranks_that_share_no_folder_are_told_so(tmp_path):
 
 def patience(hours):
     dist.distributed_c10d._set_pg_timeout(timedelta(hours=hours))
-    return ranks._patience()
+    return ranks.RankGroup().timeout
 
 
 def test_ranks_wait_for_each_other_as_long_as_the_job_allows():
@@ -223,3 +227,69 @@ def test_ranks_wait_for_each_other_as_long_as_the_job_allows():
 def test_a_second_job_is_refused_on_all_its_ranks(tmp_path):
     with torchward.Checkpoints(tmp_path):
         assert [error.errno for error in outcomes(2, count_to, tmp_path, 1)] == [errno.EBUSY] * 2
+
+
+def with_a_stalled_rank(folder, how):
+    dist.barrier()
+    with torchward.Checkpoints(folder) as checkpoints:
+        for _ in checkpoints.steps({}, 9, every=1):
+            if dist.get_rank() and how == "in its step":
+                time.sleep(600)
+            elif dist.get_rank():
+                os.fsync = os.fdatasync = lambda fd: os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def with_timeout(seconds, function, *arguments):
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds))
+    return function(*arguments)
+
+
+@pytest.mark.parametrize("how", ["in its step", "in its save"])
+def test_a_stalled_rank_fails_the_others_within_the_jobs_timeout(tmp_path, how):
+    error = Job(2, with_timeout, 2, with_a_stalled_rank, tmp_path, how).first_outcome()
+    assert isinstance(error, RuntimeError)
+    assert "2000ms" in str(error) or "closed" in str(error).lower()
+
+
+def with_a_slow_disk():
+    return ranks.RankGroup().on_first(lambda: time.sleep(4) or "written")
+
+
+def test_a_slow_disk_is_not_taken_for_a_stalled_rank():
+    assert results(2, with_timeout, 3, with_a_slow_disk) == ["written"] * 2
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_no_code_in_the_metadata_is_run_by_a_restore_or_by_pruning(saved, tmp_path):
+    folder, _ = saved
+    path = folder / "step-00000006" / ".metadata"
+    metadata = pickle.loads(path.read_bytes())
+    metadata.planner_data = MakesFolder(tmp_path / "ran")
+    path.write_bytes(layout.with_checksum(pickle.dumps(metadata, protocol=4)))
+    with pytest.raises((ValueError, torchward.DamagedCheckpoint), match=r"\.metadata was not loaded: .*mkdir"):
+        restored(folder)
+    torchward.Checkpoints(folder, keep=1).save(7, {})
+    assert not (tmp_path / "ran").exists()
+    assert listing(folder) == ["step-00000006", "step-00000007.pt"]
+
+
+def with_nan_on_one_rank(folder):
+    state = {"weight": torch.nn.Parameter(torch.ones(2))}
+    for step in torchward.Checkpoints(folder, keep=1).steps(state, 4, every=1):
+        if step == 2 and dist.get_rank():
+            state["weight"].data[0] = torch.nan
+
+
+def test_a_nan_on_any_rank_keeps_the_last_finite_checkpoint(tmp_path):
+    results(2, with_nan_on_one_rank, tmp_path)
+    assert listing(tmp_path) == ["step-00000001", "step-00000004"]
+    torchward.Checkpoints(tmp_path, keep=1).save(5, {"weight": torch.full((2,), torch.nan)})
+    assert listing(tmp_path) == ["step-00000001", "step-00000005.pt"]
