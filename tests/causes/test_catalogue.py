@@ -1,3 +1,4 @@
+import ast
 import errno
 import re
 import shlex
@@ -164,6 +165,21 @@ def test_one_new_file_adds_a_cause_that_is_matched_ranked_and_documented(tmp_pat
     (tmp_path / "tape_jam.py").write_text(NEW_CAUSE)
     result = run(sys.executable, "-c", USES_THE_NEW_CAUSE, tmp_path)
     assert result.stdout.split() == ["tape-jam"] * 4 + ["True", "None"], result.stderr
+
+
+def test_no_module_outside_causes_lists_or_compares_cause_ids():
+    def is_id(node):
+        return isinstance(node, ast.Constant) and node.value in CAUSES
+
+    offenders = []
+    for path in (ROOT / "src/torchward").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if path.parent.parent.name != "causes" else ():
+            listed = node.elts if isinstance(node, ast.List | ast.Set | ast.Tuple) else []
+            listed = [*node.keys, *node.values] if isinstance(node, ast.Dict) else listed
+            compared = list(ast.walk(node)) if isinstance(node, ast.Compare | ast.MatchValue) else []
+            if sum(map(is_id, listed)) > 1 or any(map(is_id, compared)):
+                offenders.append(f"{path.relative_to(ROOT)}:{node.lineno}")
+    assert offenders == []
 
 
 def test_each_errno_has_one_cause_even_in_a_process_out_of_descriptors():

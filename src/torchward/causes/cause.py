@@ -1,9 +1,8 @@
 """The `Cause` type. Other packages read a cause's traits; they never list or compare cause ids."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torchward.causes.signs import Sign
 from torchward.causes.situation import Situation
@@ -53,8 +52,7 @@ class Trait(Flag):
     """How a failure in one process looks from the job's other processes."""
 
 
-@dataclass(frozen=True)
-class Cause:
+class Cause(NamedTuple):
     """Everything that torchward knows about one cause of failure.
 
     Attributes:

@@ -1,14 +1,14 @@
 """What is known about one failure, from a log or from the machine."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from torchward.findings.patterns import lazy_compile
 from torchward.findings.text import shell_path
 
 Platform = Literal["docker", "compose", "kubernetes", "slurm", "lsf", "colab", "kaggle", "notebook", "windows", "macos"]
 
-_IN_A_CHECKPOINT = re.compile(
+_IN_A_CHECKPOINT = lazy_compile(
     r"(?:.*[/\\])?(?:checkpoint|global_step|step|iter)[-_]?\d+(?=[/\\])|.+(?=[/\\](?:\w+\.distcp|\.metadata)$)"
 )
 

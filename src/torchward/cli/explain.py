@@ -1,18 +1,21 @@
 """`torchward explain`"""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import click
 
 from torchward.cli.options import json_option
 from torchward.diagnosis.read.files import NO_LOG_IN_FOLDER, NotALogError, logs_in
-from torchward.diagnosis.reader import Diagnosis, Log, diagnose, read_log
 from torchward.findings import printable, root_cause
-from torchward.render.diagnosis import print_diagnosis
 from torchward.render.json import print_json
 from torchward.render.terminal import progress
+
+if TYPE_CHECKING:
+    from torchward.diagnosis.reader import Diagnosis, Log
 
 _STDIN = "-"
 
@@ -26,8 +29,11 @@ def command(logs: tuple[str, ...], inspect: bool, as_json: bool) -> None:
 
     Reads files, folders of per-rank logs, or standard input, all as one job. Exits 0 if it found the cause, else 1.
     """
+    gc.set_threshold(50_000)  # At the default, collections during the imports take a tenth of a short log's time.
+    from torchward.render.diagnosis import print_diagnosis
+
     read = list(_read(logs or (_STDIN,)))
-    diagnosis = (_inspected(read) if inspect else diagnose(read)).masked()
+    diagnosis = _diagnose(read, inspect).masked()
     if as_json:
         bug = diagnosis.exception
         print_json(findings=[finding.to_dict() for finding in diagnosis.findings], exception=bug and bug.to_dict())
@@ -36,14 +42,20 @@ def command(logs: tuple[str, ...], inspect: bool, as_json: bool) -> None:
     sys.exit(0 if root_cause(diagnosis.findings) else 1)
 
 
-def _inspected(logs: list[Log]) -> Diagnosis:
-    from torchward.doctor.inspection import inspect
+def _diagnose(logs: list["Log"], inspect_machine: bool) -> "Diagnosis":
+    if inspect_machine:
+        from torchward.doctor.inspection import inspect
 
-    return inspect(logs)
+        return inspect(logs)
+    from torchward.diagnosis.reader import diagnose
+
+    return diagnose(logs)
 
 
-def _read(arguments: tuple[str, ...]) -> Iterator[Log]:
+def _read(arguments: tuple[str, ...]) -> Iterator["Log"]:
     """Yield each log. Print a message for an argument that is empty, binary, or a folder without logs."""
+    from torchward.diagnosis.reader import read_log
+
     with progress("reading") as update:
         groups = {name: list(logs_in(name)) if os.path.isdir(name) else [name] for name in arguments}
         paths = [path for group in groups.values() for path in group]

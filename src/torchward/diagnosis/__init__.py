@@ -7,7 +7,6 @@ log names.
 
 import os
 from contextlib import suppress
-from traceback import format_exception
 from typing import TYPE_CHECKING
 
 from torchward.findings import DamagedCheckpoint, Finding, SaveError
@@ -44,6 +43,8 @@ def explain(failure: BaseException | str | os.PathLike[str]) -> list[Finding]:
         >>> torchward.explain("job.log")[0].cause
         'disk-full'
     """
+    from traceback import format_exception
+
     from torchward.diagnosis.reader import Diagnosis, LogReader, diagnose
     from torchward.host.platforms import current_platforms
 

@@ -136,8 +136,7 @@ class FailureEvent:
         return causes.has(self.cause, traits)
 
 
-@dataclass(frozen=True)
-class Log:
+class Log(NamedTuple):
     """One parsed log. `complete` is false if it repeated its errors too often for all of them to be counted."""
 
     events: tuple[FailureEvent, ...]

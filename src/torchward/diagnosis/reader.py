@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import webencodings
 
@@ -11,12 +11,14 @@ from torchward.causes import Platform, Situation
 from torchward.diagnosis.events import Frame, Log
 from torchward.diagnosis.match.classify import classify, is_notable
 from torchward.diagnosis.parse.parser import LogParser
-from torchward.diagnosis.rank.observations import RunObservations
 from torchward.diagnosis.rank.ranker import rank
 from torchward.diagnosis.read.files import rank_in_path, read_chunks
 from torchward.diagnosis.read.skimmer import Skimmer
 from torchward.diagnosis.report import Diagnosis, to_diagnosis
 from torchward.findings import Finding
+
+if TYPE_CHECKING:
+    from torchward.diagnosis.rank.observations import RunObservations
 
 __all__ = ["Diagnosis", "Frame", "Log", "LogReader", "diagnose", "read_log", "with_confirmed", "with_inspection"]
 
@@ -62,7 +64,7 @@ def read_log(stream: IO[bytes], name: str, on_read: Callable[[int], None] = lamb
 
 
 def diagnose(
-    logs: Sequence[Log], platforms: frozenset[Platform] = frozenset(), observed: RunObservations | None = None
+    logs: Sequence[Log], platforms: frozenset[Platform] = frozenset(), observed: "RunObservations | None" = None
 ) -> Diagnosis:
     """Diagnose one job from its logs and, under `run`, from what was observed. The logs can add to `platforms`."""
     platforms = platforms.union(*(log.platforms for log in logs))

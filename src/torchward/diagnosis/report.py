@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchward import causes
 from torchward.causes import Platform, Situation, Trait
@@ -11,8 +11,7 @@ from torchward.diagnosis.events import FailureEvent, Frame, SignMatch
 from torchward.diagnosis.evidence import evidence_for, is_personal
 from torchward.diagnosis.parse.frames import user_frame
 from torchward.diagnosis.rank.causality import is_consequence
-from torchward.diagnosis.rank.log_order import LogRanking
-from torchward.diagnosis.rank.ranker import Ranking
+from torchward.diagnosis.rank.log_order import LogRanking, Ranking
 from torchward.findings import Evidence, Finding
 from torchward.findings.finding import as_warning
 from torchward.findings.units import count
@@ -21,8 +20,7 @@ _MOST_EVIDENCE = 3
 _MOST_LOG_WARNINGS = 3
 
 
-@dataclass(frozen=True)
-class OrdinaryError:
+class OrdinaryError(NamedTuple):
     """An exception that matches no cause, with the innermost frame of the user's own code.
 
     `sample` and `consequence` are sentences that name the failing dataset sample and a later error that this caused.
@@ -68,7 +66,7 @@ class Diagnosis:
 
         if error := self.exception:
             frame = error.frame and error.frame._replace(source=mask_text(error.frame.source))
-            error = replace(error, frame=frame, sample=error.sample and mask_text(error.sample))
+            error = error._replace(frame=frame, sample=error.sample and mask_text(error.sample))
         return replace(self, findings=tuple(map(mask_finding, self.findings)), exception=error)
 
 

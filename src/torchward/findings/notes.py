@@ -3,19 +3,19 @@
 Each line is written and recognized here, so that a change of wording cannot break the diagnosis.
 """
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from torchward.findings.finding import Confidence, Severity
+from torchward.findings.patterns import lazy_compile
 
 PREFIX = "torchward: "
 
-_SAMPLE = re.compile(
+_SAMPLE = lazy_compile(
     rf"{PREFIX}(the (?:sample|batch) that failed .{{1,300}})|in <(loading samples? [^>]{{1,300}})>",
 )
 _EXITING = "exiting on "
-_HEADING = re.compile(r"(?<![\w-])([a-z-]{4,30}) \((warning, )?(certain|likely|possible)\)(?: |$)")
+_HEADING = lazy_compile(r"(?<![\w-])([a-z-]{4,30}) \((warning, )?(certain|likely|possible)\)(?: |$)")
 
 
 class Heading(NamedTuple):
@@ -52,7 +52,7 @@ def loading_frame_name(index: str, *, batch: bool) -> str:
 
 def read_failed_sample(line: str) -> str | None:
     """If a log line has one of the three texts above, return a sentence that names the sample."""
-    if not (found := _SAMPLE.search(line)):
+    if not (PREFIX in line or "<loading " in line) or not (found := _SAMPLE.search(line)):
         return None
     return f"{found[1][0].upper()}{found[1][1:]}." if found[1] else f"It was {found[2]}."
 

@@ -1,14 +1,14 @@
 """Format a finding as plain text that is safe to print, whatever a log or a file name contains."""
 
-import re
 import shlex
 from collections.abc import Callable
 
 from torchward.findings.finding import Evidence, Finding
 from torchward.findings.notes import Heading
+from torchward.findings.patterns import lazy_compile
 
 # C0 and C1 controls, line separators, bidirectional overrides, and the surrogates of undecodable file names.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = lazy_compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 Style = Callable[[str, str], str]
 """Colors text. Its arguments are the text's role (a severity, `source` or `command`) and the text."""
@@ -16,6 +16,8 @@ Style = Callable[[str, str], str]
 
 def printable(text: str) -> str:
     """Return `text` on one line, with terminal control characters written as escapes."""
+    if text.isascii() and text.isprintable():
+        return text
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text.replace("\t", " "))
 
 

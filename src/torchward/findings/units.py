@@ -2,7 +2,9 @@
 
 import re
 
-_QUANTITY = re.compile(r"\s*(\d{1,24}(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.ASCII | re.IGNORECASE)
+from torchward.findings.patterns import lazy_compile
+
+_QUANTITY = lazy_compile(r"\s*(\d{1,24}(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.ASCII | re.IGNORECASE)
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgtp", start=1)

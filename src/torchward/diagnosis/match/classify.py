@@ -15,6 +15,7 @@ from torchward.diagnosis.parse.frames import is_waiting_on_pipe
 from torchward.diagnosis.parse.parser import is_structural
 from torchward.diagnosis.phrases import find_phrase, keyword, normalize
 from torchward.diagnosis.read.lines import clean_line
+from torchward.findings.patterns import lazy_compile
 
 _LONGEST_TEXT = 32_000
 _LONGEST_CONTEXT = 200
@@ -24,8 +25,8 @@ _FAILED_IMPORTS = ("ModuleNotFoundError", "ImportError")
 _HARMLESS = "AttributeError: 'MessageFactory' object"  # Importing TensorFlow prints this and continues.
 _NATIVE_ERRORS = ("CUDA error:", "what(): [enforce fail")
 _INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
-_RANK = re.compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
-_NAMED_CLASS = re.compile(r"(?:(?<=no attribute )|(?<=name ))'\w+Error'")
+_RANK = lazy_compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
+_NAMED_CLASS = lazy_compile(r"(?:(?<=no attribute )|(?<=name ))'\w+Error'")
 _SECONDARY_ERRORS = (
     "ChildFailedError",
     "ProcessRaisedException",
@@ -97,7 +98,7 @@ def classify(event: FailureEvent, following: Sequence[str] = (), before: str = "
     last checkpoint that the log said it was loading.
     """
     whole = " ".join([event.text, *following])[:_LONGEST_TEXT]
-    words = normalize(_NAMED_CLASS.sub(_blank, whole))
+    words = normalize(_NAMED_CLASS.sub(_blank, whole) if "Error'" in whole else whole)
     report = codes.signal_in_shell_report(event.text)
     if not (event.is_exception or event.frames or report or _has_keyword(words.translate(_WITHOUT_DIGITS))):
         return False

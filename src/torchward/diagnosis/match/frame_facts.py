@@ -9,23 +9,26 @@ from torchward.causes import signs
 from torchward.causes.signs import Fact, FrameFact
 from torchward.diagnosis.events import Frame
 from torchward.diagnosis.parse.frames import user_frame
+from torchward.findings.patterns import lazy_compile
 
 _INNERMOST = 4
 
-_TORCH_LOADS = re.compile(
+_TORCH_LOADS = lazy_compile(
     r"torch/(jit/_)?serialization\.py:\S*(load|_reader|_is_zipfile|find_class|restore_location|_deserialize)"
     r"|_weights_only_unpickler|safetensors/\w+\.py:load|state_dict_loader\.py|:read_metadata|:load_from_json"
     r"|:load_torch_file|torch/export/\S*:load|torchward/\S*:load\b"
 )
-_UNPICKLER = re.compile(r"_weights_only_unpickler\.py|torch/serialization\.py:(_legacy_load|_load)$")
-_LOAD_CALL = re.compile(r"\b(?:torch|jit|th|T|dcp)\.load\(|\bload_file\(|\bsafe_open\(|\bf\.get_tensor\(")
-_UNPICKLE_CALL = re.compile(r"(?:pickle|pkl|joblib|dill|np|numpy|onnx)\.loads?\(|[uU]npickler\S*\.load\(")
-_WEIGHTS = re.compile(r"model|checkpoint|ckpt|weight|state|resume|network|\.pth?\b", re.IGNORECASE)
-_RESTORES = re.compile(r"(?:load|read|clean_line)\w*(?:checkpoint|ckpt|weights|state_dict|model|network)|resume", re.I)
-_WRITES = re.compile(r"(?:^|[_.])(?:save|dump|write|export|mkdir|makedirs|to_csv|mk[sd]temp|_open_zipfile_writer)")
-_READS_OR_WRITES = re.compile(rf"^_?(?:load|read|imread)|{_WRITES.pattern}")
-_WRITE_CALL = re.compile(r"""open\(.*["'][wax][bt+]{0,2}["']|(?:\bsave|\.to_csv|mkdir|makedirs|write|\.dump)\w*\(""")
-_READ_CALL = re.compile(r"(?:open|load|read|remove|unlink|rmtree|listdir|stat|getsize|rename)\w*\(")
+_UNPICKLER = lazy_compile(r"_weights_only_unpickler\.py|torch/serialization\.py:(_legacy_load|_load)$")
+_LOAD_CALL = lazy_compile(r"\b(?:torch|jit|th|T|dcp)\.load\(|\bload_file\(|\bsafe_open\(|\bf\.get_tensor\(")
+_UNPICKLE_CALL = lazy_compile(r"(?:pickle|pkl|joblib|dill|np|numpy|onnx)\.loads?\(|[uU]npickler\S*\.load\(")
+_WEIGHTS = lazy_compile(r"model|checkpoint|ckpt|weight|state|resume|network|\.pth?\b", re.IGNORECASE)
+_RESTORES = lazy_compile(
+    r"(?:load|read|clean_line)\w*(?:checkpoint|ckpt|weights|state_dict|model|network)|resume", re.I
+)
+_WRITES = lazy_compile(r"(?:^|[_.])(?:save|dump|write|export|mkdir|makedirs|to_csv|mk[sd]temp|_open_zipfile_writer)")
+_READS_OR_WRITES = lazy_compile(rf"^_?(?:load|read|imread)|{_WRITES.pattern}")
+_WRITE_CALL = lazy_compile(r"""open\(.*["'][wax][bt+]{0,2}["']|(?:\bsave|\.to_csv|mkdir|makedirs|write|\.dump)\w*\(""")
+_READ_CALL = lazy_compile(r"(?:open|load|read|remove|unlink|rmtree|listdir|stat|getsize|rename)\w*\(")
 
 
 @cache

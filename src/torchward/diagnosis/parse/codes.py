@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torchward.causes.signs import IN_WORKER, Fact, errno, signal, winerror
 from torchward.diagnosis.phrases import normalize
+from torchward.findings.patterns import lazy_compile
 
 # Linux's numbers. The text is matched too, because macOS uses other numbers and many messages give none.
 _ERRNO_WORDS = {
@@ -62,7 +63,7 @@ _WORDS = [
     for words in phrases.split("|")
 ]
 _LAST_ERRNO = 133
-_NUMBER = re.compile(
+_NUMBER = lazy_compile(
     r"errno[:=]?(?P<posix>\d{1,5})|(?:os|io|permission)error\((?P<called>\d{1,3}),|</torch_[^()]{0,160}\((?P<shm>\d\d?)\)"
     r"|(?:winerror|windowserror:\[error)(?P<windows>\d{1,5})|errorcode:?<?(?P<code>1\d{3})(?!\d)"
     r"|(?:\(oserror|os\{code:)(?P<rust>\d{1,5})"
@@ -94,7 +95,7 @@ _SIGNAL_NAMED = {
 } | {"247": signal("KILL")}
 _NAMES = "|".join(re.escape(name) for name in _SIGNAL_NAMED if not name[-1].isdigit() or name[0].isalpha())
 _SHORT_NAMES = "|".join(name for name in _SIGNAL_NAMED if name.startswith("sig"))
-_DEATH = re.compile(
+_DEATH = lazy_compile(
     rf"(?:(?:killed|terminated|exited|died|stopped)(?:by|with|on|dueto)|got|received|caught|handling)(?:a|the)?"
     rf"signal[:(]?(?:number)?({_NAMES}|\d\d?(?!\d))"
     rf"|(?:diedwith<|received|caught|killedby|terminatedby|bypassing|exitingon|workersare\{{)(?:signals\.|a)?({_SHORT_NAMES})"
@@ -102,10 +103,11 @@ _DEATH = re.compile(
     r"|(?:exit(?:ed)?|return(?:ed)?|terminated|failed)(?:with)?(?:code|status)[:=(]?(-\d\d?|1[2-5]\d|247)(?!\d)"
     r"|exited\((1[2-5]\d)\)|make:\*{3}\[.{0,200}?\]error(1[2-5]\d)|fatalerror:(killed)signal"
 )
+_DEATH_HINTS = ("sig", "exit", "code", "status", "fatalpython", "make:")
 _TEXTS = "|".join(re.escape(text) for _, *texts in _SIGNALS.values() for text in texts if text != "Interrupt")
 _LONGEST_REPORT = 2000
-_SHELL_HINT = re.compile(rf"{_TEXTS}|zsh: |\] +\d")
-_SHELL_REPORT = re.compile(
+_SHELL_HINT = lazy_compile(rf"{_TEXTS}|zsh: |\] +\d")
+_SHELL_REPORT = lazy_compile(
     rf"(?:^\W{{0,8}}|\d: +\d+ |\]\+? *|: tasks? [\d,-]+: |[\d.%|](?=Killed|Bus e)|(?<=[\d.]) +(?=Killed$))({_TEXTS})"
     r"(?:: \d+| ?\([^()]{4,20}\))?(?:'?$|\s{2}|\s(?:python|nohup|torchrun|CUDA_|\S*[/$]))"
     rf"|(?:\bzsh: |\] +\d+ )((?i:{_TEXTS}))\b"
@@ -144,7 +146,7 @@ def facts_in(words: str, limit: int) -> Iterator[Fact]:
             in_doubt = found.lastgroup == "rust" and number in _ALSO_WINDOWS and errno(number) not in spelled
             on_windows = in_doubt or number > _LAST_ERRNO or found.lastgroup == "windows"
             yield winerror(number) if on_windows else errno(number)
-    for found in _DEATH.finditer(words):
+    for found in _DEATH.finditer(words) if any(hint in words for hint in _DEATH_HINTS) else ():
         if found.start() < limit and (death := _SIGNAL_NAMED.get(found[found.lastindex or 0])):
             yield death
     if "dataloaderworker" in words:

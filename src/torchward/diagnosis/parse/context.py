@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torchward.causes import Platform
 from torchward.diagnosis.events import FailureEvent
+from torchward.findings.patterns import lazy_compile
 
 _PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
     "docker": ("docker", "Docker", '"/workspace/', '"/app/'),
@@ -29,15 +30,15 @@ _PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
 }
 _WORDS = {word: platform for platform, words in _PLATFORM_WORDS.items() for word in words}
 _LINE_STARTS: dict[Platform, re.Pattern[str]] = {
-    "compose": re.compile(r"[\w.-]{1,60}[-_]\d+ +\| "),
-    "kubernetes": re.compile(r" *Reason: +(?:OOMKilled|Evicted|Preempt|DeadlineExceeded)"),
+    "compose": lazy_compile(r"[\w.-]{1,60}[-_]\d+ +\| "),
+    "kubernetes": lazy_compile(r" *Reason: +(?:OOMKilled|Evicted|Preempt|DeadlineExceeded)"),
 }
 
 _LONGEST_PATH = 1024
 _WEIGHTS = r"[^\s\"'`=(]{1,400}\.(?:pth?|ckpt|bin|safetensors|pkl)(?:\.tar)?\b"
-_NAMED = re.compile(rf"(?:[Ll]oad|[Rr]esum|[Rr]estor|[Rr]ead|from).{{0,80}}?(?<![^\s\"'`=(])({_WEIGHTS})")
-_SUFFIX = re.compile(r"\.(?:pt|ckpt|bin|safetensors|pkl)")
-_IN_MESSAGE = re.compile(
+_NAMED = lazy_compile(rf"(?:[Ll]oad|[Rr]esum|[Rr]estor|[Rr]ead|from).{{0,80}}?(?<![^\s\"'`=(])({_WEIGHTS})")
+_SUFFIX = lazy_compile(r"\.(?:pt|ckpt|bin|safetensors|pkl)")
+_IN_MESSAGE = lazy_compile(
     r"\] [^:]{0,120}: (?:'[^']+' -> )?'(?P<quoted>[^']+)'|Parent directory (?P<folder>.+?) does not exist"
     r"|File (?P<file>.+?) cannot be opened|image file '(?P<image>[^']+)'"
     r"|File path: (?P<shown>\S+\.(?:safetensors|sft|ckpt|pth?))"
@@ -45,7 +46,7 @@ _IN_MESSAGE = re.compile(
     r"|(?:file|at path|or directory:) [\"'](?P<named>[^\"']+\.\w+)[\"']"
     r"|(?:create directory|error writing|file lock) '(?P<made>[^']+)'"
 )
-_IN_SOURCE = re.compile(r"""(?:load|load_file|save|save_file|open)\((?:[^"']*, )?(?:\w+=)?f?["']([^"']+)["']""")
+_IN_SOURCE = lazy_compile(r"""(?:load|load_file|save|save_file|open)\((?:[^"']*, )?(?:\w+=)?f?["']([^"']+)["']""")
 
 
 def platforms_in(line: str) -> Iterator[Platform]:

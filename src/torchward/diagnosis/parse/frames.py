@@ -1,30 +1,30 @@
 """Parse the frames of a traceback, in the styles of Python, IPython, rich and pytest."""
 
-import re
 from collections.abc import Sequence
 
 from torchward.diagnosis.events import Frame
+from torchward.findings.patterns import lazy_compile
 
 _FILE = r"(?P<path>(?:[A-Za-z]:)?[^\s:\"']{0,400}\.pyx?|<ipython-input-[\w-]+>)"
 _NAME = r"(?P<function>[\w.<>]+)"
 _STYLES = (
-    re.compile(rf" *File +\"?(?P<path>[^\"]{{1,400}}?)\"?, +line +(?P<line>\d{{1,9}})(?:,? +in +{_NAME})?"),
-    re.compile(rf" *(?:Cell|Input) (?P<path>In ?\[\d*\]),(?: line (?P<line>\d{{1,9}})| in {_NAME})"),
-    re.compile(rf" *(?:File )?{_FILE}(?::(?P<line>\d{{1,9}}))?[,:]? in {_NAME}"),
-    re.compile(rf" *(?:File )?{_FILE}:(?P<line>\d{{1,9}})(?P<function>):?$"),
+    lazy_compile(rf" *File +\"?(?P<path>[^\"]{{1,400}}?)\"?, +line +(?P<line>\d{{1,9}})(?:,? +in +{_NAME})?"),
+    lazy_compile(rf" *(?:Cell|Input) (?P<path>In ?\[\d*\]),(?: line (?P<line>\d{{1,9}})| in {_NAME})"),
+    lazy_compile(rf" *(?:File )?{_FILE}(?::(?P<line>\d{{1,9}}))?[,:]? in {_NAME}"),
+    lazy_compile(rf" *(?:File )?{_FILE}:(?P<line>\d{{1,9}})(?P<function>):?$"),
 )
-_SIGNATURE = re.compile(r"^\((?:[^()]|\([^()]*\))*\)?")
-_LIBRARY = re.compile(
+_SIGNATURE = lazy_compile(r"^\((?:[^()]|\([^()]*\))*\)?")
+_LIBRARY = lazy_compile(
     r"-packages/|/lib/python|/Lib/|^<(?!ipython|stdin)|/bin/|\.pyx$|/torch/|/torchward/"
     r"|(?:conda\d?|[Pp]ython\d*|/envs/[^/]+)/lib/"
 )
-_ENTRY_POINT = re.compile(
+_ENTRY_POINT = lazy_compile(
     r"<module>|<cell|_run_module_as_main|_run_code|_bootstrap$|_wrap$|spawn_main|decorated_main|^test_|^$"
 )
-_SCRIPT = re.compile(r"\w*(?:main|launch|train|run|cli|Fire)\(.*")
+_SCRIPT = lazy_compile(r"\w*(?:main|launch|train|run|cli|Fire)\(.*")
 """The call that starts an installed script, such as a launcher."""
 _CLEANUP_FUNCTIONS = frozenset({"__del__", "_run_finalizers", "_remove_temp_dir", "_exitfunc", "_exit_function"})
-_PIPES = re.compile(r"multiprocessing/(connection|resource_sharer|spawn)\.py")
+_PIPES = lazy_compile(r"multiprocessing/(connection|resource_sharer|spawn)\.py")
 
 
 def parse_frame(text: str) -> tuple[Frame, str] | None:

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 from torchward.diagnosis.read.lines import is_warning
+from torchward.findings.patterns import lazy_compile
 
 _START = 400
 """Only this many characters of a line are used to classify it."""
@@ -12,54 +13,54 @@ _CLASS = (
     r"(?:\w+\.){0,12}\w{0,60}?(?:\w(?:Error|Interrupt)|Exception|SystemExit|BadZip[Ff]ile|BadGzipFile|StopIteration)"
     r"|(?:\w+\.){1,12}(?:[eE]rror|Empty|Timeout|RemoteTraceback|DamagedCheckpoint)"
 )
-_CLASS_HINT = re.compile(r"rror|Exception|Interrupt|Exit|Bad|Stop|\.[ETRD]")
-_EXCEPTION = re.compile(rf"(?<![\w./\\-])(?:{_CLASS})(?:\(\w+\))?(?P<end>:(?!:)|$|(?=\([\"'\d]))")
-_ANY_CLASS = re.compile(r"(?:\w+\.)*[A-Z][a-z]+[A-Z][a-z]\w*(?:: |:?$)|(?:\w+\.)+[A-Za-z]\w*: ")
-_BEFORE_NO_EXCEPTION = re.compile(r"(?:\b(?:except|raise|class|import|as)\b[\w ,.(]*|\w\(f?[\"'][^\"']*|^\s*#.*)$")
+_CLASS_HINT = lazy_compile(r"rror|Exception|Interrupt|Exit|Bad|Stop|\.[ETRD]")
+_EXCEPTION = lazy_compile(rf"(?<![\w./\\-])(?:{_CLASS})(?:\(\w+\))?(?P<end>:(?!:)|$|(?=\([\"'\d]))")
+_ANY_CLASS = lazy_compile(r"(?:\w+\.)*[A-Z][a-z]+[A-Z][a-z]\w*(?:: |:?$)|(?:\w+\.)+[A-Za-z]\w*: ")
+_BEFORE_NO_EXCEPTION = lazy_compile(r"(?:\b(?:except|raise|class|import|as)\b[\w ,.(]*|\w\(f?[\"'][^\"']*|^\s*#.*)$")
 
-_CODE = re.compile(
+_CODE = lazy_compile(
     r"\s*(?:#(?![\d#]|SBATCH)|(?:raise|assert|return|def|elif|except|import) \S|(?:if|with|for|while) .*:$"
     r"|\++ (?:trap|echo|export|grep) "
     r"|[\w.]*(?:print|warn|warning|info|debug|error|exception|write)\(f?[\"']"
     r"|(?!errno)\w[\w.\[\], ]{0,80} [+|]?= \S*[(\[\"'])"
 )
-_SETTING = re.compile(
+_SETTING = lazy_compile(
     r"\s*(?:[-{]\s?)?[\"']?(?P<key>[\w.-]{1,60})[\"']?\s?(?::\s?[\"'\[{]|=\S)"
     r"|.*\bNamespace\(|.{0,200}?\{['\"]\w+['\"]: "
 )
-_REPORT = re.compile(
+_REPORT = lazy_compile(
     r"(?:^|[\s{\"'])(?:err|exc|fail|fatal|message|msg|reason|detail|status|state|log\b|evalue)\w*[\"']?\s?[:=]|Errno|\wError:|OOMK",
     re.IGNORECASE,
 )
-_SYSTEM_MESSAGE = re.compile(
+_SYSTEM_MESSAGE = lazy_compile(
     r"\s*(?:\[[IWEF]\d{0,4} |\[?ERROR\b|slurmstepd|srun:|wandb:|frame #|={5}|-{5}|terminate called|libc\+\+abi|```"
     r"|Exception (?:in|ignored|raised)|Process \S+:$|!!! |FAILED |.{0,80}NCCL (?:WARN|INFO)|Sender: LSF|TERM_"
     r"|(?:rm|cp|mv|ln|ls|du|df|sh|cat|tar|tee|bash|find|mkdir|chmod|touch|rsync): |\S+: line \d+: )"
 )
-_DEALT_WITH = re.compile(
+_DEALT_WITH = lazy_compile(
     r"retry|trying again|skip|(?<!nohup: )(?<!it or )ignor|fall(?:ing|s|) ?back|continuing|\brecover|will try"
     r"|halving|caught and"
     r"|(?<!try )(?<!consider )\b(?:reducing|lowering|decreasing|trying) (?:the )?batch.size(?: to|:)? \d"
     r"|trying port|\bus(?:e|ing) (?:the next|another|a random)",
     re.IGNORECASE,
 )
-_CONTINUES = re.compile(r"[,.;-] (?:skipping|retrying|ignoring|continuing)\b[^.]{0,60}\.*$", re.IGNORECASE)
-_SIGNAL_HANDLING = re.compile(
+_CONTINUES = lazy_compile(r"[,.;-] (?:skipping|retrying|ignoring|continuing)\b[^.]{0,60}\.*$", re.IGNORECASE)
+_SIGNAL_HANDLING = lazy_compile(
     r"\b(?:if|when(?:ever)?|until|in case|(?:up)?on receiving)\b[^.,;:]{0,60}?\b(?:(?-i:SIG[A-Z])|signal|code \d)"
     r"|code \d+ (?:means|indicates)|\b(?:install|regist)\w* .{0,40}handler|handler .{0,40}\b(?:install|regist)",
     re.IGNORECASE,
 )
-_NOTICE = re.compile(r"\(tasks / actors\) killed|(?i:received|caught) (?:signal )?SIG(?:USR|HUP)")
-_PROSE = re.compile(
+_NOTICE = lazy_compile(r"\(tasks / actors\) killed|(?i:received|caught) (?:signal )?SIG(?:USR|HUP)")
+_PROSE = lazy_compile(
     r"\b(?:I|I'm|I've|[Mm]y|[Aa]nyone|[Tt]hanks)[ ,][a-z]|^\W*(?:[Tt]ip|[Hh]int|[Nn]ote|NOTE|If you)\b"
     r"|^\W*(?:If the|To (?:avoid|prevent)|In case)\b"
 )
-_PROGRESS = re.compile(
+_PROGRESS = lazy_compile(
     r"(?:\b|_)(?:epochs?|steps?|iter|iteration|batch|tick|loss|acc|accuracy|episode)[ :=#'\"\[\](|]{1,5}\d"
     r"|\d ?(?:it/s|s/it)\b",
     re.IGNORECASE,
 )
-_SUCCESS = re.compile(
+_SUCCESS = lazy_compile(
     r"training (?:is |has )?(?:finished|completed?|done|succeeded)|(?:finished|done) training"
     r"|successfully (?:completed|finished)|(?:completed|finished|exits) successfully|train_runtime"
     r"|`Trainer.fit` stopped: `max|finish\.\.\. \(success\)|exit code:? 0\b|^\W*all done|^=* ?\d+ passed"

@@ -1,11 +1,10 @@
 """Collect the frames of one process's traceback, line by line, until its exception arrives."""
 
-import re
-
 from torchward.diagnosis.events import FailureEvent, Frame, Impact
 from torchward.diagnosis.parse import line_kinds
 from torchward.diagnosis.parse.codes import signal_in_shell_report
 from torchward.diagnosis.parse.frames import is_in_cleanup, parse_frame, starts_at_entry_point, starts_in_an_import
+from torchward.findings.patterns import lazy_compile
 
 _MOST_FRAMES = 200
 _LONGEST_SOURCE = 400
@@ -13,14 +12,14 @@ _LONGEST_FRAME = 600
 _NARROWEST_WRAP = 40
 _MOST_OTHER_LINES = 40
 
-_HEADER = re.compile(r"\W*(?:Exception Group )?(?:Original )?Traceback \(most recent call last\)[: \u2500-\u257f]*")
-_LINK = re.compile(r"\s*(?:During handling of the above|The above exception was the direct|Original Traceback)")
-_ON_RANK = re.compile(r"-- Process (\d{1,6}) terminated[a-z ]*:?|\(RANK (\d{1,6})\)")
-_DECORATION = re.compile(r"[\s^~\u2500-\u257f_+-]*$|\s*(?:\[Previous line repeated|\.\.\.<\d+ lines>|\(\.\.\.)")
-_PARTIAL_FRAME = re.compile(r"\s*File(?: \"[^\"]*(?:\"(?:,(?: l\w*(?: \d+,(?: in?)?)?)?)?)?)?$")
-_END_OF_FRAME = re.compile(r"\d*, in [\w.<>]+|[a-z_][a-z_\d]*>?|>")
-_NUMBERED_CODE = re.compile(r"\s*(?:(?P<current>-+>|\u2771) *\d+|\d{1,5}(?=\s|$))[ \u2502]*(?P<code>.{0,250})$")
-_CALL = re.compile(r"\s*(?:[\w.,\[\] ]+ = )?[\w.]+\((?!\):)")
+_HEADER = lazy_compile(r"\W*(?:Exception Group )?(?:Original )?Traceback \(most recent call last\)[: \u2500-\u257f]*")
+_LINK = lazy_compile(r"\s*(?:During handling of the above|The above exception was the direct|Original Traceback)")
+_ON_RANK = lazy_compile(r"-- Process (\d{1,6}) terminated[a-z ]*:?|\(RANK (\d{1,6})\)")
+_DECORATION = lazy_compile(r"[\s^~\u2500-\u257f_+-]*$|\s*(?:\[Previous line repeated|\.\.\.<\d+ lines>|\(\.\.\.)")
+_PARTIAL_FRAME = lazy_compile(r"\s*File(?: \"[^\"]*(?:\"(?:,(?: l\w*(?: \d+,(?: in?)?)?)?)?)?)?$")
+_END_OF_FRAME = lazy_compile(r"\d*, in [\w.<>]+|[a-z_][a-z_\d]*>?|>")
+_NUMBERED_CODE = lazy_compile(r"\s*(?:(?P<current>-+>|\u2771) *\d+|\d{1,5}(?=\s|$))[ \u2502]*(?P<code>.{0,250})$")
+_CALL = lazy_compile(r"\s*(?:[\w.,\[\] ]+ = )?[\w.]+\((?!\):)")
 
 
 class TracebackParser:
@@ -56,7 +55,7 @@ class TracebackParser:
         if len(text) < _LONGEST_FRAME and _PARTIAL_FRAME.match(text):
             self._partial_frame = text
             return ""
-        if on_rank := _ON_RANK.search(text):
+        if ("-- Process" in text or "(RANK" in text) and (on_rank := _ON_RANK.search(text)):
             self.rank, self.linked = int(on_rank[1] or on_rank[2]), True
             text = text.replace(on_rank[0], "")
         link = _LINK.match(text)

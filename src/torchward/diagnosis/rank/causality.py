@@ -8,20 +8,21 @@ from torchward.causes.signs import SAMPLING, Priority
 from torchward.diagnosis.events import FailureEvent
 from torchward.diagnosis.match.frame_facts import frame_facts
 from torchward.diagnosis.parse.frames import is_in_cleanup
+from torchward.findings.patterns import lazy_compile
 
-_TENSOR_ERROR = re.compile(r"RuntimeError: .{0,200}?\b(?:shapes?|sizes?|dtype|type|dim\w*|same device|grad\w*|nan)\b")
-_PROGRAMMING_ERROR = re.compile(
+_TENSOR_ERROR = lazy_compile(r"RuntimeError: .{0,200}?\b(?:shapes?|sizes?|dtype|type|dim\w*|same device|grad\w*|nan)\b")
+_PROGRAMMING_ERROR = lazy_compile(
     r"(?:Key|Type|Value|Attribute|Index|Import|ModuleNotFound|ZeroDivision|Syntax|NotImplemented)Error\b"
     rf"|{_TENSOR_ERROR.pattern}"
 )
 _MISSING_RESULT = r"\bNone|fail|could ?n.t|unable|can.?t (?:load|find)|empty|(?:=|got )0\b|division by zero"
-_FILE_MISSING = re.compile(r"FileNotFoundError|No such file|does not exist|cannot be opened")
-_FILE_TRUNCATED = re.compile(
+_FILE_MISSING = lazy_compile(r"FileNotFoundError|No such file|does not exist|cannot be opened")
+_FILE_TRUNCATED = lazy_compile(
     r"JSONDecodeError|EOFError|UnpicklingError|BadZipFile|not fully written|cannot reshape array"
 )
-_SEE_ABOVE = re.compile(r"\b(?:warning|error|log|reason|cause|exception)s? above\b", re.IGNORECASE)
+_SEE_ABOVE = lazy_compile(r"\b(?:warning|error|log|reason|cause|exception)s? above\b", re.IGNORECASE)
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
-_TRAINING_STEP = re.compile(r"forward|backward|step|loss")
+_TRAINING_STEP = lazy_compile(r"forward|backward|step|loss")
 _MESSAGE_START = 400
 _LINES_APART = 10
 _UNREADABLE = Trait.DAMAGED_FILE | Trait.WRONG_FORMAT

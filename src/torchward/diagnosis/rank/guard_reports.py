@@ -40,7 +40,7 @@ def attach_reports(log: Log, reports: dict[str, GuardReport]) -> Log:
             # A process that saves again may only be writing an emergency checkpoint on its way out.
             recovered = report.recovered and report.save_path is None
             events[index] = replace(event, match=match, finding=report.finding, recovered=recovered)
-    return replace(log, events=tuple(events))
+    return log._replace(events=tuple(events))
 
 
 def _report_for(event: FailureEvent, reports: dict[str, GuardReport]) -> GuardReport | None:

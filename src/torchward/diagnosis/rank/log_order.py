@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torchward import causes
 from torchward.causes import Trait
@@ -17,8 +18,7 @@ _TASK_EXITED = re.compile(r"srun: error: .{0,200}: Exited with exit code \d\d?$"
 _LAUNCHER_ERRORS = ("ChildFailed", "ProcessExited", "CalledProc")
 
 
-@dataclass(frozen=True)
-class LogRanking:
+class LogRanking(NamedTuple):
     """How the events in a job's logs relate to each other.
 
     Attributes:
@@ -32,6 +32,28 @@ class LogRanking:
     ending: tuple[FailureEvent, ...]
     survived: tuple[FailureEvent, ...]
     fatal_consequence: FailureEvent | None = None
+
+
+@dataclass
+class Ranking:
+    """The result of the ranker.
+
+    Attributes:
+        logs: How the events in the logs relate to each other.
+        errors: What may have ended the job, best first. The first may be an ordinary bug.
+        warnings: Failures that did not end the job.
+        interrupted: Whether a person stopped the job.
+    """
+
+    logs: LogRanking
+    errors: list[FailureEvent]
+    warnings: list[FailureEvent] = field(default_factory=list)
+    interrupted: bool = False
+
+    @property
+    def root(self) -> FailureEvent | None:
+        """The first error whose cause is at least likely."""
+        return next((event for event in self.errors if event.cause), None)
 
 
 def rank_logs(logs: Sequence[Log]) -> LogRanking:

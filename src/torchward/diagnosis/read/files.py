@@ -7,17 +7,19 @@ from typing import IO
 
 import webencodings
 
+from torchward.findings.patterns import lazy_compile
+
 _CHUNK = 1 << 18
 _SAMPLE = 1 << 13
-_CONTROLS = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+_CONTROLS = lazy_compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _BINARY_SHARE = 0.03
 _FEWEST_CONTROLS = 8
 _ZIP_MAGIC = b"PK\x03\x04"  # A checkpoint of small or constant values has few control characters.
 
-LOG_NAME = re.compile(
+LOG_NAME = lazy_compile(
     r"\.(?:log|out|err|txt|[oe]\d+)(?:\.\d+)?$|^(?:std(?:out|err)|error\.json)$|log[^.]*(?:\.\d+)?$", re.I
 )
-_RANK_IN_PATH = re.compile(
+_RANK_IN_PATH = lazy_compile(
     r"(?:rank|worker(?:log)?|proc)[-_.]?(\d{1,6})(?!\d)|attempt_\d+[/\\](\d{1,6})[/\\]", re.IGNORECASE
 )
 

@@ -6,23 +6,24 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchward.diagnosis.events import Timestamp
+from torchward.findings.patterns import lazy_compile
 
 _FLATTENED_LENGTH = 2000
 _LONGEST_LABEL = 30
 
-_ESCAPED = re.compile(r"""\\(?:n(?:[ A-Z\[\\"'-]|$)|"|u00[0-9a-f]{2}|x1b\[|033\[)""")
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x1b|033|[nrt\\\"'/])")
+_ESCAPED = lazy_compile(r"""\\(?:n(?:[ A-Z\[\\"'-]|$)|"|u00[0-9a-f]{2}|x1b\[|033\[)""")
+_ESCAPE = lazy_compile(r"\\(u[0-9a-fA-F]{4}|x1b|033|[nrt\\\"'/])")
 _UNESCAPED = {"n": "\n", "r": "\n", "t": " ", "x1b": "\x1b", "033": "\x1b"}
-_TEXT_KEY = re.compile(r"log$|line$|message|msg|text|err|exc|stack|trace|out|data|event|reason|detail", re.I)
-_INVISIBLE = re.compile(
+_TEXT_KEY = lazy_compile(r"log$|line$|message|msg|text|err|exc|stack|trace|out|data|event|reason|detail", re.I)
+_INVISIBLE = lazy_compile(
     r"(?:\x1b|\^\[|\u241b|\ufffd|#033)\[[0-9;?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)"
     r"|\[\d[\d;]{0,20}m|[\x00\u200b\ufeff\ufffd]"
 )
-_TYPESET = re.compile("[\u00a0\u2018\u2019\u201c\u201d\t]|&(?:quot|lt|gt|#39|#x27);")
+_TYPESET = lazy_compile("[\u00a0\u2018\u2019\u201c\u201d\t]|&(?:quot|lt|gt|#39|#x27);")
 _PLAIN = {"\u00a0": " ", "\t": "    ", "\u201c": '"', "\u201d": '"', "&quot;": '"', "&lt;": "<", "&gt;": ">"}
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
-_PREFIX = re.compile(
+_PREFIX = lazy_compile(
     r" {0,12}(?:"
     r"\[(?:rank ?|default)(?P<rank>\d{1,6})\]:?"
     r"|\[\d+,(?P<mpi>\d{1,6})\]<std\w+>:"
@@ -37,12 +38,14 @@ _PREFIX = re.compile(
     r"|>+(?= |$)|E(?=  |$)|[|\u2502\u2503](?= |$)"
     r") ?"
 )
-_BAR = re.compile(r"\d{1,3}%\s?\|[^|]*\| *[\d.]+\w{0,2}/[\d.]+\w{0,2} \[[^\]]{0,400}\]|\d{1,9}it \[\d\d:[^\]]{0,400}\]")
-_TIME = re.compile(
+_BAR = lazy_compile(
+    r"\d{1,3}%\s?\|[^|]*\| *[\d.]+\w{0,2}/[\d.]+\w{0,2} \[[^\]]{0,400}\]|\d{1,9}it \[\d\d:[^\]]{0,400}\]"
+)
+_TIME = lazy_compile(
     r"(?:(?:\b[IWEF](?P<glog_year>\d{4})?|(?P<iso_year>\d{4})[-/])(?P<month>\d\d)[-/]?(?P<day>\d\d)"
     rf"|(?P<us_month>\d\d)/(?P<us_day>\d\d)/(?P<us_year>\d{{4}}))[ T_](?P<clock>{_CLOCK})"
 )
-_WARNING = re.compile(
+_WARNING = lazy_compile(
     r"(?<!NCCL )(?<!=)\b(?:WARN(?:ING)?|INFO|DEBUG)\b|Warning\b|^warning\b|\[[WI]\d{0,4} |NCCL INFO"
     r"|: [IW] (?:tensorflow|external)/"
 )
@@ -51,8 +54,8 @@ _PARTS = (
     r"(?:Original )?Traceback \(most recent call last\)|File \"[^\"]{1,400}\", line \d|During handling of the above"
     r"|File \S{1,400}:\d+, in |The above exception was the direct|-- Process \d+ terminated|\[rank\d+\]:"
 )
-_PART_START = re.compile(rf"(?<!Original )(?={_PARTS})")
-_RECORD_START = re.compile(
+_PART_START = lazy_compile(rf"(?<!Original )(?={_PARTS})")
+_RECORD_START = lazy_compile(
     r"(?<= )(?=\d{4}-\d\d-\d\d[ T]\d\d:|[IWE]\d{4} \d\d:|[Ee]poch \d"
     r"|\[[EW]\d{0,4} |[\w.]{1,80}Error: |Root Cause|exitcode +:|traceback +:|slurmstepd|TERM_[A-Z]|ERROR: )"
 )
@@ -99,7 +102,7 @@ def is_warning(text: str) -> bool:
 
 
 def _timestamp(text: str) -> Timestamp | None:
-    if not (found := _TIME.search(text, 0, 120)):
+    if text.count(":", 0, 120) < 2 or not (found := _TIME.search(text, 0, 120)):
         return None
     year = found["glog_year"] or found["iso_year"] or found["us_year"]
     month, day = found["month"] or found["us_month"], found["day"] or found["us_day"]
