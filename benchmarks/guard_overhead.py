@@ -1,6 +1,6 @@
-"""What `torchward run` costs a job that works: start-up, training steps, loading, tiny saves, and memory files.
+"""What `torchward run` costs a job that works: start-up, steps, loading, tiny saves, plain files and memory files.
 
-python benchmarks/guard_overhead.py [--rounds N] [--only empty,startup,steps,loader,saves,memfd]
+python benchmarks/guard_overhead.py [--rounds N] [--only empty,startup,steps,loader,saves,reads,writes,rewrites,memfd]
 """
 
 import argparse
@@ -16,6 +16,7 @@ import time
 from timing import print_ratios, race
 
 TINY_FILES = 5000
+PLAIN_FILES = 100_000
 
 
 def empty():
@@ -68,7 +69,35 @@ def saves():
         torch.save({"features": torch.zeros(64), "label": number}, f"{number}.pt")
 
 
-JOBS = {job.__name__: job for job in (empty, startup, steps, loader, saves)}
+def write_files(count):
+    started = time.perf_counter()
+    for number in range(count):
+        with open(f"{number}.bin", "wb") as file:
+            file.write(bytes(200))
+    return time.perf_counter() - started
+
+
+def reads():
+    write_files(1000)
+    names = [f"{number % 1000}.bin" for number in range(3 * PLAIN_FILES)]
+    started = time.perf_counter()
+    for name in names:
+        with open(name, "rb") as file:
+            file.read()
+    print(time.perf_counter() - started)
+
+
+def writes():
+    print(write_files(PLAIN_FILES))
+
+
+def rewrites():
+    """Each of these overwrites is backed up."""
+    write_files(2000)
+    print(write_files(2000))
+
+
+JOBS = {job.__name__: job for job in (empty, startup, steps, loader, saves, reads, writes, rewrites)}
 
 
 def contender(job, *, guarded, before=()):
@@ -111,7 +140,7 @@ def main():
             }
         else:
             contenders = {"python": contender(name, guarded=False), "torchward run": contender(name, guarded=True)}
-        if name in ("steps", "loader"):  # What two runs of the same thing differ by.
+        if name in ("steps", "loader", "reads", "writes"):  # What two runs of the same thing differ by.
             contenders["python, again"] = contenders["python"]
         print_ratios(name, race(contenders, options.rounds), "python")
 

@@ -27,7 +27,11 @@ SERIALIZERS = {
     "stable_baselines3.common.save_util": {"save_to_zip_file": (0, "save_path"), "save_to_pkl": (0, "path")},
 }
 
-_TRUNCATING = frozenset({"w", "wt", "w+", "w+t", "wt+", "wb", "w+b", "wb+", "bw"})
+_CREATE = os.O_CREAT | os.O_EXCL | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+_TRUNCATING = {  # Each mode that empties a file, with the flags that create a new one in that mode.
+    mode: _CREATE | (os.O_RDWR if "+" in mode else os.O_WRONLY)
+    for mode in ("w", "wt", "w+", "w+t", "wt+", "wb", "w+b", "wb+", "bw")
+}
 _SNIFF_BYTES = 1 << 16
 
 
@@ -74,19 +78,44 @@ def _script_files() -> "Any":
 
 def _guard_open(original: "Any") -> "Any":
     # Globals are gone when the interpreter shuts down, and finalizers still open files.
-    truncating, access, state, is_finalizing = _TRUNCATING, os.access, thread, sys.is_finalizing
+    truncating, state, is_finalizing, create, fspath = _TRUNCATING, thread, sys.is_finalizing, os.open, os.fspath
 
-    def open(file: "Any", mode: str = "r", *args: "Any", **options: "Any") -> "Any":
+    def open(
+        file: "Any",
+        mode: str = "r",
+        buffering: int = -1,
+        encoding: "str | None" = None,
+        errors: "str | None" = None,
+        newline: "str | None" = None,
+        closefd: bool = True,
+        opener: "Any" = None,
+    ) -> "Any":
         try:
-            if mode in truncating and not is_finalizing():
-                try:
-                    guard: Any = state.guard_new_files or (access(file, 0) and _is_worth_a_backup(original, file, mode))
-                    guard = guard and _script_files().open_guarded
-                except (TypeError, ValueError, ImportError, SyntaxError, AttributeError):  # A descriptor, or no import.
-                    guard = None
-                if guard and (guarded := guard(original, file, mode, *args, **options)) is not None:
-                    return guarded
-            return original(file, mode, *args, **options)
+            if mode not in truncating or opener is not None or not closefd or is_finalizing():
+                return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
+            if (
+                buffering == -1
+                and not state.guard_new_files
+                and ("b" not in mode or encoding is errors is newline is None)
+            ):
+                try:  # Creating the file shows that it is new, and costs no extra system call.
+                    fd = create(name := fspath(file), truncating[mode], 0o666)
+                except (OSError, TypeError, ValueError):
+                    pass
+                else:
+                    new = original(fd, mode, -1, encoding, errors, newline)
+                    (new if "b" in mode else new.buffer).raw.name = name
+                    return new
+            arguments = file, mode, buffering, encoding, errors, newline
+            try:
+                wanted = not isinstance(file, int) and (
+                    state.guard_new_files or _is_worth_a_backup(original, file, mode)
+                )
+                guard: Any = wanted and _script_files().open_guarded
+            except (TypeError, ValueError, ImportError, SyntaxError, AttributeError):  # A bad path, or no import.
+                guard = None
+            guarded = guard(original, *arguments) if guard else None
+            return original(*arguments) if guarded is None else guarded
         except BaseException as error:
             error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]  # Hide this frame.
             raise
@@ -117,33 +146,49 @@ def _guard_serializers(module: "Any") -> None:
 
 
 def _guard_serializer(original: "Any", position: int, keyword: str) -> "Any":
-    call, is_finalizing = call_serializer, sys.is_finalizing
+    is_finalizing, buffered, plain = sys.is_finalizing, io.BufferedWriter, io.FileIO
+
+    def bound(args: "Any", options: "Any") -> "Callable[[Any], Any]":
+        if position < len(args):
+            return lambda file: original(*args[:position], file, *args[position + 1 :], **options)
+        return lambda file: original(*args, **{**options, keyword: file})
 
     def serializer(*args: "Any", **options: "Any") -> "Any":
-        if is_finalizing() or (position >= len(args) and keyword not in options):
+        file = args[position] if position < len(args) else options.get(keyword)
+        if file is None or is_finalizing():
             return original(*args, **options)
-        if position >= len(args):
-            return call(lambda file: original(*args, **{**options, keyword: file}), options[keyword], keyword != "dst")
-        before, after = args[:position], args[position + 1 :]
-        return call(lambda file: original(*before, file, *after, **options), args[position], keyword != "dst")
+        if type(file) is not buffered or type(file.raw) is not plain:
+            return call_serializer(bound(args, options), file, rescue=keyword != "dst")
+        try:  # A shortcut through `call_serializer` for the commonest case, a new file.
+            repeatable = not file.tell()
+        except (OSError, ValueError):
+            repeatable = False
+        try:
+            return original(*args, **options)
+        except OSError as error:
+            if not repeatable or thread.files is not None or not _script_files().is_full_disk(error, file):
+                raise
+        return call_serializer(lambda file: _script_files().repeat(bound(args, options), file), file, repeated=True)
 
     return serializer
 
 
-def call_serializer(write: "Callable[[Any], Any]", file: "Any", rescue: bool = True) -> "Any":
+def call_serializer(
+    write: "Callable[[Any], Any]", file: "Any", *, rescue: bool = True, repeated: bool = False
+) -> "Any":
     """Return `write(file)`, which serializes to a path or a file object. With `rescue`, a failure leaves a copy."""
-    raw, repeatable = file, isinstance(file, (str, os.PathLike))
-    if not repeatable:
+    raw, repeatable = file, type(file) is str or hasattr(file, "__fspath__")
+    if not (repeatable or repeated):
         try:
             buffer = file.buffer if type(file) is io.TextIOWrapper else file
             raw = buffer.raw if type(buffer) in (io.BufferedWriter, io.BufferedRandom) else buffer
             repeatable = type(file) is io.BufferedWriter and not file.tell()
         except (OSError, ValueError):  # A pipe, or a closed file.
             pass
-    outer, files = thread.files, _Files()
-    thread.files, files.rescue = files, rescue
+    outer = thread.files
+    thread.files = files = _Files() if rescue else []
     try:
-        if hasattr(type(raw), "join_serializer"):
+        if isinstance(raw, io.FileIO) and hasattr(raw, "join_serializer"):
             return raw.join_serializer(write, file)
         try:
             return write(file)
@@ -156,4 +201,5 @@ def call_serializer(write: "Callable[[Any], Any]", file: "Any", rescue: bool = T
 
 
 class _Files(list):  # type: ignore[type-arg]
+    __slots__ = ()
     rescue = True

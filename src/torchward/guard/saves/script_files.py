@@ -31,19 +31,17 @@ from torchward.storage.sync import sync_file, write_all
 from torchward.storage.target import Target, find_target
 
 _PROTECTS = "files that the script opens itself"
-_PARAMETERS = ("buffering", "encoding", "errors", "newline", "closefd", "opener")
 _REPEATING = "repeating"  # A value of `guard_new_files`: what is at the path is left from the first try.
 
 _unsettled: "weakref.WeakValueDictionary[str, _GuardedFile]" = weakref.WeakValueDictionary()
 
 
-def open_guarded(open: Any, file: Any, mode: str, *args: Any, **options: Any) -> Any:
-    """Return the file object that `open` would, on a guarded raw file. Return None to leave the call to `open`."""
-    named = dict(zip(_PARAMETERS, args, strict=False), **options)
-    if isinstance(file, int) or named.get("opener") or not named.get("closefd", True):
-        return None
-    open(os.devnull, mode, *args, **options).close()  # Bad arguments must raise before the file is touched.
-    options = named
+def open_guarded(open: Any, file: Any, mode: str, buffering: int, *text: Any) -> Any:
+    """Return the file object that `open` would, on a guarded raw file. Return None to leave the call to `open`.
+
+    `text` is the encoding, errors and newline arguments.
+    """
+    open(os.devnull, mode, buffering, *text).close()  # Bad arguments must raise before the file is touched.
     protection = None
     with contained(_PROTECTS), suppress(OSError):
         protection = _protect(os.fsdecode(file))
@@ -58,13 +56,12 @@ def open_guarded(open: Any, file: Any, mode: str, *args: Any, **options: Any) ->
         raise
     raw.guard(target, entry, is_text="b" not in mode)
     raw.by_zipfile = sys._getframe(2).f_globals.get("__name__") == "zipfile"
-    if (buffering := options.get("buffering", -1)) == 0:
+    if buffering == 0:
         return raw
     size = buffering if buffering > 1 else max(raw._blksize, io.DEFAULT_BUFFER_SIZE)  # type: ignore[attr-defined]
     outer: Any = io.BufferedRandom(raw, size) if "+" in mode else io.BufferedWriter(raw, size)
     if "b" not in mode:
-        text: Any = {name: options.get(name) for name in ("encoding", "errors", "newline")}
-        outer = io.TextIOWrapper(outer, **text, line_buffering=buffering == 1)
+        outer = io.TextIOWrapper(outer, text[0], text[1], text[2], buffering == 1)
         outer.mode = mode
     raw.outer = weakref.ref(outer)
     return outer
