@@ -11,7 +11,7 @@ from torchward.checkpoint.distributed.ranks import RankGroup
 from torchward.checkpoint.layout import StoredStep
 from torchward.checkpoint.notices import notify
 from torchward.findings import DamagedCheckpoint, Finding, printable
-from torchward.formats.errors import CannotJudge, Fault
+from torchward.formats.errors import CannotJudge, FormatFault
 from torchward.formats.pickle.objects import as_dict
 from torchward.formats.source import Source
 from torchward.formats.zip.archive import read_saved
@@ -30,7 +30,7 @@ def read(entry: locations.Entry, sharded: resharding.ShardedTensors, ranks: Rank
 
 def read_header(entry: locations.Entry) -> dict[str, Any] | None:
     """Return torchward's entry in a checkpoint without reading any tensor, or None if that is not possible."""
-    with suppress(FileNotFoundError, Fault, CannotJudge, DamagedCheckpoint, ValueError):
+    with suppress(FileNotFoundError, FormatFault, CannotJudge, DamagedCheckpoint, ValueError):
         if not entry.is_folder:
             with locations.open_read(entry.path) as file:
                 header = as_dict(as_dict(read_saved(Source(file))).get(layout.HEADER))

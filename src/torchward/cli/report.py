@@ -6,7 +6,7 @@ import click
 
 from torchward.cli.options import json_option
 from torchward.findings import printable
-from torchward.record.reader import Run, UnreadableRecord, find_journal, read_run
+from torchward.record.reader import RecordedRun, UnreadableRecord, find_journal, read_run
 from torchward.render.run import print_run, print_run_json
 
 
@@ -32,7 +32,7 @@ def command(record: str | None, output: str | None, as_json: bool) -> None:
         print_run(run)
 
 
-def _write_page(run: Run, output: str) -> None:
+def _write_page(run: RecordedRun, output: str) -> None:
     from torchward.render.html import run_as_html
     from torchward.storage.commit import commit
 

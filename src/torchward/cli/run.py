@@ -9,7 +9,7 @@ from torchward.cli.options import TIME
 from torchward.guard.settings import PROTECTIONS
 from torchward.render.terminal import progress, style
 from torchward.supervisor.display import Display
-from torchward.supervisor.options import OWN_FAILURE, Options
+from torchward.supervisor.options import OWN_FAILURE, RunOptions
 
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis
@@ -102,7 +102,9 @@ def command(ctx: click.Context, /, job: tuple[str, ...], without: tuple[str, ...
     from torchward.supervisor.run import supervise
 
     try:
-        code = supervise(Options(job, without=frozenset(without), **options), Display(style, progress, _describe_bug))
+        code = supervise(
+            RunOptions(job, without=frozenset(without), **options), Display(style, progress, _describe_bug)
+        )
     except Exception as error:
         raise _RunError(f"run failed: {type(error).__name__}: {error}") from None
     ctx.exit(code)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torchward.findings import Finding, Fix
 from torchward.findings.text import shell_path
 from torchward.findings.units import count
-from torchward.formats.errors import Fault, Incomplete, Truncated
+from torchward.formats.errors import FormatFault, Incomplete, Truncated
 from torchward.formats.result import CheckResult, Format, Verified, listing
 from torchward.storage.locations import is_url
 
@@ -19,7 +19,7 @@ _RESUME_EARLIER = Fix("If a job wrote it, resume from an earlier checkpoint: `to
 def damaged(
     path: str,
     format: Format,
-    fault: Fault,
+    fault: FormatFault,
     *,
     verified: Verified = "structure",
     tensors: Sequence[str] = (),

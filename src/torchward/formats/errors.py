@@ -1,25 +1,25 @@
 """Why reading a file can stop early. Each message completes a sentence that starts with the file's name."""
 
 
-class Fault(Exception):
+class FormatFault(Exception):
     """The file is damaged. `cause` is the id of the cause that explains how."""
 
     cause: str
 
 
-class Truncated(Fault):
+class Truncated(FormatFault):
     """The file ends before its contents do."""
 
     cause = "checkpoint-truncated"
 
 
-class Corrupt(Fault):
+class Corrupt(FormatFault):
     """The file's bytes contradict a checksum, its format or each other."""
 
     cause = "checkpoint-corrupt"
 
 
-class Incomplete(Fault):
+class Incomplete(FormatFault):
     """What is there is well formed, but a record, shard or file is not there."""
 
     cause = "checkpoint-incomplete"

@@ -16,7 +16,7 @@ from torchward.findings import Finding, Fix, printable, root_cause
 from torchward.findings.debug import debug
 from torchward.findings.interruptions import is_interruption
 from torchward.findings.notes import PREFIX
-from torchward.formats.errors import Fault
+from torchward.formats.errors import FormatFault
 from torchward.guard.keep import keep_when_overwritten
 from torchward.guard.messages import explain
 from torchward.guard.safety import Unsupported, contained, report_unprotected
@@ -71,7 +71,7 @@ _outside_compiler = _call
 def _load_archive(archive: internals.TorchArchive) -> Any:
     try:
         return unpickle_verified(archive)
-    except Fault as fault:
+    except FormatFault as fault:
         raise _error_for(fault, archive.file, archive.start) from None
     except Exception as error:
         if is_interruption(error) or not _was_raised_by_torchward(error):
@@ -98,7 +98,7 @@ def _check_torchscript(file: BinaryIO, start: int) -> None:
         raise error
 
 
-def _error_for(fault: Fault, file: BinaryIO, start: int) -> RuntimeError:
+def _error_for(fault: FormatFault, file: BinaryIO, start: int) -> RuntimeError:
     """Check the whole file, so that the error names every damaged tensor and not only the first."""
     from torchward.formats.damage import damaged
 

@@ -4,7 +4,6 @@ import sys
 
 from torchward.findings import Finding, as_text, printable
 from torchward.record import channel
-from torchward.record.messages import notice as notice
 
 
 def explain(error: BaseException, finding: Finding) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from types import EllipsisType
 
 from torchward.findings.debug import debug
-from torchward.findings.interruptions import is_interruption as is_interruption
+from torchward.findings.interruptions import is_interruption
 from torchward.record.messages import notice
 
 

@@ -4,14 +4,13 @@ Each process has its own connection, opened by its first event. It carries lines
 other line is part of a stack dump.
 """
 
-import json
 import os
 import socket
 import sys
 import threading
 from contextlib import suppress
 
-from torchward.record.events import Hello, JobEvent, decode
+from torchward.record.events import Hello, JobEvent
 
 ADDRESS_VARIABLE = "_TORCHWARD_CHANNEL"
 """`TOKEN ADDRESS`: an abstract Unix socket's name on Linux, else a port on the loopback interface."""
@@ -91,12 +90,8 @@ def _write(link: socket.socket, event: JobEvent) -> None:
     link.sendall(event.encode(), getattr(socket, "MSG_NOSIGNAL", 0))
 
 
-def send(event: JobEvent | str, **keys: object) -> bool:
+def send(event: JobEvent) -> bool:
     """Send an event to `run`. Never raises. Returns False if no `run` is listening, as after `protect()`."""
-    if isinstance(event, str):
-        typed = decode(json.dumps({"event": event, **keys}).encode())
-        assert typed is not None
-        event = typed
     with _connection.lock:
         if (link := _connection.get()) is None:
             return False

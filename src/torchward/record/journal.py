@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import suppress
 
-from torchward.record.bounds import Entry, apply_limits
+from torchward.record.limits import Entry, apply_limits
 from torchward.storage import syscalls, tempfiles
 from torchward.storage.sync import write_all
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from torchward.findings import Finding
 from torchward.record import SCHEMA, folders
-from torchward.record.bounds import Entry
+from torchward.record.limits import Entry
 from torchward.record.tail import TAIL_LINES
 from torchward.record.validation import is_valid
 
@@ -28,7 +28,7 @@ class UnreadableRecord(Exception):
 
 
 @dataclass(frozen=True)
-class Run:
+class RecordedRun:
     """A recorded run. `entries` are ordered by time, `ended` is the last one's, and `report` is None until the end."""
 
     path: str
@@ -84,7 +84,7 @@ def find_journal(path: str | None) -> str:
     return (_journal_of_report(path) if path.endswith(".json") else None) or path
 
 
-def read_run(path: str) -> Run:
+def read_run(path: str) -> RecordedRun:
     """Read a journal, skipping lines that are damaged or of a kind that this release does not know."""
     with open(path, "rb") as file:
         header = _header(path, file.readline(_LONGEST_HEADER))
@@ -93,7 +93,7 @@ def read_run(path: str) -> Run:
         raise UnreadableRecord(f"{path} is over {LARGEST_RECORD // 1_000_000} MB, too large for a record")
     entries = sorted((e for e in _entries(data) if e["time"] >= header["time"]), key=itemgetter("time"))
     report = next((entry["report"] for entry in entries if entry["kind"] == "finished"), None)
-    return Run(
+    return RecordedRun(
         path=path,
         command=tuple(header["command"]),
         directory=header["directory"],

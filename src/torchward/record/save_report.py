@@ -16,13 +16,13 @@ _TINY_BYTES = 1 << 20
 _PAUSE_SECONDS = 1.0
 
 
-class _Thread(threading.local):
+class _SaveCounts(threading.local):
     saving = 0
     tiny_in_a_row = 0
     last_reported = 0.0
 
 
-_thread = _Thread()
+_thread = _SaveCounts()
 
 
 def is_saving() -> bool:

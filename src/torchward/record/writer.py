@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from torchward.findings.debug import debug
 from torchward.record import SCHEMA, folders
-from torchward.record.bounds import LONGEST_LIST, LONGEST_STACKS, LONGEST_TEXT, Entry, apply_limits, shorten
 from torchward.record.journal import Journal
+from torchward.record.limits import LONGEST_LIST, LONGEST_STACKS, LONGEST_TEXT, Entry, apply_limits, shorten
 from torchward.record.masking import Masker
 from torchward.record.report_file import ReservedReport, rename_old_report
 from torchward.record.tail import OutputTail

@@ -7,13 +7,13 @@ from markupsafe import Markup
 
 from torchward.findings import printable, root_cause
 from torchward.findings.text import place_of
-from torchward.record.reader import Run
+from torchward.record.reader import RecordedRun
 from torchward.render import plots, run_summary
 
 _MAX_EVENTS = 200
 
 
-def run_as_html(run: Run) -> str:
+def run_as_html(run: RecordedRun) -> str:
     earlier = run_summary.earlier_failures(run)
     findings = [*run.findings, *(finding for _, finding in earlier)]
     resources = run_summary.resources(run)

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from torchward.record import gauges
-from torchward.record.reader import Run
+from torchward.record.reader import RecordedRun
 from torchward.render import run_summary
 from torchward.render.run_summary import ResourceUsage
 
@@ -45,7 +45,7 @@ class Plot:
     levels: list[AxisTick]
 
 
-def plot(run: Run, resource: ResourceUsage) -> Plot:
+def plot(run: RecordedRun, resource: ResourceUsage) -> Plot:
     peak = resource.peak
     on_scale = peak.share >= _OFF_SCALE
     top = max(peak) * _HEADROOM if on_scale else max(peak.used, 1) * 1.45
@@ -79,14 +79,14 @@ def plot(run: Run, resource: ResourceUsage) -> Plot:
     )
 
 
-def time_ticks(run: Run) -> list[AxisTick]:
+def time_ticks(run: RecordedRun) -> list[AxisTick]:
     seconds = run.ended - run.started
     least = seconds / _MAX_TIME_TICKS
     step = next((step for step in _TIME_STEPS if step >= least), None) or math.ceil(least / _DAY) * _DAY
     return [AxisTick(_x_position(run, time), _time_label(time)) for time in range(0, int(seconds * 0.97) + 1, step)]
 
 
-def marks(run: Run) -> list[PlotMark]:
+def marks(run: RecordedRun) -> list[PlotMark]:
     found = [
         PlotMark(
             _x_position(run, save["time"] - run.started), "checkpoint", f"Saved {run_summary.save_text(run, save)}"
@@ -110,7 +110,7 @@ def marks(run: Run) -> list[PlotMark]:
     return spaced[::-1]
 
 
-def _x_position(run: Run, seconds: float) -> float:
+def _x_position(run: RecordedRun, seconds: float) -> float:
     return round(100 * seconds / (run.ended - run.started or 1), 2)
 
 

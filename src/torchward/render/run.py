@@ -5,7 +5,7 @@ import sys
 import click
 
 from torchward.findings import as_text, printable
-from torchward.record.reader import Run
+from torchward.record.reader import RecordedRun
 from torchward.render import run_summary
 from torchward.render.json import print_json
 from torchward.render.run_summary import ResourceUsage, Tone
@@ -17,7 +17,7 @@ _MAX_EVENTS = 30
 _LOG_LINES = 12
 
 
-def print_run(run: Run) -> None:
+def print_run(run: RecordedRun) -> None:
     tone, outcome = run_summary.outcome(run)
     click.echo(f"{_colored(tone, outcome)}: {printable(run_summary.command_line(run))}")
     place = f"started {run_summary.start_time(run)} on {run.host}" + (f", in {run.directory}" if run.directory else "")
@@ -37,7 +37,7 @@ def print_run(run: Run) -> None:
     click.echo("\n" + style("source", printable(f"record: {run.path}")))
 
 
-def print_run_json(run: Run) -> None:
+def print_run_json(run: RecordedRun) -> None:
     report = run.report or {}
     print_json(
         findings=[finding.to_dict() for finding in run.findings],
@@ -60,7 +60,7 @@ def _section(title: str, lines: list[str]) -> None:
         click.echo("\n".join(["", title, *(f"  {line}".rstrip() for line in lines)]))
 
 
-def _resource_lines(run: Run) -> list[str]:
+def _resource_lines(run: RecordedRun) -> list[str]:
     resources = run_summary.resources(run)
     titles = [printable(resource.title) for resource in resources]
     amounts = [f"{r.amount(r.peak.used)} of {r.amount(r.peak.limit)}" for r in resources]
@@ -86,7 +86,7 @@ def _sparkline(resource: ResourceUsage, seconds: float) -> str:
     return bars
 
 
-def _timeline_lines(run: Run) -> list[str]:
+def _timeline_lines(run: RecordedRun) -> list[str]:
     events = list(run_summary.timeline(run))
     left_out, events = len(events) - _MAX_EVENTS, events[-_MAX_EVENTS:]
     width = len(run_summary.clock(run.ended - run.started))

@@ -15,9 +15,9 @@ from torchward.findings import Finding, root_cause
 from torchward.findings.units import count, format_size, format_time
 from torchward.host.mounts import is_within
 from torchward.record import gauges
-from torchward.record.bounds import Entry
 from torchward.record.gauges import Reading, format_amount, split_name
-from torchward.record.reader import Run
+from torchward.record.limits import Entry
+from torchward.record.reader import RecordedRun
 from torchward.render.diagnosis import opinion_of
 
 Tone = Literal["ok", "warning", "error", "plain"]
@@ -96,7 +96,7 @@ class TimelineEvent(NamedTuple):
     text: str
 
 
-def outcome(run: Run) -> tuple[Tone, str]:
+def outcome(run: RecordedRun) -> tuple[Tone, str]:
     """Say in a few words how the run ended."""
     duration = format_time(run.ended - run.started)
     if run.state == "running":
@@ -108,7 +108,7 @@ def outcome(run: Run) -> tuple[Tone, str]:
     return "error", f"Failed after {duration}, with {_exit_text(run.exit_code)}"
 
 
-def explanation(run: Run) -> str | None:
+def explanation(run: RecordedRun) -> str | None:
     """Describe a failed run that has no root cause."""
     if run.state == "abandoned":
         full = [r for r in resources(run) if r.kind in _MEMORY and r.readings[-1][1].share >= _FULL_SHARE]
@@ -126,7 +126,7 @@ def explanation(run: Run) -> str | None:
     return "Nothing shows a failure of the machine."
 
 
-def exception_lines(run: Run) -> list[str]:
+def exception_lines(run: RecordedRun) -> list[str]:
     """Format an ordinary bug's exception and the user's frame as Python would."""
     if not run.report or (error := run.report["exception"]) is None:
         return []
@@ -136,7 +136,7 @@ def exception_lines(run: Run) -> list[str]:
     return [place, *([f"  {frame['source']}"] if frame["source"] else []), error["text"]]
 
 
-def earlier_failures(run: Run) -> list[tuple[int, Finding]]:
+def earlier_failures(run: RecordedRun) -> list[tuple[int, Finding]]:
     """List the restarted attempts, each with its first finding. A repeated cause is listed once."""
     shown = {finding.cause for finding in run.findings if finding.severity == "error"}
     failures = []
@@ -147,11 +147,11 @@ def earlier_failures(run: Run) -> list[tuple[int, Finding]]:
     return failures
 
 
-def command_line(run: Run) -> str:
+def command_line(run: RecordedRun) -> str:
     return " ".join(argument if argument.endswith("***") else shlex.quote(argument) for argument in run.command)
 
 
-def start_time(run: Run) -> str:
+def start_time(run: RecordedRun) -> str:
     return f"{datetime.fromtimestamp(run.started, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
 
 
@@ -165,7 +165,7 @@ def clock(seconds: float) -> str:
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
 
 
-def resources(run: Run) -> list[ResourceUsage]:
+def resources(run: RecordedRun) -> list[ResourceUsage]:
     series: dict[str, list[tuple[float, Reading]]] = {}
     for sample in run.of_kind("sample"):
         for name, reading in sample["gauges"].items():
@@ -175,7 +175,9 @@ def resources(run: Run) -> list[ResourceUsage]:
     return sorted(found, key=lambda resource: list(_TITLES).index(resource.kind))
 
 
-def exhausted_resource(run: Run, findings: list[Finding], candidates: list[ResourceUsage]) -> ResourceUsage | None:
+def exhausted_resource(
+    run: RecordedRun, findings: list[Finding], candidates: list[ResourceUsage]
+) -> ResourceUsage | None:
     """Find the resource that the first finding is about, from the recorded saves and samples."""
     cause = causes.catalogue().get(findings[0].cause) if findings else None
     suspects = [resource for resource in candidates if cause and resource.kind in cause.runs_out_of]
@@ -187,7 +189,7 @@ def exhausted_resource(run: Run, findings: list[Finding], candidates: list[Resou
     return max(suspects, key=lambda resource: (resource.growth if is_forecast else 0, resource.peak.share))
 
 
-def _disk_of_failed_save(run: Run, suspects: list[ResourceUsage]) -> ResourceUsage | None:
+def _disk_of_failed_save(run: RecordedRun, suspects: list[ResourceUsage]) -> ResourceUsage | None:
     """Find the disk whose mount point holds the last failed save, unless a symlink must have led elsewhere."""
     if not (failed := run.of_kind("save-failed")):
         return None
@@ -200,11 +202,11 @@ def _disk_of_failed_save(run: Run, suspects: list[ResourceUsage]) -> ResourceUsa
     return None if disk.device == "/" and disk.peak.share < _WARNING_SHARE else disk
 
 
-def saves(run: Run) -> int:
+def saves(run: RecordedRun) -> int:
     return sum(entry["count"] for entry in run.of_kind("checkpoint"))
 
 
-def timeline(run: Run) -> Iterator[TimelineEvent]:
+def timeline(run: RecordedRun) -> Iterator[TimelineEvent]:
     """List the events. Consecutive saves are merged into one event."""
     events = [entry for entry in run.entries if entry["kind"] in _TIMELINE_KINDS]
     for are_saves, group in groupby(events, key=lambda entry: entry["kind"] == "checkpoint"):
@@ -215,16 +217,16 @@ def timeline(run: Run) -> Iterator[TimelineEvent]:
             yield from (TimelineEvent(e["time"] - run.started, e["kind"], *_event_text(run, e)) for e in entries)
 
 
-def save_text(run: Run, save: Entry) -> str:
+def save_text(run: RecordedRun, save: Entry) -> str:
     return f"{_relative_path(run, save['path'])} ({format_size(save['bytes'])} in {_save_duration(save['seconds'])})"
 
 
-def _saves_text(run: Run, entries: list[Entry]) -> str:
+def _saves_text(run: RecordedRun, entries: list[Entry]) -> str:
     number, last = sum(entry["count"] for entry in entries), save_text(run, entries[-1])
     return f"Saved {last}" if number == 1 else f"{count(number, 'save')}, the last {last}"
 
 
-def _event_text(run: Run, entry: Entry) -> tuple[Tone, str]:
+def _event_text(run: RecordedRun, entry: Entry) -> tuple[Tone, str]:
     match entry["kind"]:
         case "attempt-started":
             return "plain", "Started" if entry["attempt"] <= 1 else f"Started again, attempt {entry['attempt']}"
@@ -245,7 +247,7 @@ def _event_text(run: Run, entry: Entry) -> tuple[Tone, str]:
     return "warning", "Took every process's stack"
 
 
-def _cause_of_attempt(run: Run, number: int) -> str | None:
+def _cause_of_attempt(run: RecordedRun, number: int) -> str | None:
     attempts = [attempt for attempt in (run.report["attempts"] if run.report else []) if attempt["attempt"] == number]
     root = root_cause(Finding.from_dict(finding) for attempt in attempts for finding in attempt["findings"])
     return root.cause if root else None
@@ -256,7 +258,7 @@ def _exit_text(code: int) -> str:
     return f"exit code {code} ({names[code]})" if code in names else f"exit code {code}"
 
 
-def _relative_path(run: Run, path: str) -> str:
+def _relative_path(run: RecordedRun, path: str) -> str:
     return path.removeprefix(run.directory + os.sep) if run.directory else path
 
 

@@ -11,7 +11,7 @@ from torchward import formats
 from torchward.findings import DamagedCheckpoint, printable
 from torchward.findings.debug import debug
 from torchward.formats.damage import damaged
-from torchward.formats.errors import Fault
+from torchward.formats.errors import FormatFault
 from torchward.serialization import internals, pending
 from torchward.serialization.saving import absolute, name_of
 from torchward.serialization.verified_reader import unpickle_verified, verify_whole
@@ -97,7 +97,7 @@ def _load(source: str | BinaryIO, name: str, options: dict[str, Any]) -> Any:
         result = None
         with suppress(OSError, AttributeError, ValueError):
             result = _raise_if_bad(source, start, name)
-        if not isinstance(error, Fault):
+        if not isinstance(error, FormatFault):
             raise
         if result is not None and result.verdict == "ok":  # The read was at fault, so the file must not be set aside.
             raise OSError(errno.EIO, f"It {printable(str(error))} on one reading, and not on the next", name) from None

@@ -42,7 +42,7 @@ _ReadInto = Callable[[memoryview, int], int]
 
 
 def unpickle_verified(archive: TorchArchive) -> Any:
-    """Finish a load, verifying each record that it reads. Raises `Fault` if one is damaged.
+    """Finish a load, verifying each record that it reads. Raises `FormatFault` if one is damaged.
 
     Storages that torch does not read, as with `mmap=True` or `map_location="meta"`, are not verified.
     """

@@ -21,7 +21,7 @@ _LARGEST_RESERVE = 1 << 30  # or this many bytes on a large one.
 
 
 def state_folder() -> str:
-    """Return the user's state folder. This code runs inside jobs, where platformdirs may not be installed."""
+    """Return the user's state folder. This runs inside jobs, which have only the standard library."""
     defaults = {"darwin": "~/Library/Application Support", "win32": os.environ.get("LOCALAPPDATA", "~")}
     root = os.environ.get("XDG_STATE_HOME") or defaults.get(sys.platform, "~/.local/state")
     return os.path.join(os.path.expanduser(root), "torchward")

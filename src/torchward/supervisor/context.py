@@ -12,7 +12,7 @@ from torchward.record import SCHEMA, channel, events
 from torchward.supervisor.display import Display
 from torchward.supervisor.listener import Listener, Peer
 from torchward.supervisor.notify import Notifier
-from torchward.supervisor.options import Options
+from torchward.supervisor.options import RunOptions
 from torchward.supervisor.process import signals
 from torchward.supervisor.process.console import Console
 from torchward.supervisor.process.process_tree import ProcessTree
@@ -32,7 +32,7 @@ class Signalled(BaseException):
 
 
 class RunContext:
-    def __init__(self, options: Options, display: Display) -> None:
+    def __init__(self, options: RunOptions, display: Display) -> None:
         self.options = options
         self.display = display
         self.console = Console(display.style)

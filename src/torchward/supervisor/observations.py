@@ -14,7 +14,7 @@ LONGEST_STACK = 5000  # Lines, of all the threads of one process.
 
 
 @dataclass(eq=False)
-class Save:
+class SaveInProgress:
     """A save in progress. It is `stalled` while it waits for space."""
 
     peer: Peer
@@ -34,7 +34,7 @@ class FinishedSave:
 
 
 @dataclass
-class Fault:
+class JobFault:
     """A failed save of `path`, or something else that went wrong. It is `outlived` if its process went on."""
 
     peer: Peer
@@ -47,16 +47,16 @@ class Fault:
 @dataclass
 class Observations:
     peers: set[Peer] = field(default_factory=set)
-    saves: list[Save] = field(default_factory=list)
+    saves: list[SaveInProgress] = field(default_factory=list)
     finished: list[FinishedSave] = field(default_factory=list)
     interrupted: list[str] = field(default_factory=list)  # The saves whose processes died.
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[JobFault] = field(default_factory=list)
     forks: list[Finding] = field(default_factory=list)
     stack_signals: dict[Peer, int] = field(default_factory=dict)
     stacks: dict[Peer, list[str]] = field(default_factory=dict)
 
     @property
-    def failed_saves(self) -> list[Fault]:
+    def failed_saves(self) -> list[JobFault]:
         """Those that their process has not made up for, by saving to the same path."""
         return [fault for fault in self.faults if fault.path is not None]
 
@@ -76,7 +76,7 @@ class Observations:
             case events.StackLine(text) if peer in self.stacks and len(self.stacks[peer]) < LONGEST_STACK:
                 self.stacks[peer].append(text)
             case events.SaveStarted(path):
-                self.saves.append(Save(peer, path))
+                self.saves.append(SaveInProgress(peer, path))
             case events.SaveFinished(path, size, seconds):
                 self._end_save(peer, path)
                 now = time.monotonic()
@@ -86,13 +86,13 @@ class Observations:
                     fault.outlived |= fault.peer is peer
             case events.SaveFailed(path, finding):
                 self._end_save(peer, path)
-                self.faults = [*self.faults, Fault(peer, finding, path)][-MOST_FINDINGS:]
+                self.faults = [*self.faults, JobFault(peer, finding, path)][-MOST_FINDINGS:]
             case events.SaveWaiting(waiting):
                 for save in self.saves:
                     if save.peer is peer:
                         save.stalled = waiting
             case events.FaultSeen(finding):
-                self.faults = [*self.faults, Fault(peer, finding, None)][-MOST_FINDINGS:]
+                self.faults = [*self.faults, JobFault(peer, finding, None)][-MOST_FINDINGS:]
             case events.LoadRecovered():
                 for fault in self.faults:
                     fault.outlived |= fault.peer is peer and fault.path is None

@@ -9,7 +9,7 @@ OWN_FAILURE = 125
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     """The parsed command line. Times are in seconds. Without `grace`, a job that was asked to stop is never killed."""
 
     command: tuple[str, ...]

@@ -75,7 +75,7 @@ def _stop_signal(attempt: Attempt) -> int | None:
     if attempt.stopped_by:
         return attempt.stopped_by.number
     number = attempt.exit_code - 128
-    return number if number in signals.PASSED_ON and attempt.stacks is None else None
+    return number if number in signals.STOP_REQUESTS and attempt.stacks is None else None
 
 
 def _diagnose(attempt: Attempt, context: RunContext, stop_signal: int | None) -> "Diagnosis":

@@ -17,7 +17,7 @@ from torchward.record import SCHEMA
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.display import Display
 from torchward.supervisor.interrupted_writes import recover_files
-from torchward.supervisor.options import OWN_FAILURE, CannotStart, Options
+from torchward.supervisor.options import OWN_FAILURE, CannotStart, RunOptions
 from torchward.supervisor.process.attempt import Attempt
 from torchward.supervisor.process.output import lost_output
 from torchward.supervisor.process.signals import interrupt_the_shell, name_of
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from torchward.supervisor.outcome import Outcome
 
 
-def supervise(options: Options, display: Display) -> int:
+def supervise(options: RunOptions, display: Display) -> int:
     """Run the job under protection, and return the exit code for `run`."""
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a file of ours could become standard error.
         pass

@@ -16,7 +16,7 @@ from torchward.supervisor.watch import disks, pace
 from torchward.supervisor.watch.forecasts import Forecaster
 from torchward.supervisor.watch.monitor import Monitor
 from torchward.supervisor.watch.pace import Pace
-from torchward.supervisor.watch.processes import ProcessTree
+from torchward.supervisor.watch.processes import ProcessSampler
 from torchward.supervisor.watch.sampler import Sampler
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -108,7 +108,7 @@ def test_64_forked_workers_are_all_found_and_their_shared_memory_counts_once(mon
     monkeypatch.setattr(Pace, "allows", lambda self: True)
     with subprocess.Popen([sys.executable, "-c", FORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
-        tree = ProcessTree(job.pid)
+        tree = ProcessSampler(job.pid)
         at_first = tree.read()
         tree.measure_sharing()
         measured = tree.read()

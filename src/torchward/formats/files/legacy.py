@@ -6,7 +6,7 @@ from typing import Any
 
 from torchward.findings.units import count
 from torchward.formats.damage import damaged, repair_fix
-from torchward.formats.errors import CannotJudge, Corrupt, Fault, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, FormatFault, Truncated
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.identify import LEGACY_MAGIC_NUMBER
 from torchward.formats.files.loading_advice import advise_on_pickle
@@ -27,7 +27,7 @@ class LegacyReport:
     pickle_offset: int
     pickle: Pickle
     offsets: dict[str, int]
-    fault: Fault | None
+    fault: FormatFault | None
 
     @property
     def lost_keys(self) -> set[str]:
@@ -35,7 +35,7 @@ class LegacyReport:
 
 
 def examine(source: Source, on_pairs: OnPairs | None = None) -> LegacyReport:
-    """Read the pickles and find the storages. Raises a `Fault` if the saved object's own pickle cannot be read."""
+    """Read the pickles and find the storages. Raises a `FormatFault` if the object's pickle cannot be read."""
     cut = Truncated(f"is cut short at byte {source.size:,}, before its tensors")
     try:
         magic = read_pickle(source)
@@ -48,7 +48,7 @@ def examine(source: Source, on_pairs: OnPairs | None = None) -> LegacyReport:
         raise cut from None
     try:
         order = read_pickle(source, pickle.end, keep=True)
-    except Fault as fault:
+    except FormatFault as fault:
         return LegacyReport(start, pickle, {}, cut if isinstance(fault, Truncated) else fault)
     keys: list[Any] = order.root.items if isinstance(order.root, Node) else [None]
     if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(pickle.storages):
@@ -56,7 +56,7 @@ def examine(source: Source, on_pairs: OnPairs | None = None) -> LegacyReport:
     return LegacyReport(start, pickle, *_find_storages(source, [pickle.storages[key] for key in keys], order.end))
 
 
-def _find_storages(source: Source, storages: list[Storage], start: int) -> tuple[dict[str, int], Fault | None]:
+def _find_storages(source: Source, storages: list[Storage], start: int) -> tuple[dict[str, int], FormatFault | None]:
     *starts, end = accumulate((_COUNT_BYTES + storage.size for storage in storages), initial=start)
     counts = [source.read(position, _COUNT_BYTES) for position in starts]
     wrong = [

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from torchward.findings.units import count
 from torchward.formats.damage import damaged
-from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, FormatFault, Incomplete, Truncated
 from torchward.formats.files import npy
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.identify import NPY_MAGIC
@@ -25,7 +25,7 @@ def verify_plain_zip(source: Source, path: str, inventory: Inventory) -> CheckRe
         raise CannotJudge("is an encrypted zip archive")
     try:
         records = {record.name: record for record in read_directory(source)}
-    except Fault:
+    except FormatFault:
         # The end record that was found may be that of a zip inside this one, so both faults suggest a cut.
         raise Truncated(f"is cut short: its {source.size:,} bytes do not end in its zip directory") from None
     if any(record.method not in (STORED, DEFLATED) for record in records.values()):
@@ -43,7 +43,7 @@ def verify_plain_zip(source: Source, path: str, inventory: Inventory) -> CheckRe
     elif _SB3_VERSION in records:
         what, loader = "a stable-baselines3 model", "BaseAlgorithm.load"
         inventory.has_weights = inventory.has_optimizer = True
-        with suppress(Fault, CannotJudge, LookupError, TypeError):
+        with suppress(FormatFault, CannotJudge, LookupError, TypeError):
             inventory.add_number("step", read_json(zip_records.contents(source, records["data"]))["num_timesteps"])
     elif "data" in records and (len(records) == 1 or len(_SB3_FIRST_RECORDS.intersection(records)) > 1):
         raise CannotJudge(f"may be an unfinished stable-baselines3 model: it lacks {_SB3_VERSION}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torchward.formats.damage import LOST_TENSORS_KEY, damaged, partial_copy, repair_fix
-from torchward.formats.errors import CannotJudge, Corrupt, Fault, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, FormatFault, Truncated
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.loading_advice import wrong_loader
 from torchward.formats.json_files import read_json, read_names
@@ -51,7 +51,7 @@ class SafetensorsReport:
     metadata: dict[str, str] | None
     whole: list[TensorSlot]
     lost: list[str]
-    fault: Fault | None
+    fault: FormatFault | None
     has_surplus: bool
 
     @property
@@ -67,7 +67,7 @@ class SafetensorsReport:
 
 
 def examine(source: Source) -> SafetensorsReport:
-    """Read the header and find the tensors that are whole. Raises a `Fault` if the header cannot be read."""
+    """Read the header and find the tensors that are whole. Raises a `FormatFault` if the header cannot be read."""
     length = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
     data_offset = _LENGTH_BYTES + length
     if length > MAX_HEADER_BYTES:
@@ -91,7 +91,7 @@ def examine(source: Source) -> SafetensorsReport:
     if sum(slot.end - slot.begin for slot in whole) > available:
         whole = []
     kept = {slot.name for slot in whole}
-    fault: Fault | None = None
+    fault: FormatFault | None = None
     is_consistent = len(slots) == len(header) and all(gapless)
     if not is_consistent:
         fault = Corrupt("has a header whose shapes and offsets contradict each other")

@@ -12,7 +12,7 @@ from torchward.findings.text import shell_path
 from torchward.findings.units import count, format_size
 from torchward.formats.damage import damaged, error
 from torchward.formats.discovery import names
-from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, FormatFault, Incomplete, Truncated
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.identify import HEAD_BYTES, Content, as_text, describe_other, identify
 from torchward.formats.result import CheckResult, Format, unknown
@@ -74,7 +74,7 @@ def format_of(source: Source, path: str) -> Format:
 
 def _lists_torch_records(source: Source, quantifier: Callable[[list[bool]], bool]) -> bool:
     """Whether a zip directory lists `all` or `any` of the two records that every torch archive has."""
-    with suppress(Fault, CannotJudge):
+    with suppress(FormatFault, CannotJudge):
         listed = [record.name for record in read_directory(source)]
         return quantifier([any(name.endswith(end) for name in listed) for end in ("/data.pkl", "/version")])
     return False
@@ -84,7 +84,7 @@ def _verify(source: Source, path: str) -> CheckResult:
     format, inventory = format_of(source, path), Inventory()
     try:
         result = _verifier(format)(source, path, inventory)
-    except Fault as fault:
+    except FormatFault as fault:
         result = damaged(path, format, fault)
     except CannotJudge as reason:
         result = unknown(path, reason, format)

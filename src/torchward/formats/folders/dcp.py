@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torchward.findings.units import count
 from torchward.formats.damage import damaged, missing_file
-from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, FormatFault, Incomplete, Truncated
 from torchward.formats.files.verify import format_of
 from torchward.formats.json_files import is_inside
 from torchward.formats.pickle.reader import read_pickle
@@ -39,7 +39,7 @@ class ShardItem(NamedTuple):
 def verify_dcp(
     folder: str, names: Collection[str], read_pass: ReadPass, share: tuple[int, int]
 ) -> Iterator[CheckResult]:
-    """Yield a result for each shard in `share`. Raises a `Fault` if the folder as a whole is damaged."""
+    """Yield a result for each shard in `share`. Raises a `FormatFault` if the folder as a whole is damaged."""
     shards = _read_metadata(folder, names)
     if outside := [shard for shard in shards if not is_inside(shard)]:
         raise Corrupt(f"has metadata that names a path outside its folder: {listing(outside)}")
@@ -70,7 +70,7 @@ def _read_metadata(folder: str, names: Collection[str]) -> dict[str, list[ShardI
         with locations.open_read(locations.join(folder, name)) as file:
             try:
                 _collect_items(Source(file), shards)
-            except Fault as fault:
+            except FormatFault as fault:
                 raise type(fault)(f"has a {name} that {fault}") from None
     return shards
 

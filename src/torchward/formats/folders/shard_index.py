@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from torchward.formats.damage import damaged, missing_file
-from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete
+from torchward.formats.errors import CannotJudge, Corrupt, FormatFault, Incomplete
 from torchward.formats.files import safetensors
 from torchward.formats.folders.layouts import INDEX, is_part_of_model
 from torchward.formats.json_files import is_inside, read_json
@@ -15,12 +15,12 @@ from torchward.storage import locations
 
 
 def read_indexes(folder: str, names: Collection[str]) -> dict[str, list[str]]:
-    """Return the names of the tensors in each shard. Raises a `Fault` if an index is damaged."""
+    """Return the names of the tensors in each shard. Raises a `FormatFault` if an index is damaged."""
     shards: dict[str, list[str]] = {}
     for name in sorted(filter(INDEX.fullmatch, names)):
         try:
             own = _read_index(locations.join(folder, name))
-        except Fault as fault:
+        except FormatFault as fault:
             raise type(fault)(f"has a {name} that {fault}") from None
         # A download of one kind of weights often brings the other kind's index along.
         if any(shard in names for shard in own) or not any(map(_is_weights, names)):
@@ -40,7 +40,7 @@ def missing_tensors(folder: str, shards: dict[str, list[str]]) -> Iterator[Check
         if shard.endswith(".safetensors") and entry.size and not entry.is_folder:
             with (
                 locations.open_read(path) as file,
-                suppress(Fault, CannotJudge),
+                suppress(FormatFault, CannotJudge),
             ):  # The shard's own check reports these.
                 present = set(safetensors.examine(Source(file)).names)
                 if absent := [tensor for tensor in tensors if tensor not in present]:

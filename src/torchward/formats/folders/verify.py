@@ -10,7 +10,7 @@ from torchward.findings.units import count
 from torchward.formats.damage import damaged, missing_file, repair_fix, warning
 from torchward.formats.discovery.names import is_checkpoint_folder_name
 from torchward.formats.discovery.tree import MAX_DEPTH, FolderTree, holds_together, name_of
-from torchward.formats.errors import CannotJudge, Fault, Truncated
+from torchward.formats.errors import CannotJudge, FormatFault, Truncated
 from torchward.formats.files.verify import verify_path
 from torchward.formats.folders import dcp, layouts, shard_index
 from torchward.formats.folders.layouts import FolderLayout
@@ -109,7 +109,7 @@ def _parts(
             _require_whole(tree, folder, layout)
         if layout == "dcp":
             yield from dcp.verify_dcp(folder, names, read_pass, share)
-    except Fault as fault:
+    except FormatFault as fault:
         yield damaged(folder, "folder", fault)
     except CannotJudge as reason:
         yield unknown(folder, reason, "folder")
@@ -192,14 +192,17 @@ def _attributes(value: object) -> dict[str, Any]:
 
 def _read_saved(path: str) -> object:
     """Return the inert object in a torch file, or None if it is damaged, which the file's own check reports."""
-    with suppress(Fault, FileNotFoundError), locations.open_read(path) as file:
+    with suppress(FormatFault, FileNotFoundError), locations.open_read(path) as file:
         return read_saved(Source(file))
     return None
 
 
 def _read_object(folder: str, name: str) -> dict[str, Any]:
     """Return the JSON object in a file, or an empty one if there is none."""
-    with suppress(Fault, CannotJudge, FileNotFoundError), locations.open_read(locations.join(folder, name)) as file:
+    with (
+        suppress(FormatFault, CannotJudge, FileNotFoundError),
+        locations.open_read(locations.join(folder, name)) as file,
+    ):
         if isinstance(value := read_json(Source(file)), dict):
             return value
     return {}
@@ -217,5 +220,5 @@ def _damaged_json(folder: str, names: Collection[str]) -> Iterator[CheckResult]:
                 read_json(source)
         except FileNotFoundError:
             yield missing_file(folder, name)
-        except Fault as fault:
+        except FormatFault as fault:
             yield damaged(path, "unknown", fault)

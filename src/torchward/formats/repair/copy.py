@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from torchward.formats.checking import verify
-from torchward.formats.errors import CannotJudge, Fault
+from torchward.formats.errors import CannotJudge, FormatFault
 from torchward.formats.repair.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
 from torchward.formats.result import CheckResult
 from torchward.formats.source import ReadPass, Source
@@ -49,7 +49,7 @@ def repair(
                 return RepairOutcome(result, salvage.lost_tensors, refusal="tensors would be lost", needs_partial=True)
             if failure := _write(salvage, output):
                 return RepairOutcome(result, salvage.lost_tensors, refusal=failure)
-        except (Fault, CannotJudge) as reason:
+        except (FormatFault, CannotJudge) as reason:
             return RepairOutcome(result, result.damaged_tensors, refusal=f"it {reason}")
     return RepairOutcome(result, salvage.lost_tensors, salvage.load_with)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchward.findings.units import count
-from torchward.formats.errors import CannotJudge, Corrupt, Fault, Incomplete, Truncated
+from torchward.formats.errors import CannotJudge, Corrupt, FormatFault, Incomplete, Truncated
 from torchward.formats.json_files import read_json
 from torchward.formats.pickle.objects import Pickle
 from torchward.formats.pickle.reader import OnPairs, read_pickle
@@ -55,7 +55,7 @@ class ArchiveReport:
     intact: dict[str, Record]
     needs: dict[str, int]
     pickle: Pickle | None
-    fault: Fault | None
+    fault: FormatFault | None
     doubt: CannotJudge | None
     checksums_failed: bool
     has_gaps: bool
@@ -90,11 +90,11 @@ def examine(source: Source, *, thorough: bool = False, on_pairs: OnPairs | None 
     With `thorough`, a record that the directory does not lead to is also searched for by its local header.
     """
     scanned = None
-    fault: Fault | None = None
+    fault: FormatFault | None = None
     try:
         records = read_directory(source)
         names = [record.name for record in records]
-    except Fault as error:
+    except FormatFault as error:
         fault, scanned = error, scan(source)
         records, names = scanned.records, scanned.started
     root = _root(names)
@@ -122,7 +122,7 @@ def examine(source: Source, *, thorough: bool = False, on_pairs: OnPairs | None 
         needs |= _other_needs(source, kind, root, intact)
     except CannotJudge as error:
         doubt = error
-    except Fault as error:
+    except FormatFault as error:
         fault, has_gaps = fault or Corrupt(str(error)), True
     if scanned is not None and isinstance(fault, Truncated):
         fault = _describe_cut(source, scanned, root, needs if pickle else None)
@@ -198,7 +198,7 @@ def _lost(needs: dict[str, int], intact: dict[str, Record]) -> list[str]:
     return [name for name, size in needs.items() if name not in intact or intact[name].size < size]
 
 
-def _describe_cut(source: Source, scanned: HeaderScan, root: str, needs: dict[str, int] | None) -> Fault:
+def _describe_cut(source: Source, scanned: HeaderScan, root: str, needs: dict[str, int] | None) -> FormatFault:
     whole = {record.name for record in scanned.records}
     absent = {root + name: size for name, size in (needs or {}).items() if root + name not in whole}
     directory = sum(_BYTES_PER_ENTRY + len(name.encode()) for name in (*whole, *absent)) + _BYTES_AT_THE_END
@@ -214,7 +214,7 @@ def _describe_cut(source: Source, scanned: HeaderScan, root: str, needs: dict[st
 
 def _inner_fault(
     root: str, names: Collection[str], failed: list[Record], intact: dict[str, Record], needs: dict[str, int]
-) -> Fault | None:
+) -> FormatFault | None:
     if failed:
         first = min(failed, key=lambda record: record.header_offset)
         which = listing(record.name.removeprefix(root) for record in failed)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from torchward.formats.errors import CannotJudge, Fault
+from torchward.formats.errors import CannotJudge, FormatFault
 from torchward.formats.pickle.reader import read_pickle
 from torchward.formats.source import Source
 from torchward.formats.zip import records as zip_records
@@ -148,7 +148,7 @@ def _from_descriptors(source: Source, header: _LocalHeader, places: Iterator[int
 
 def _storage_sizes(source: Source, pickle_record: Record) -> dict[str, int]:
     root = pickle_record.name.removesuffix("data.pkl")
-    with suppress(Fault, CannotJudge):
+    with suppress(FormatFault, CannotJudge):
         if not zip_records.failed_records(source, [pickle_record]):
             storages = read_pickle(zip_records.contents(source, pickle_record)).storages
             return {f"{root}data/{key}": storage.size for key, storage in storages.items()}

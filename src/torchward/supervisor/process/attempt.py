@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from torchward.findings.units import format_time
 from torchward.supervisor.context import RunContext
-from torchward.supervisor.observations import Observations, Save
+from torchward.supervisor.observations import Observations, SaveInProgress
 from torchward.supervisor.process import process_tree, signals
 from torchward.supervisor.process.forwarding import LONGEST_SAVE_SECONDS, Received, SignalForwarder
 from torchward.supervisor.process.output import JobOutput
@@ -142,7 +142,7 @@ class Attempt:
                 self.seen.take(peer, event)
                 self._context.on_event(peer, event)
 
-    def _active_saves(self) -> list[Save]:
+    def _active_saves(self) -> list[SaveInProgress]:
         return [save for save in self.seen.saves if not save.stalled]
 
     def _rank_finder(self) -> "RankFinder":

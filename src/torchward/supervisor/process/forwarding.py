@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torchward.supervisor.context import RunContext
-from torchward.supervisor.observations import Save
+from torchward.supervisor.observations import SaveInProgress
 from torchward.supervisor.process import process_tree, signals
 from torchward.supervisor.process.group_probe import GroupProbe
 
@@ -53,7 +53,7 @@ class SignalForwarder:
         self._context, self._job, self._grace = context, job, context.options.grace
         self._probe = GroupProbe(job.pid, context.processes)
         self._others: dict[int, Received] = {}
-        self._held: dict[Received, Sequence[Save]] = {}
+        self._held: dict[Received, Sequence[SaveInProgress]] = {}
         self._suspending: Received | None = None
 
     def take(self, *queues: deque[int]) -> list[Received]:
@@ -64,12 +64,12 @@ class SignalForwarder:
         shared = self._probe.sent_to_group(numbers) if numbers else set()
         return [Received(number, now, number in shared) for number in numbers]
 
-    def forward(self, received: Received, saves: Sequence[Save]) -> None:
+    def forward(self, received: Received, saves: Sequence[SaveInProgress]) -> None:
         """Send a signal to the job now, or hold it until `saves` have ended."""
         number = received.number
         if number in signals.SUSPENDING or number == signals.CONTINUE:
             self._suspending = None if number == signals.CONTINUE else received
-        if number not in signals.PASSED_ON or signals.was_ignored_at_start(number):
+        if number not in signals.STOP_REQUESTS or signals.was_ignored_at_start(number):
             self._others[number] = received
             self._send(received)
             if number in signals.SUSPENDING and self._job.returncode is not None:  # There is no job left to follow.
@@ -84,7 +84,7 @@ class SignalForwarder:
             self._ask_to_stop(received, self._grace)
         self._context.record.note("signal", name=signals.name_of(number))
 
-    def check(self, saves: Sequence[Save]) -> None:
+    def check(self, saves: Sequence[SaveInProgress]) -> None:
         """Release the signals whose saves have ended, and follow a job that was suspended. Call this often."""
         for received, waits_for in list(self._held.items()):
             waited = time.monotonic() - received.at

@@ -18,7 +18,7 @@ FROM_THE_KEYBOARD = _named("SIGINT SIGQUIT SIGBREAK")
 ADVANCE_WARNINGS = _named("SIGUSR1 SIGUSR2 SIGXCPU")
 """A scheduler sends these ahead of time. A job may handle one and continue."""
 
-PASSED_ON = FROM_THE_KEYBOARD | ADVANCE_WARNINGS | _named("SIGTERM SIGHUP")
+STOP_REQUESTS = FROM_THE_KEYBOARD | ADVANCE_WARNINGS | _named("SIGTERM SIGHUP")
 """The signals with which people and schedulers ask a job to stop."""
 
 SUSPENDING = _named("SIGTSTP SIGTTIN SIGTTOU")

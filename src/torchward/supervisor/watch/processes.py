@@ -38,7 +38,7 @@ class _TrackedProcess:
     shared: int = 0  # The part of `resident` that counts toward other processes.
 
 
-class ProcessTree:
+class ProcessSampler:
     """A process and its descendants, including those that were orphaned after they were first seen."""
 
     def __init__(self, pid: int) -> None:

@@ -14,7 +14,7 @@ from torchward.host.gpus import read_gpus, visible_gpus
 from torchward.host.memory import machine_memory, machine_oom_kills
 from torchward.record import gauges
 from torchward.record.gauges import Reading
-from torchward.supervisor.watch.processes import Process, ProcessTree
+from torchward.supervisor.watch.processes import Process, ProcessSampler
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Sampler:
     """Samples one attempt. Memory limits are read from /proc and /sys under `root`."""
 
     def __init__(self, pid: int, root: str) -> None:
-        self.tree = ProcessTree(pid)
+        self.tree = ProcessSampler(pid)
         self._root = root
         self._cgroup = find_cgroup("memory", pid, root) or find_cgroup("memory", None, root)
 

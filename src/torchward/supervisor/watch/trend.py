@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from torchward.record.bounds import thinned
+from torchward.record.limits import downsample
 
 _SPANS = 6
 _MIN_RISE, _MIN_LAST_RISE = 0.35, 0.6  # The rise of each span's low, as a fraction of the mean rise.
@@ -52,7 +52,7 @@ class GaugeHistory:
         self._lowest, self._highest = min(self._lowest, used), max(self._highest, used)
         self.points.append(GaugePoint(time, used, used))
         if len(self.points) > _MAX_POINTS:
-            self.points = thinned(self.points, lambda point: point.time, _merged)
+            self.points = downsample(self.points, lambda point: point.time, _merged)
 
     def rise_since(self, time: float) -> int:
         return self.points[-1].high - self._at(time).low

@@ -31,7 +31,7 @@ def apply_limits(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(kept, key=itemgetter("time"))
 
 
-def thinned(items: list[T], time_of: Callable[[T], float], merge: Callable[[Sequence[T]], T]) -> list[T]:
+def downsample(items: list[T], time_of: Callable[[T], float], merge: Callable[[Sequence[T]], T]) -> list[T]:
     """Downsample a series that is ordered by time: keep the recent items, and merge the older ones evenly."""
     if len(items) <= _RECENT + _MERGED:
         return items
@@ -76,8 +76,8 @@ def _first_and_last(entries: list[Entry]) -> list[Entry]:
 
 
 _RULES: dict[str, Callable[[list[Entry]], list[Entry]]] = {
-    "sample": lambda samples: thinned(samples, itemgetter("time"), _merge_samples),
-    "checkpoint": lambda saves: thinned(saves, itemgetter("time"), _merge_checkpoints),
+    "sample": lambda samples: downsample(samples, itemgetter("time"), _merge_samples),
+    "checkpoint": lambda saves: downsample(saves, itemgetter("time"), _merge_checkpoints),
     "stacks": lambda dumps: dumps[-_STACK_DUMPS:],
     "log": _log_tail,
     "stdout": _log_tail,
