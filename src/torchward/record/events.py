@@ -140,3 +140,89 @@ class Notice(JobEvent, name="notice"):
     """`run` prints it once, however many processes send it."""
 
     text: str
+
+
+@dataclass
+class LoopFound(JobEvent, name="loop-found"):
+    """Under `--resume`, this process now answers a stop signal with a snapshot. `where` is `FILE:LINE`."""
+
+    where: str
+
+
+@dataclass
+class SnapshotsUnavailable(JobEvent, name="snapshots-unavailable"):
+    """The job goes on without snapshots. `reason` is a clause, such as "the loop is not in the main thread"."""
+
+    reason: str
+
+
+@dataclass
+class UnsavedState(JobEvent, name="unsaved-state"):
+    """The loop changes these values, and a snapshot cannot hold them. Each is like `env (a gym.Env, train.py)`."""
+
+    values: list[str]
+
+
+@dataclass
+class StopSignalSeen(JobEvent, name="stop-signal"):
+    """The job was asked to stop, perhaps without `run` being told. If it now exits 0, it has not finished."""
+
+    signal: int
+
+
+@dataclass
+class SnapshotSaved(JobEvent, name="snapshot-saved"):
+    """A snapshot is complete on every rank.
+
+    Attributes:
+        position: Such as `epoch 7, batch 1,440`. It may be empty.
+        seconds: How long it took to write.
+        paused_seconds: How long training stood still for it.
+        signal: The signal that it answers, or None if it was taken on the clock.
+    """
+
+    step: int
+    position: str
+    path: str
+    bytes: int
+    seconds: float
+    paused_seconds: float
+    signal: int | None
+
+
+@dataclass
+class Resumed(JobEvent, name="resumed"):
+    """The job continues from a snapshot.
+
+    Attributes:
+        verdict: `exact`, `close` or `unverified`.
+        replayed: The number of steps that were compared.
+        notes: Sentences for the user: how far the loss differs, which changes were accepted, which files were not
+            rolled back.
+    """
+
+    step: int
+    position: str
+    verdict: str
+    replayed: int
+    notes: list[str]
+
+
+@dataclass
+class ResumeRefused(JobEvent, name="resume-refused"):
+    """The job has changed nothing, and exits with 125.
+
+    Attributes:
+        reason: A clause, such as "the source has changed".
+        differences: One line for each thing that differs.
+        path: The snapshot, which holds the weights.
+        weights: The keys that lead from `torch.load(path)` to each model's `state_dict`.
+        can_accept: Whether `--accept-changes` would continue.
+    """
+
+    step: int | None
+    reason: str
+    differences: list[str]
+    path: str | None
+    weights: list[list[str]]
+    can_accept: bool
