@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.diagnosis.reading import GPU, diagnosis_under_run, grades, traceback
+from tests.diagnosis.reading import GPU, diagnosis_under_run, grades, traceback, training
 from torchward.diagnosis.rank.observations import GuardReport, StopSignal
 from torchward.findings import Finding, root_cause
 
@@ -117,3 +117,10 @@ def test_an_unsafe_fork_explains_a_dead_worker_only_if_it_always_breaks():
     in_child = traceback("RuntimeError: Cannot re-initialize CUDA in forked subprocess.")
     assert root(in_child, fork_hazards=(cuda,)).confidence == "certain"
     assert diagnosis_under_run(traceback("KeyError: 1"), fork_hazards=(fonts,)).findings == ()
+
+
+def test_a_traceback_from_a_top_level_handler_is_not_fatal_if_the_job_recovered():
+    log, report = noted(NO_DIRECTORY, CUT), replace(FAILED_LOAD, recovered=True)
+    assert root(log, report, exit_code=3) is root(log, report, exit_code=139) is root(log + training(5), report) is None
+    assert root(log, report, exit_code=143, stop=StopSignal("SIGTERM", "run")).cause == "preempted"
+    assert root(log, report, exit_code=143, hang=HANG) == HANG

@@ -22,9 +22,7 @@ _UNPICKLER = lazy_compile(r"_weights_only_unpickler\.py|torch/serialization\.py:
 _LOAD_CALL = lazy_compile(r"\b(?:torch|jit|th|T|dcp)\.load\(|\bload_file\(|\bsafe_open\(|\bf\.get_tensor\(")
 _UNPICKLE_CALL = lazy_compile(r"(?:pickle|pkl|joblib|dill|np|numpy|onnx)\.loads?\(|[uU]npickler\S*\.load\(")
 _WEIGHTS = lazy_compile(r"model|checkpoint|ckpt|weight|state|resume|network|\.pth?\b", re.IGNORECASE)
-_RESTORES = lazy_compile(
-    r"(?:load|read|clean_line)\w*(?:checkpoint|ckpt|weights|state_dict|model|network)|resume", re.I
-)
+_RESTORES = lazy_compile(r"(?:load|read|restore)\w*(?:checkpoint|ckpt|weights|state_dict|model|network)|resume", re.I)
 _WRITES = lazy_compile(r"(?:^|[_.])(?:save|dump|write|export|mkdir|makedirs|to_csv|mk[sd]temp|_open_zipfile_writer)")
 _READS_OR_WRITES = lazy_compile(rf"^_?(?:load|read|imread)|{_WRITES.pattern}")
 _WRITE_CALL = lazy_compile(r"""open\(.*["'][wax][bt+]{0,2}["']|(?:\bsave|\.to_csv|mkdir|makedirs|write|\.dump)\w*\(""")

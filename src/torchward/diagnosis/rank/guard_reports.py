@@ -28,7 +28,7 @@ def distinct_reports(reports: Sequence[GuardReport]) -> dict[str, GuardReport]:
     return dict(reversed(distinct.items()))
 
 
-def attach_reports(log: Log, reports: dict[str, GuardReport]) -> Log:
+def attach_reports(log: Log, reports: dict[str, GuardReport], exit_code: int) -> Log:
     """Return the log with the guard's finding on each event that shows a failure which the guard reported."""
     errors = {key: report for key, report in reports.items() if report.finding.severity == "error"}
     if not errors:
@@ -39,7 +39,9 @@ def attach_reports(log: Log, reports: dict[str, GuardReport]) -> Log:
             match = SignMatch.diagnosed(report.finding.cause, report.finding.confidence)
             # A process that saves again may only be writing an emergency checkpoint on its way out.
             recovered = report.recovered and report.save_path is None
-            events[index] = replace(event, match=match, finding=report.finding, recovered=recovered)
+            # A traceback that a top-level handler prints looks fatal, but an uncaught exception exits with code 1.
+            impact = "caught" if recovered and exit_code != 1 else event.impact
+            events[index] = replace(event, impact=impact, match=match, finding=report.finding, recovered=recovered)
     return log._replace(events=tuple(events))
 
 

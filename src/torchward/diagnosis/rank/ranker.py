@@ -21,7 +21,7 @@ def rank(logs: Sequence[Log], platforms: frozenset[Platform], observed: "RunObse
     from torchward.diagnosis.rank.guard_reports import attach_reports, distinct_reports
 
     reports = distinct_reports(observed.reports)
-    ranking = _from_logs([attach_reports(log, reports) for log in logs])
+    ranking = _from_logs([attach_reports(log, reports, observed.exit_code) for log in logs])
     AttemptRanker(ranking, observed, list(reports.values()), platforms).weigh()
     return ranking
 

@@ -83,7 +83,7 @@ class _LogEnding:
         progress = log.progress - event.position.progress
         failed_later = self._last is not None and self._last.position > event.position
         succeeded = self._success is not None and self._success.order >= event.position.order
-        if event.recovered and (event.is_handled or event.impact == "minor" or not event.frames):
+        if event.recovered and (event.impact in ("caught", "minor") or not event.frames or progress >= _SOME_PROGRESS):
             return True
         if event.impact == "minor":
             stalled = log.progress < _SOME_PROGRESS and log.lines - event.line <= _NEARBY_LINES
