@@ -30,13 +30,13 @@ def when_imported(name: str, action: "Callable[[ModuleType], None]") -> None:
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     if spec is not None and len(_waiting[name]) == 1:
-        _notice_the_end(name, spec)
+        _watch_unfinished_import(name, spec)
 
 
-def _notice_the_end(name: str, spec: "Any") -> None:
-    """For a module that is half way through its own import, as `safetensors.torch` is when it first imports torch.
+def _watch_unfinished_import(name: str, spec: "Any") -> None:
+    """Handle a module that is half way through its import, as `safetensors.torch` is when it first imports torch.
 
-    It is too late to stand in for its loader. But the import system ends by clearing this flag.
+    It is too late to wrap its loader, but the import system ends by clearing `_initializing`.
     """
     plain: Any = type(spec)
 
@@ -45,12 +45,12 @@ def _notice_the_end(name: str, spec: "Any") -> None:
         if attribute == "_initializing" and not value:
             plain.__setattr__(self, "__class__", plain)
             if name in sys.modules:  # Else its import failed.
-                _act(name, sys.modules[name])
+                _run_actions(name, sys.modules[name])
 
     spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
 
 
-def _act(name: str, module: "ModuleType") -> None:
+def _run_actions(name: str, module: "ModuleType") -> None:
     for action in _waiting.pop(name, ()):
         action(module)
 
@@ -88,7 +88,7 @@ def is_searching(name: str) -> bool:
 
 
 def find_elsewhere(name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
-    """What the import system would find, were the guard not there."""
+    """Return what the import system would find without the guard's finders."""
     _searching.add(search := (name, get_ident()))
     try:
         finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
@@ -98,7 +98,7 @@ def find_elsewhere(name: str, path: "Sequence[str] | None") -> "ModuleSpec | Non
 
 
 class _Finder:
-    """Stays installed: libraries look a module up, to see whether it is there, long before they import it."""
+    """This finder stays installed, because libraries look a module up long before they import it."""
 
     def find_spec(self, name: str, path: "Sequence[str] | None" = None, target: object = None) -> "ModuleSpec | None":
         if name not in _waiting or is_searching(name):
@@ -110,7 +110,7 @@ class _Finder:
 
 
 class _Loader:
-    """Stands in for a module's loader until the module runs, and leaves no trace on it."""
+    """Wraps a module's loader until the module runs, and then puts the real loader back."""
 
     def __init__(self, name: str, loader: "Any") -> None:
         self._name = name
@@ -123,7 +123,7 @@ class _Loader:
         if module.__spec__.loader is self:
             module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        _act(self._name, sys.modules.get(self._name, module))
+        _run_actions(self._name, sys.modules.get(self._name, module))
 
 
 _finder = _Finder()

@@ -15,7 +15,7 @@ _SHEBANG_LIMIT = 256
 
 
 def job_environment(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
-    """`environ` with what makes every Python process under it load the guard when it imports torch."""
+    """Return `environ` with the variables that make every Python process load the guard."""
     own = settings.to_environment()
     others = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
     return {
@@ -26,7 +26,7 @@ def job_environment(settings: Settings, environ: Mapping[str, str]) -> dict[str,
 
 
 def unprotected(command: Sequence[str]) -> str | None:
-    """A sentence saying why the guard will not load in `command`, if that can be told from its words."""
+    """Return a sentence that says why the guard will not load in `command`, if its arguments show that."""
     if not command:
         return None
     words = [*_shebang(command[0]), *command]
@@ -45,7 +45,7 @@ def unprotected(command: Sequence[str]) -> str | None:
 
 
 def _flags(arguments: Sequence[str]) -> list[str]:
-    """The interpreter's own one-letter options, which end at the script, `-c` or `-m`."""
+    """Return the interpreter's own one-letter options, which end at the script, `-c` or `-m`."""
     flags: list[str] = []
     remaining = iter(arguments)
     for word in remaining:

@@ -14,7 +14,7 @@ def has_memory_files() -> bool:
 
 
 def memory_file() -> int:
-    """A new one's descriptor. `os.memfd_create` is missing from conda's builds of Python."""
+    """Create a memory file and return its descriptor. `os.memfd_create` is missing from conda's builds of Python."""
     if (fd := int(libc().memfd_create(b"torchward", _MFD_CLOEXEC))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd

@@ -7,7 +7,7 @@ from torchward.record import channel
 
 
 def explain(error: BaseException, finding: Finding) -> None:
-    """Have `finding` printed with `error`. `run` ends its output with the fixes, so under it they are left out."""
+    """Attach `finding` to `error` as a note. Under `run` the fixes are left out, because `run` prints them last."""
     if channel.descriptor() is None:
         add_note(error, as_text(finding))
     else:
@@ -15,7 +15,7 @@ def explain(error: BaseException, finding: Finding) -> None:
 
 
 def add_note(error: BaseException, text: str) -> None:
-    """Have `text` printed with `error`, even by a parent process that only gets its traceback."""
+    """Attach `text` to `error`, so that it is printed even by a parent process that only gets the traceback."""
     note = f"torchward: {text}"
     if sys.version_info >= (3, 11):
         error.add_note(note)

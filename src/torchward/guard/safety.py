@@ -1,4 +1,4 @@
-"""Keeping the guard's own faults from the job, without swallowing anything of the job's."""
+"""Keeping the guard's own bugs from stopping the job, without swallowing the job's exceptions."""
 
 import inspect
 import sys

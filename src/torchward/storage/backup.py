@@ -93,7 +93,7 @@ def _by_copy(source: Target, path: str, folder: str, kind: str) -> JournalEntry 
     entry = journal.begin(PendingWrite(kind, path, tempfiles.temporary_path(folder)), durable=durable)
     try:
         copy_file(source.path, Target(entry.write.copy, None, template=source), durable=durable)
-        os.utime(entry.write.copy, ns=(source.old.st_atime_ns, source.old.st_mtime_ns))
+        syscalls.copy_times(source.old, entry.write.copy)
     except BaseException as error:
         drop(entry)
         if not isinstance(error, OSError) or error.errno is None:

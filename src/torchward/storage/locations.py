@@ -39,7 +39,7 @@ def join(folder: str, name: str) -> str:
 
 
 def entry(path: str) -> Entry:
-    """What is at `path`. Raises `OSError`."""
+    """Describe what is at `path`. Raises `OSError`."""
     if is_url(path):
         from torchward.storage import remote
 
@@ -50,7 +50,7 @@ def entry(path: str) -> Entry:
 
 
 def entries(folder: str) -> list[Entry]:
-    """What `folder` holds. A broken symlink is an empty file, which fails to open."""
+    """List `folder`. A broken symlink is an empty file, which fails to open."""
     if is_url(folder):
         return _remote_entries(folder)
     found = []
@@ -65,7 +65,7 @@ def entries(folder: str) -> list[Entry]:
 
 
 def open_read(path: str) -> BinaryIO:
-    """A seekable file. Only a local one has a `fileno`."""
+    """Open a seekable file for reading. Only a local one has a `fileno`."""
     if is_url(path):
         from torchward.storage import remote
 
@@ -74,7 +74,7 @@ def open_read(path: str) -> BinaryIO:
 
 
 def again_if_replaced(read: Callable[[], T]) -> T:
-    """Call `read`, which opens its file afresh. Object stores and NFS keep no old version for its readers."""
+    """Call `read` again if its file is replaced meanwhile. Object stores and NFS keep no old version for readers."""
     for _ in range(_READINGS - 1):
         try:
             return read()

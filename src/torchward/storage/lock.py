@@ -1,4 +1,4 @@
-"""One job to a checkpoint folder. A job that is killed leaves nothing that keeps the next one out."""
+"""A lock that lets only one job use a checkpoint folder. It is released when that job dies."""
 
 import errno
 import json
@@ -21,7 +21,7 @@ RENEW_SECONDS = 10.0
 LEASE_SECONDS = 30.0
 """Object storage has no locks, so a job renews an object there. One that stays unchanged for this long is free."""
 
-_LOOKS_PER_LEASE = 30
+_POLLS_PER_LEASE = 30
 
 
 class Lock(Protocol):
@@ -44,7 +44,7 @@ def _this_job() -> dict[str, Any]:
 
 
 def _pid_namespace() -> str | None:
-    """The same in two processes only if a process id means the same to both."""
+    """Return a value that is equal in two processes only if they share a PID namespace."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -52,7 +52,7 @@ def _pid_namespace() -> str | None:
         return None
 
 
-def _read_note(path: str) -> dict[str, Any] | None:
+def _read_holder(path: str) -> dict[str, Any] | None:
     try:
         note = json.loads(remote.download_whole(path) if locations.is_url(path) else Path(path).read_bytes())
     except FileNotFoundError:
@@ -71,7 +71,7 @@ def _busy(folder: str, holder: dict[str, Any] | None) -> OSError:
 
 
 class _FileLock:
-    """A folder that takes no lock is used without one: it may still be read, and a save will say what is wrong."""
+    """A folder that cannot be locked is used without a lock. It can still be read, and a save reports any fault."""
 
     def __init__(self, folder: str) -> None:
         self._path = os.path.join(folder, NAME)
@@ -84,8 +84,8 @@ class _FileLock:
             self.release()
             return
         if not self.held:
-            self.forget()
-            raise _busy(folder, _read_note(self._path))
+            self.close()
+            raise _busy(folder, _read_holder(self._path))
         assert self._fd is not None
         with suppress(OSError):
             syscalls.ftruncate(self._fd, 0)
@@ -100,7 +100,7 @@ class _FileLock:
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(self._fd), os.stat(self._path)):
                     return True
-            self.forget()  # Its last holder removed it between the open and the lock.
+            self.close()  # Its last holder removed it between the open and the lock.
 
     def confirm(self) -> None:
         """The kernel gives a held lock to no one else."""
@@ -109,9 +109,9 @@ class _FileLock:
         if self._fd is not None:
             with suppress(OSError):
                 syscalls.unlink(self._path)
-            self.forget()
+            self.close()
 
-    def forget(self) -> None:
+    def close(self) -> None:
         _file_locks.discard(self)
         fd, self._fd = self._fd, None
         if fd is not None:
@@ -122,14 +122,14 @@ class _FileLock:
 _file_locks: set[_FileLock] = set()
 
 
-def _forget_locks() -> None:
+def _close_in_child() -> None:
     """A DataLoader worker outlives a killed parent by seconds, and must not hold the folder against its restart."""
     for lock in list(_file_locks):
-        lock.forget()
+        lock.close()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_locks)
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 class _Lease:
@@ -138,7 +138,7 @@ class _Lease:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._url = locations.join(folder, NAME)
-        self._note = _this_job()
+        self._holder = _this_job()
         self._released = threading.Event()
         self._wait_until_free()
         self.held = False
@@ -149,20 +149,20 @@ class _Lease:
         self._renewer.start()
 
     def _wait_until_free(self) -> None:
-        """Goes by change, not by age, so that no two clocks have to agree."""
-        holder = _read_note(self._url)
+        """Watch whether the lease changes rather than how old it is, so that no two clocks have to agree."""
+        holder = _read_holder(self._url)
         if holder is None or _is_dead(holder):
             return
-        for _ in range(_LOOKS_PER_LEASE):
-            time.sleep(LEASE_SECONDS / _LOOKS_PER_LEASE)
-            if (now := _read_note(self._url)) is None:
+        for _ in range(_POLLS_PER_LEASE):
+            time.sleep(LEASE_SECONDS / _POLLS_PER_LEASE)
+            if (now := _read_holder(self._url)) is None:
                 return
             if now != holder:
                 raise _busy(self._folder, now)
 
     def _write(self) -> None:
         with remote.upload(self._url) as file:
-            file.write(json.dumps({**self._note, "renewed": time.time()}).encode())
+            file.write(json.dumps({**self._holder, "renewed": time.time()}).encode())
 
     def _renew(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
@@ -171,12 +171,12 @@ class _Lease:
                 self._write()
 
     def confirm(self) -> None:
-        holder = _read_note(self._url)
-        if holder and holder.get("job") != self._note["job"]:
+        holder = _read_holder(self._url)
+        if holder and holder.get("job") != self._holder["job"]:
             raise _busy(self._folder, holder)
 
     def release(self) -> None:
-        if os.getpid() == self._note["pid"]:
+        if os.getpid() == self._holder["pid"]:
             self._released.set()
             self._renewer.join()
             with suppress(OSError):
@@ -185,6 +185,6 @@ class _Lease:
 
 
 def _is_dead(holder: dict[str, Any]) -> bool:
-    """Known only of a process on this machine, which lets a local restart skip the wait."""
+    """Whether the holder was on this machine and has died, which lets a local restart skip the wait."""
     here = _pid_namespace()
     return here is not None and holder.get("pids") == here and not os.path.exists(f"/proc/{holder.get('pid')}")

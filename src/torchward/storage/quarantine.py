@@ -1,4 +1,4 @@
-"""Setting a suspect checkpoint aside: one rename, so that it stays whole and one `mv` brings it back."""
+"""Setting a checkpoint aside under a hidden name, from which one `mv` brings it back."""
 
 import errno
 import itertools
@@ -21,7 +21,7 @@ def is_set_aside(name: str) -> bool:
 
 
 def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
-    """`NAME.set-aside`, or the first of `NAME.2.set-aside` and so on that is not taken."""
+    """Return the first of `NAME.set-aside`, `NAME.2.set-aside` and so on that is not taken."""
     names = (f"{name}{f'.{number}' if number > 1 else ''}{_SUFFIX}" for number in itertools.count(1))
     return next(itertools.filterfalse(is_taken, names))
 

@@ -183,27 +183,27 @@ class _Upload(io.RawIOBase):
 def upload(url: str) -> Iterator[BinaryIO]:
     """Yield a file, for writing from start to end, that takes the place of `url` if the block ends cleanly."""
     if (local := local_path(url)) is not None:
-        with commit(local) as draft:
-            yield cast(BinaryIO, _Upload(url, draft))
+        with commit(local) as temp:
+            yield cast(BinaryIO, _Upload(url, temp))
         return
     with connect(url) as (system, path):
         folder = path.rpartition("/")[0]
-        draft_path = path if _is_object_store(system) else tempfiles.temporary_path(folder).replace(os.sep, "/")
-        file = system.open(draft_path, "wb")
+        temp_path = path if _is_object_store(system) else tempfiles.temporary_path(folder).replace(os.sep, "/")
+        file = system.open(temp_path, "wb")
     try:
         yield cast(BinaryIO, _Upload(url, file))
         with as_os_error(url):
             file.close()
-            if draft_path != path:
-                system.mv(draft_path, path)
+            if temp_path != path:
+                system.mv(temp_path, path)
     except BaseException:
         with suppress(Exception):
-            if draft_path == path:
+            if temp_path == path:
                 file.closed = True  # Else fsspec's finalizer would publish what was written so far.
                 file.discard()
             else:
                 file.close()
-                system.rm_file(draft_path)
+                system.rm_file(temp_path)
         raise
 
 

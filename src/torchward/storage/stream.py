@@ -1,4 +1,4 @@
-"""Filling a draft at the speed of its disk: one buffer is filled while threads write out the others.
+"""Filling a temporary file at the speed of its disk: one buffer is filled while threads write out the others.
 
 A file that will be synced goes past the page cache (`O_DIRECT`). That saves a copy, leaves fsync nothing to wait for,
 and does not push the job's data set out of memory.
@@ -29,7 +29,7 @@ _MADV_WIPEONFORK = 18  # Linux 4.14. The mmap module has no name for it.
 
 
 def allocate(size: int) -> memoryview:
-    """Page-aligned memory that a forked child does not share, so that a fork is safe during a direct write from it."""
+    """Return page-aligned memory that a forked child does not share, so a fork is safe during a direct write."""
     if sys.platform == "win32":
         return memoryview(mmap.mmap(-1, size))
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -45,22 +45,22 @@ def address_of(memory: memoryview) -> int:
 
 
 @contextmanager
-def stream(draft: TempFile) -> Iterator[Write]:
-    """Yield a function that appends to a fresh `draft`. All is written, or an error raised, by the end of the block."""
-    if draft.size is not None and draft.size <= _BUFFER:
-        yield draft.write
+def stream(temp: TempFile) -> Iterator[Write]:
+    """Yield a function that appends to a fresh `temp`. All is written, or an error raised, by the end of the block."""
+    if temp.size is not None and temp.size <= _BUFFER:
+        yield temp.write
         return
-    direct = draft.durable and _is_reserved(draft) and _set_direct(draft.fd, True)
-    with ThreadPool(_DIRECT_WRITERS if direct else 1) as crew:
-        pipeline = _Pipeline(draft, crew, direct)
+    direct = temp.durable and _is_reserved(temp) and _set_direct(temp.fd, True)
+    with ThreadPool(_DIRECT_WRITERS if direct else 1) as pool:
+        pipeline = _Pipeline(temp, pool, direct)
         yield pipeline.write
         pipeline.finish()
 
 
 class _Pipeline:
-    def __init__(self, draft: TempFile, crew: ThreadPool, direct: bool) -> None:
-        self._draft = draft
-        self._crew = crew
+    def __init__(self, temp: TempFile, pool: ThreadPool, direct: bool) -> None:
+        self._temp = temp
+        self._pool = pool
         self._direct = direct
         self._buffers = deque(allocate(_BUFFER) for _ in range(_BUFFERS))
         self._writes: deque[Future[None]] = deque()
@@ -86,7 +86,7 @@ class _Pipeline:
         self._start(rest[:blocks])
         self._wait(leaving=0)
         if self._direct:
-            _set_direct(self._draft.fd, False)  # The last block is short, and padding it could break `ulimit -f`.
+            _set_direct(self._temp.fd, False)  # The last block is short, and padding it could break `ulimit -f`.
         self._write_at(self._offset, rest[blocks:])
 
     def _write_in_place(self, view: memoryview) -> memoryview:
@@ -98,7 +98,7 @@ class _Pipeline:
         return view
 
     def _start(self, data: memoryview) -> None:
-        self._writes.append(self._crew.submit(self._write_at, self._offset, data))
+        self._writes.append(self._pool.submit(self._write_at, self._offset, data))
         self._offset += len(data)
         self._wait(leaving=_BUFFERS - 1)
 
@@ -108,25 +108,25 @@ class _Pipeline:
 
     def _write_at(self, offset: int, data: memoryview) -> None:
         if not self._direct:
-            self._draft.write(data)  # In order, from one thread: pipes and mounted object stores take nothing else.
+            self._temp.write(data)  # In order, from one thread: pipes and mounted object stores take nothing else.
             return
         refused = False
         while data:
             try:
-                written = syscalls.pwrite(self._draft.fd, data, offset)
+                written = syscalls.pwrite(self._temp.fd, data, offset)
             except OSError as error:
                 # Some file systems take the flag and refuse the write. So do all, once a short write has misaligned it.
                 if refused or error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
                 refused = True
-                _set_direct(self._draft.fd, False)
+                _set_direct(self._temp.fd, False)
             else:
                 data, offset = data[written:], offset + written
 
 
-def _is_reserved(draft: TempFile) -> bool:
+def _is_reserved(temp: TempFile) -> bool:
     """Direct writes that have to extend a file wait for one another, and lose to the page cache."""
-    return not draft.target.is_special and draft.size is not None and os.fstat(draft.fd).st_size >= draft.size
+    return not temp.target.is_special and temp.size is not None and os.fstat(temp.fd).st_size >= temp.size
 
 
 def _set_direct(fd: int, on: bool) -> bool:

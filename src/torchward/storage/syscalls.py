@@ -11,6 +11,7 @@ from shutil import rmtree
 __all__ = [
     "UNSUPPORTED",
     "close",
+    "copy_times",
     "exchange",
     "fallocate",
     "fchmod",
@@ -58,6 +59,10 @@ def setxattr(fd: int, name: str, value: bytes) -> None:
 
 def removexattr(fd: int, name: str) -> None:
     os.removexattr(fd, name)
+
+
+def copy_times(source: os.stat_result, path: str) -> None:
+    os.utime(path, ns=(source.st_atime_ns, source.st_mtime_ns))
 
 
 def hard_link(source: str, path: str) -> None:

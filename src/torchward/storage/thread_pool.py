@@ -1,7 +1,7 @@
-"""A few threads that live for one `with` block, to move bytes while the caller does something else.
+"""A few threads that live for one `with` block, to do I/O while the caller does something else.
 
-Unlike a `ThreadPoolExecutor`, it works in an exit handler and at the limit on threads, by doing the work at once, and
-no Ctrl-C leaves a thread behind to write to a descriptor or a buffer that has since been given to someone else.
+Unlike `ThreadPoolExecutor`, this works in an exit handler and at the limit on threads, by running the work inline.
+Ctrl-C never leaves a thread behind that could write to a descriptor or buffer after it has been reused.
 """
 
 import os
@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_MOST_THREADS = 8  # Memory and disks are saturated before that, and each rank on a machine has its own crew.
+_MAX_THREADS = 8  # Memory and disks are saturated before that, and each rank on a machine has its own pool.
 
 
 def cores() -> int:
-    """How many threads are worth giving to work that keeps a core busy."""
+    """Return how many threads to use for CPU-bound work."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(usable, _MOST_THREADS)
+    return min(usable, _MAX_THREADS)
 
 
 class ThreadPool:
@@ -31,14 +31,14 @@ class ThreadPool:
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
         self._queue = queue.SimpleQueue()
         self._busy: list[threading.Lock] = []
-        self._dismissed = False
+        self._closed = False
 
     def __enter__(self) -> "ThreadPool":
         return self
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         if len(self._busy) < self._size:
-            self._hire()
+            self._start_thread()
         future: Future[T] = Future()
         if self._busy:
             self._queue.put((future, work, arguments))
@@ -47,7 +47,7 @@ class ThreadPool:
         return future
 
     def __exit__(self, *exception: object) -> None:
-        self._dismissed = True
+        self._closed = True
         self._queue.put(None)
         interrupt = None
         while self._busy:
@@ -59,7 +59,7 @@ class ThreadPool:
         if interrupt is not None:
             raise interrupt
 
-    def _hire(self) -> None:
+    def _start_thread(self) -> None:
         self._busy.append(busy := threading.Lock())
         with suppress(RuntimeError):
             threading.Thread(target=self._work, args=(busy,), name="torchward-io", daemon=True).start()
@@ -70,13 +70,13 @@ class ThreadPool:
     def _work(self, busy: threading.Lock) -> None:
         while (item := self._queue.get()) is not None:
             with busy:
-                if not self._dismissed:
-                    _settle(*item)
+                if not self._closed:
+                    _run(*item)
             del item
         self._queue.put(None)
 
 
-def _settle(future: Future[T], work: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+def _run(future: Future[T], work: Callable[..., T], arguments: tuple[Any, ...]) -> None:
     try:
         future.set_result(work(*arguments))
     except BaseException as error:

@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
+from torchward.guard import internals
 from torchward.guard.imports import import_uninterrupted
 from torchward.guard.safety import Unsupported, contained, require_parameters
 from torchward.record.messages import notice
@@ -33,14 +34,12 @@ def guard_save(torch: Any) -> None:
         else:
             _uncompiled("torch.save", "torch_save.prepare", original, obj, f, args, options)
 
-    if operator := torch.jit._builtins._find_builtin(original):  # TorchScript knows `torch.save` by its identity.
-        torch.jit._builtins._register_builtin(save, operator)
+    internals.register_like_builtin(torch, original, save)
     torch.save = torch.serialization.save = save
 
 
 def guard_torchscript(torch: Any) -> None:
-    """`torch.jit.save` and each module's own `save` end in these."""
-    for compiled in (torch._C.ScriptModule, torch._C.ScriptFunction):
+    for compiled in internals.script_types(torch):
         compiled.save = _guarded_script_save(compiled.save)
 
 
@@ -72,7 +71,7 @@ def hide_from_compiler(dynamo: Any) -> None:
 def _save(
     writer: str, preparer: str, original: Callable[..., None], saved: object, f: object, args: Any, options: Any
 ) -> None:
-    """`preparer` names a function that returns the guarded save, not yet begun, or None to leave it to torch."""
+    """Save with protection. `preparer` names a function that returns the save to call, or None to leave it to torch."""
     guarded = None
     with contained(writer):
         guarded = _find(preparer)(original, saved, f, args, options)

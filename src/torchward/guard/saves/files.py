@@ -2,7 +2,6 @@
 
 import errno
 import os
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from torchward.findings.debug import debug
 from torchward.findings.interruptions import is_interruption
 from torchward.findings.units import format_time
+from torchward.guard import internals
 from torchward.guard.safety import contained, report_unprotected
 from torchward.guard.saves import faults, folders
 from torchward.record.messages import notice
@@ -106,17 +106,11 @@ def save_unguarded(path: str, write: Callable[[], object], report: SaveReport, o
 
 def warn_of_collective_timeout() -> None:
     """The other ranks wait for this one in their next collective, and only for so long."""
-    distributed, wait = sys.modules.get("torch.distributed"), policy.current().wait_for_space
-    if not wait or distributed is None:
-        return
-    with suppress(AttributeError, RuntimeError, ValueError):  # No process group, or a backend that does not tell.
-        group = distributed.group.WORLD
-        limit = min(group._get_backend(device).options._timeout for device in group._device_types).total_seconds()
-        if group.size() > 1 and wait > limit:
-            notice(
-                f"A wait for space can last {format_time(wait)}, but the other ranks give up on a collective "
-                f"after {format_time(limit)}. Pass a longer `timeout` to init_process_group."
-            )
+    if (wait := policy.current().wait_for_space) and wait > (limit := internals.collective_timeout() or wait):
+        notice(
+            f"A wait for space can last {format_time(wait)}, but the other ranks give up on a collective "
+            f"after {format_time(limit)}. Pass a longer `timeout` to init_process_group."
+        )
 
 
 def _is_special(path: str, content: FileContent) -> bool:

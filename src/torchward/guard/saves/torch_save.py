@@ -1,4 +1,4 @@
-"""`torch.save`, with torch's bytes: by torchward's writer where that is known to give them, else by torch's own."""
+"""The guarded `torch.save`. torchward's writer is used where it is known to give torch's bytes, else torch's own."""
 
 import functools
 import io
@@ -28,7 +28,7 @@ _as_raised = torch_writer.as_runtime_error(_WRITER)
 def prepare(
     original: Callable[..., None], obj: object, f: Any, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Callable[[], None] | None:
-    """The guarded save, not yet begun. None where torch is best left to itself."""
+    """Return a function that makes the guarded save, or None to leave the call to torch."""
 
     def save_to(destination: Any) -> None:
         original(obj, destination, *args, **keywords)
@@ -66,11 +66,11 @@ def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo
     """`obj` is pickled once, before any file is touched, however many times it then has to be written."""
     archive = pack(obj, name, options.pickle_protocol)
 
-    small = None
+    data = None
     if archive.size <= _SMALL_BYTES:
         pieces: list[bytes | memoryview] = []
         archive.write_to(pieces.append)
-        small = b"".join(pieces)
+        data = b"".join(pieces)
 
     def write_to(write: Write) -> None:
         try:
@@ -94,7 +94,7 @@ def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo
                 raise
             raise _as_raised(error) from error
 
-    return LibrarySave(_WRITER, FileContent(streamed(write_to), archive.size, data=small), unguarded, _as_raised)
+    return LibrarySave(_WRITER, FileContent(streamed(write_to), archive.size, data=data), unguarded, _as_raised)
 
 
 def _prepare_file_object(save_to: SaveTo, file: Any, zipped: bool) -> Callable[[], None]:

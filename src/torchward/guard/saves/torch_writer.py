@@ -1,4 +1,4 @@
-"""Getting torch's own C++ writer to fill a temp, and learning why it could not. Tested on torch 2.1 to 2.14."""
+"""Letting torch's C++ writer fill a temporary file, and finding out why it failed. Tested on torch 2.1 to 2.14."""
 
 import errno
 import functools
@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from torchward.findings.debug import debug
 from torchward.findings.interruptions import is_interruption
+from torchward.guard import internals
 from torchward.guard.saves.faults import chain
 from torchward.storage import syscalls
 from torchward.storage.commit import TempFile
@@ -27,7 +29,7 @@ _END_RECORD_BYTES = 22
 
 
 def alias(real: str, asked_for: str) -> str:
-    """A name that opens `real`, but gives the archive the inner folder that a save to `asked_for` would have.
+    """Return a name that opens `real`, but gives the archive the inner folder of a save to `asked_for`.
 
     torch takes that folder's name from after the last slash of either kind, and the system reads up to the NUL.
     """
@@ -37,15 +39,14 @@ def alias(real: str, asked_for: str) -> str:
 @functools.cache
 def takes_aliases() -> bool:
     try:
-        writer: Any = torch._C.PyTorchFileWriter(alias(os.devnull, "probe.pt"))
-        writer.write_end_of_file()
-        return bool(writer.archive_name() == "probe")
-    except Exception:
+        return internals.inner_folder_name(torch, alias(os.devnull, "probe.pt")) == "probe"
+    except Exception as error:
+        debug("torch's writer takes no alias, so it writes through a file object: %r", error)
         return False
 
 
 def write_by_name(temp: TempFile, save_to: SaveTo, name: object) -> None:
-    """Let torch open the temp as `name`. It loses the errno, so after a failure one more write asks for it again."""
+    """Let torch open `temp` as `name`. torch loses the errno, so after a failure one more write recovers it."""
     try:
         save_to(name)
     except Exception as error:
@@ -59,7 +60,7 @@ def write_by_name(temp: TempFile, save_to: SaveTo, name: object) -> None:
 
 
 def write_by_file(temp: TempFile, save_to: SaveTo) -> None:
-    raw = _DraftFile(temp.fd, "wb", closefd=False)
+    raw = _ErrnoRecordingFile(temp.fd, "wb", closefd=False)
     file = io.BufferedWriter(raw)
     try:
         with raw:  # Closed from below, so that a second failure, of the flush, does not replace torch's exception.
@@ -74,7 +75,7 @@ def write_by_file(temp: TempFile, save_to: SaveTo) -> None:
 
 
 def measure(save_to: SaveTo) -> int | None:
-    """The size of the file, to within the length of its inner names, by saving it to nowhere."""
+    """Return the approximate size of the file, by saving it to a sink that only counts."""
     counter = _Counter()
     try:
         save_to(counter)
@@ -110,7 +111,7 @@ def _has_an_end(temp: TempFile) -> bool:
         return file.read(len(_END_RECORD)) == _END_RECORD
 
 
-class _DraftFile(io.FileIO):
+class _ErrnoRecordingFile(io.FileIO):
     code: int | None = None
 
     def write(self, data: Any, /) -> int:
