@@ -23,6 +23,10 @@ _HEAD_BYTES = 4096
 _MOST_PICKLES = 8  # A file with more pickles end to end than this is a log of records, not a checkpoint.
 
 
+Ending = Literal["killed", "interrupted", "failed", "lost"]
+"""The process died; an exception closed the file; a write or a serializer failed; or the sync or the close failed."""
+
+
 class _Contents(NamedTuple):
     state: Literal["complete", "cut", "empty", "unknown"]
     format: str
@@ -44,13 +48,12 @@ def recover(folders: Iterable[str] = ()) -> list[str]:
     return sentences
 
 
-def settle(entry: JournalEntry, *, failed: bool = False, interrupted: bool = False) -> str | None:
+def settle(entry: JournalEntry, ending: Ending = "killed") -> str | None:
     """End a journal entry whose write did not end cleanly. Return what happened, unless the new file simply stays.
 
     Args:
         entry: A backup of the old file, or a finished new file that was being copied in.
-        failed: A write or a serializer is known to have failed.
-        interrupted: The file was closed by an exception.
+        ending: What is known of how the write ended.
     """
     path, copy = entry.write.target, entry.write.copy
     try:
@@ -58,7 +61,7 @@ def settle(entry: JournalEntry, *, failed: bool = False, interrupted: bool = Fal
             if entry.write.kind == COPY_IN:  # Its disk may not be mounted.
                 return None
         elif os.path.exists(copy):
-            return _finish_copy(entry) if entry.write.kind == COPY_IN else _undo(entry, failed, interrupted)
+            return _finish_copy(entry) if entry.write.kind == COPY_IN else _undo(entry, ending)
         backup.drop(entry)
         return None
     except OSError as error:
@@ -77,9 +80,9 @@ def _finish_copy(entry: JournalEntry) -> str | None:
     return f"The save of {path} was interrupted, and has now been completed from its safety copy."
 
 
-def _undo(entry: JournalEntry, failed: bool, interrupted: bool) -> str | None:
+def _undo(entry: JournalEntry, ending: Ending) -> str | None:
     path = entry.write.target
-    choice = _choose(entry, failed, interrupted) if os.path.exists(path) else "new and keep old"
+    choice = _choose(entry, ending) if os.path.exists(path) else "new and keep old"
     debug("after an unclean write of %s, the choice is: %s", path, choice)
     if choice == "new":
         backup.drop(entry)
@@ -95,12 +98,12 @@ def _undo(entry: JournalEntry, failed: bool, interrupted: bool) -> str | None:
     return f"{path} was cut short while it was overwritten, so its previous contents were put back.{kept_new}"
 
 
-def _choose(
-    entry: JournalEntry, failed: bool, interrupted: bool
-) -> Literal["new", "old", "new and keep old", "old and keep new"]:
-    path, copy = entry.write.target, entry.write.copy
+def _choose(entry: JournalEntry, ending: Ending) -> Literal["new", "old", "new and keep old", "old and keep new"]:
+    if ending == "lost":
+        return "old"
+    path, copy, failed = entry.write.target, entry.write.copy, ending == "failed"
     new = _inspect(path, path)
-    if new.state == "complete" and new.format in ("zip", "npz") and (failed or interrupted):
+    if new.state == "complete" and new.format in ("zip", "npz") and ending != "killed":
         return "old" if failed else "old and keep new"  # An exception closes a zip properly, with members missing.
     if new.state == "complete" and new.format != "pickle":
         return "new"

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from torchward.findings.debug import debug
 from torchward.host import writers
-from torchward.host.mounts import space_at
+from torchward.host.mounts import mount_at, space_at
 from torchward.storage import journal, places, syscalls, tempfiles
 from torchward.storage.commit import copy_file
 from torchward.storage.full_disk import spill
@@ -22,6 +22,8 @@ SYNC_ABOVE_BYTES = 1 << 20
 _RENAME_ABOVE_BYTES = 16 << 20  # A smaller file is copied, so that it keeps its inode whoever is watching it.
 _SLACK = 64 << 10
 
+_file_systems: dict[int, str] = {}
+
 
 def make(target: Target, kind: str) -> JournalEntry | None:
     """Back up `target`, which is about to be truncated. Return None if no place has room.
@@ -31,12 +33,23 @@ def make(target: Target, kind: str) -> JournalEntry | None:
     assert target.old is not None
     size, space = target.old.st_size, space_at(target.path)
     free = space.free - _SLACK if space.total else sys.maxsize
+    if file_system_of(target.path).startswith("fuse") and (entry := _elsewhere(target, target.path, kind)):
+        return entry  # On a bucket's mount, a second file would be an upload that may not be deletable.
     tempfiles.sweep(target.folder)
     if size > _RENAME_ABOVE_BYTES and free >= size and (entry := _by_rename(target, kind)):
         return entry
     if free >= size and (entry := _by_copy(target, target.path, target.folder, kind)):
         return entry
     return _elsewhere(target, target.path, kind)
+
+
+def file_system_of(path: str) -> str:
+    """Return the type of the file system that holds `path`, such as `ext4` or `nfs4`. Only Linux tells."""
+    device = os.stat(path).st_dev
+    if device not in _file_systems:
+        mount = mount_at(path)
+        _file_systems[device] = "" if mount is None else mount.type
+    return _file_systems[device]
 
 
 def is_beside(entry: JournalEntry) -> bool:

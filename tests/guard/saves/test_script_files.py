@@ -1,5 +1,7 @@
 """Checkpoints that a script writes through a file of its own."""
 
+import contextlib
+import errno
 import json
 import os
 import pickle
@@ -29,8 +31,8 @@ from tests.guard.jobs import (
     tmpfs,
 )
 from torchward.guard import recovery
-from torchward.guard.saves import script_files
-from torchward.storage import backup
+from torchward.guard.saves.guarded_file import GuardedFile
+from torchward.storage import backup, syscalls
 
 
 def through_file(dump, mode="wb", **options):
@@ -103,7 +105,7 @@ def kill_after(size):
             kill_self()
         original(self)
 
-    original, script_files._GuardedFile._write_rest = script_files._GuardedFile._write_rest, write_rest
+    original, GuardedFile._write_rest = GuardedFile._write_rest, write_rest
 
 
 @each_writer
@@ -338,3 +340,22 @@ def test_a_failed_file_that_is_closed_late_does_not_undo_the_next_save(tmp_path)
         first.close()
         pickle.dump(2, second)
     assert (pickle.loads(path.read_bytes()), os.listdir(tmp_path)) == (2, [path.name])
+
+
+@pytest.mark.parametrize("megabytes", [3.5, 5])
+@forked
+def test_where_a_full_disk_is_reported_late_no_byte_is_lost(tmp_path, megabytes):
+    """NFS accepts a write into the page cache, and drops it when the server refuses it. Here every fsync does that."""
+
+    def fsync(fd):
+        if os.fstat(fd).st_dev == disk.stat().st_dev and sum(p.stat().st_size for p in disk.iterdir()) > 4 * MB:
+            os.ftruncate(fd, 0)
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    disk = tmpfs(tmp_path / "disk", "size=32m")
+    backup._file_systems[disk.stat().st_dev], syscalls.fsync = "nfs4", fsync
+    protect()
+    save(path := disk / "pickle.pkl", 1, 1)
+    with contextlib.suppress(OSError):
+        save(path, megabytes, 2)
+    assert same(path, expected(tmp_path, path.name, *((3.5, 2) if megabytes < 4 else (1, 1))))
