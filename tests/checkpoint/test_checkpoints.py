@@ -297,3 +297,22 @@ def test_unfinished_work_is_left_alone_where_the_folder_cannot_be_locked(tmp_pat
     assert staging.exists()
     count_to(tmp_path, 2)
     assert not staging.exists()
+
+
+SPILLS = """
+import os, sys, torch, torchward
+for total in (2, 4):
+    state = {"weights": torch.zeros(300_000)}
+    for step in torchward.Checkpoints(sys.argv[1], keep=1).steps(state, total, every=1):
+        state["weights"] += 1
+    print(state["weights"][0].item(), os.path.islink(f"{sys.argv[1]}/step-{total:08}.pt"))
+"""
+
+
+def test_a_checkpoint_that_spills_to_another_disk_is_resumed_and_pruned_there(tmp_path, mounts):
+    seen = mounts.tmpfs(tmp_path / "disk", "size=1m")
+    (spill := tmp_path / "spill").mkdir()
+    ended = mounts.run(sys.executable, "-c", SPILLS, tmp_path / "disk", env={"TORCHWARD_SPILL_DIR": spill})
+    assert ended.stdout == "2.0 True\n4.0 True\n", ended.stderr
+    assert listing(seen) == ["step-00000004.pt"]
+    assert len([path for path in spill.rglob("*") if path.is_file() and path.stat().st_size > 1e6]) == 1

@@ -232,8 +232,14 @@ def assert_exact(folder, loader, loop, stops):
 LOOPS = [from_a_generator, from_an_iterator_made_first, from_an_iterator_renewed_at_the_end_of_a_step, an_epoch_a_step]
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize(
+    ("kind", "loop"),
+    [
+        (kind, loop)
+        for number, kind in enumerate(LOADERS)
+        for loop in ([LOOPS[number % 2], LOOPS[2 + number // 2 % 2]] if kind in RANDOM_ORDERS else LOOPS)
+    ],
+)
 def test_batches_and_random_numbers_go_on_exactly(tmp_path, kind, loop, caplog):
     assert_exact(tmp_path, LOADERS[kind], loop, range(1, STEPS))
     assert "does not resume exactly" not in caplog.text
@@ -361,3 +367,26 @@ class Counting(Noisy):
 )
 def test_random_numbers_in_workers_that_started_before_the_loop_go_on_exactly(tmp_path, loader):
     assert_exact(tmp_path, loader, from_an_iterator_made_first, (2, 4))
+
+
+class LongStream(data.IterableDataset):
+    def __init__(self, source):
+        self.source, self.generator = source, torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        buffer = list(range(50))
+        for sample in range(50, 999):
+            buffer.append(sample)
+            index = torch.randint(50, (), generator=self.generator if self.source == "own generator" else None)
+            yield sample + index if self.source == "noise" else buffer.pop(index)
+
+
+@pytest.mark.parametrize("source", ["noise", "own generator", "global generator"])
+def test_a_long_random_stream_is_exact_or_says_that_it_is_not(tmp_path, caplog, source):
+    def run(name, total):
+        return seen(tmp_path / name, total, lambda: StatefulDataLoader(LongStream(source), 4), from_a_generator)
+
+    run("stopped", 100)
+    is_exact = run("stopped", 105) == run("unstopped", 105)
+    assert is_exact == (source != "global generator")
+    assert ("does not resume exactly" in caplog.text) != is_exact

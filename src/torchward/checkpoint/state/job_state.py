@@ -258,6 +258,6 @@ def _restore_loader(
         position = {}
     if not loaders.restore(loader, position, extras):
         notify(
-            f"{describe(path)} does not resume exactly: its sampler gave another order when it was replayed, so the "
-            "rest of this epoch differs. Put the generator that it draws from in state, or give it a state_dict()."
+            f"{describe(path)} does not resume exactly: its data came in another order when it was replayed, so the "
+            "rest of this epoch differs. Give its sampler or dataset a generator as an attribute, or a state_dict()."
         )

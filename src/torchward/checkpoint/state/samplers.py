@@ -11,6 +11,7 @@ import functools
 import inspect
 import numbers
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -28,6 +29,8 @@ T = TypeVar("T")
 # first draws and the latest, which include those that workers have prefetched.
 _FIRST_DRAWS_KEPT = 8
 _LATEST_DRAWS_KEPT = 56
+# These use a global generator only in their first draw. Watching those generators costs about 0.2 ms a batch.
+_TORCH_SAMPLERS = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 _RECORD = "_torchward_epoch"  # The attribute of a loader's iterator that has its `EpochRecord`, or None.
 
 _trackers: "weakref.WeakKeyDictionary[Any, OrderTracker]" = weakref.WeakKeyDictionary()
@@ -90,7 +93,7 @@ class OrderTracker:
 
     def capture(self, iterator: Any, position: dict[str, Any]) -> dict[str, Any] | None:
         """Return the record of the iterator's epoch as data, or None if it has none."""
-        if (record := getattr(iterator, _RECORD, None)) is None:
+        if (record := record_of(iterator)) is None:
             return None
         start, now = record.attributes, self.copy_attributes()
         for copies in (start, now):
@@ -99,7 +102,7 @@ class OrderTracker:
             )
         return {
             "generators": dict(record.generator_states),
-            "last_indices": _as_ints(dict(record.latest).get(internals.batches_sampled(position))),
+            "last_batch": record.last_batch(position),
             "attributes_at_start": {name: start[name] for name in start if name in self._changed_attributes},
             "attributes": {name: now[name] for name in now if name in self._changed_attributes},
         }
@@ -123,7 +126,6 @@ class EpochRecord:
     Attributes:
         attributes: The samplers' attributes before draw 0.
         generator_states: By the number of a draw, the earlier state of each generator that it used.
-        latest: The numbers and the indices of the latest draws.
     """
 
     def __init__(self, tracker: OrderTracker) -> None:
@@ -132,7 +134,8 @@ class EpochRecord:
             tracker.set_attributes(tracker.saved_epoch["attributes_at_start"])
         self.attributes = tracker.copy_attributes()
         self.generator_states: dict[int, dict[str, Any]] = dict((tracker.saved_epoch or {}).get("generators", {}))
-        self.latest: deque[tuple[int, Any]] = deque(maxlen=tracker.draws_kept)
+        self._latest: deque[tuple[int, Any]] = deque(maxlen=tracker.draws_kept)
+        self._may_use_globals_later = type(tracker.samplers[0]) not in _TORCH_SAMPLERS
         self._count = 0
 
     def draw(self, action: Callable[[], T]) -> T:
@@ -145,14 +148,23 @@ class EpochRecord:
                 rng.restore_all(self.tracker.all_generators(), self.generator_states[number])
             result = action()
         if number and not self.tracker.is_stream:
-            self.latest.append((number, result))
+            self._latest.append((number, result))
+        elif number and len(self.generator_states) >= self.tracker.draws_kept:  # Otherwise the record is complete.
+            self._latest.append((number, _fingerprint(result)))
         return result
+
+    def last_batch(self, position: dict[str, Any]) -> list[int] | None:
+        """Return numbers by which to recognize the last batch that the job took, or None if there are none."""
+        if self.tracker.is_stream:
+            return self._latest[-1][1] if self._latest else None
+        return _as_ints(dict(self._latest).get(internals.batches_sampled(position)))
 
     def used_generators(self) -> set[str]:
         return {name for states in self.generator_states.values() for name in states}
 
     def _record(self, number: int, action: Callable[[], T]) -> T:
-        generators = self.tracker.all_generators()
+        watch_globals = number <= 1 or self._may_use_globals_later
+        generators = self.tracker.all_generators() if watch_globals else self.tracker.generators()
         before = rng.capture_all(generators)
         try:
             return action()
@@ -191,12 +203,11 @@ def record_if_not_begun(tracker: OrderTracker, iterator: Any) -> bool:
 
 def is_replayed_exactly(iterator: Any, position: dict[str, Any], saved_epoch: dict[str, Any] | None) -> bool:
     """Return whether the sampler of a restored iterator is in its old order, as far as the last batch shows."""
-    record, number = record_of(iterator), internals.batches_sampled(position)
-    if record is None or record.tracker.is_stream or internals.is_finished(position):
+    if (record := record_of(iterator)) is None or internals.is_finished(position):
         return True
     if saved_epoch is None:
-        return not record.used_generators()
-    return saved_epoch["last_indices"] in (None, _as_ints(dict(record.latest).get(number)))
+        return record.tracker.is_stream or not record.used_generators()
+    return saved_epoch["last_batch"] in (None, record.last_batch(position))
 
 
 @functools.cache
@@ -302,6 +313,14 @@ def _equal(one: Any, other: Any) -> bool:
     return len(one) == len(other) and all(
         first[0] == second[0] and _equal(first[1], second[1]) for first, second in pairs
     )
+
+
+def _fingerprint(batch: Any) -> list[int] | None:
+    """Return a checksum of the start of a batch's first tensor."""
+    for _, value in values.walk([batch]):
+        if values.is_dense(value) and value.device.type == "cpu":
+            return [zlib.crc32(repr(value.flatten()[:128].tolist()).encode())]
+    return None
 
 
 def _as_ints(indices: Any) -> list[int] | None:
