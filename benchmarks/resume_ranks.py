@@ -1,4 +1,4 @@
-"""Checkpoints against plain torch.distributed.checkpoint on two ranks: a whole save, and the stall of a background one.
+"""Time Checkpoints against torch.distributed.checkpoint on two ranks: a whole save, and a background save's stall.
 
 python benchmarks/resume_ranks.py [FOLDER]
 """
@@ -43,7 +43,7 @@ def compare(title, state, folder):
         return dict(zip(state, get_state_dict(state["model"], state["optim"]), strict=True))
 
     def contender(session, *, whole):
-        """Times the slowest rank. A session yields what starts a save, and at its end waits for it."""
+        """Time the slowest rank. `session` yields a function that starts a save, and waits for the save on exit."""
 
         def timed():
             with session(f"{folder}/{next(steps)}") as start:

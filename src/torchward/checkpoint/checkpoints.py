@@ -86,6 +86,7 @@ class Checkpoints:
         self._job_knows_of_signal = False
         self._depth = 0  # Of nested `with` blocks.
         self._restored: JobState | None = None
+        self._has_restored = False
         self._last_saved: tuple[int, dict[str, float]] | None = None
         self._was_finite = True
         gradients.watch_optimizer_steps()
@@ -118,6 +119,7 @@ class Checkpoints:
             notify(f"the last save failed as well: {failure}")
         finally:
             self._store.close()
+            self._restored = None  # Let the script free its model.
             job_knows, self._job_knows_of_signal = self._job_knows_of_signal, False
             pressed_twice = self._signals.ctrl_c_count > 1
             number = self._signals.stop()
@@ -201,7 +203,7 @@ class Checkpoints:
         with self._using_store():
             self._store.lock()
             ranks = self._store.ranks
-            if self._restored is None and self._last_saved is None:
+            if not self._has_restored and self._last_saved is None:
                 ranks.on_first(lambda: self._warn_about_later_steps(step))
             scores = ranks.on_all(lambda: self._collect_metrics(state, metrics or {}))
             captured = ranks.on_all(lambda: JobState(state, earlier=self._restored).capture())
@@ -265,6 +267,7 @@ class Checkpoints:
             earlier = self._restored if self._restored and self._restored.state is state else None
             job = self._restored = ranks.on_all(lambda: JobState(state, earlier=earlier))
             ranks.on_all(job.prepare)
+            self._has_restored = True
             if total is not None and ranks.rank == 0:
                 job.warn_about_state_dicts()
             step: int | None = None

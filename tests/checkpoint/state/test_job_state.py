@@ -1,5 +1,7 @@
 import argparse
+import gc
 import random
+import weakref
 from collections import Counter, defaultdict, deque
 
 import numpy
@@ -145,3 +147,18 @@ def test_a_loop_over_a_state_dict_in_the_place_of_its_model_is_warned(tmp_path, 
     assert not caplog.text
     list(torchward.Checkpoints(tmp_path / "wrong").steps({"model": model.state_dict()}, 1))
     assert "state['model'] is a model's state_dict()" in caplog.text
+
+
+def test_nothing_keeps_the_state_alive_after_the_with_block(tmp_path):
+    """A loader that only the garbage collector frees waits five seconds for each of its workers."""
+    torchward.Checkpoints(tmp_path).save(1, {"model": nn.Linear(1, 1)})
+    state = {"model": nn.Linear(1, 1)}
+    model = weakref.ref(state["model"])
+    gc.disable()
+    try:
+        with torchward.Checkpoints(tmp_path) as checkpoints:
+            list(checkpoints.steps(state, 2))
+        del state
+        assert model() is None
+    finally:
+        gc.enable()

@@ -374,10 +374,10 @@ class LongStream(data.IterableDataset):
         self.source, self.generator = source, torch.Generator().manual_seed(0)
 
     def __iter__(self):
-        buffer = list(range(50))
-        for sample in range(50, 999):
+        buffer = list(range(500))
+        for sample in range(500, 9999):
             buffer.append(sample)
-            index = torch.randint(50, (), generator=self.generator if self.source == "own generator" else None)
+            index = torch.randint(500, (), generator=self.generator if self.source == "own generator" else None)
             yield sample + index if self.source == "noise" else buffer.pop(index)
 
 

@@ -1,4 +1,4 @@
-"""A loader that torchward 0.1 saved in mid-epoch. The stored file is the output of `read(folder, 4)`; never change it."""
+"""A loader that torchward 0.1 saved in mid-epoch, with `read(folder, 4)`. The stored file is never changed."""
 
 import shutil
 from pathlib import Path

@@ -55,6 +55,7 @@ class ShardedSave:
         planned = {name: leaf if values.is_dense(leaf) else None for name, leaf in leaves.items()}
         self._items = create_default_local_save_plan(planned, rank == 0).items
         self._values = [_compact(leaves[item.index.fqn]) for item in self._items]
+        leaves.clear()  # A reference cycle in `_flatten` would keep the gradients in memory until the next collection.
         self.parts = [pack(value) for value in self._values]
         self._sizes = [part.size for part in self.parts]
         self._unsharded = [index for index, item in enumerate(self._items) if item.type == WriteItemType.TENSOR]

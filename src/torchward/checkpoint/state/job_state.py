@@ -138,41 +138,14 @@ class JobState:
         """Load `data` into the keys of `state` that it has. Its tensors must be sharded as `sharded_tensors` says."""
         data = values.from_loadable(data, data.get(layout.HEADER, {}).get("conversions", []))
         header = data.get(layout.HEADER, {})
-        saved_ranks, replaced = header.get("ranks", ranks), set(header.get("replaced", ()))
         modules = _modules(self._objects())
-        restorer = ValueRestorer(
-            {path: device for path, kind, device in header.get("conversions", ()) if kind == "device"},
-            modules,
-            lambda path, live: path not in replaced and self._initial_values.is_initial(path, live),
-        )
-
-        def restore_value(live: Any, saved: Any, path: KeyPath) -> Any:
-            if internals.is_supported_loader(live):
-                _restore_loader(live, saved, header.get("loaders", {}).get(path, {}), path, saved_ranks, ranks)
-            elif rng.is_generator(live):
-                if rank < saved_ranks:
-                    rng.restore(live, saved)
-            elif isinstance(live, torch.nn.Module):
-                models.load_state_dict(live, saved)
-            elif isinstance(live, torch.optim.Optimizer):
-                live.load_state_dict(saved)
-            elif _is_stateful(live):
-                live.load_state_dict(restorer.restore(_state_dict_or_none(live), saved, path, in_place=False))
-            elif not _holds_stateful(live):
-                return restorer.restore(live, saved, path)
-            elif isinstance(live, tuple):
-                return values.rebuild(live, lambda key, item: restore_value(item, saved[key], (*path, key)))
-            else:
-                for key, item in values.items(live):
-                    live[key] = restore_value(item, saved[key], (*path, key))
-            return live
-
+        restorer = _StateRestorer(header, modules, self._initial_values, rank, ranks)
         for key in [key for key in self.state if key in data]:
-            self.state[key] = restore_value(self.state[key], data[key], (key,))
+            self.state[key] = restorer.restore(self.state[key], data[key], (key,))
         if "gradients" in header:
             parameters = models.all_parameters(self._objects())
             gradients.restore(parameters, modules, header["gradients"], header["zero_gradients"])
-        if "rng" in header and rank < saved_ranks:  # A new rank keeps its own seed, or it would repeat rank 0.
+        if "rng" in header and restorer.rank_was_saved:
             rng.restore_globals(header["rng"])
 
     def sharded_tensors(self) -> dict[KeyPath, Any]:
@@ -193,6 +166,61 @@ class JobState:
 
     def _objects(self) -> list[tuple[KeyPath, Any]]:
         return list(values.walk(self.state))
+
+
+class _StateRestorer:
+    """Restores each value of `state` in the way that its type needs."""
+
+    def __init__(
+        self, header: dict[str, Any], modules: list[torch.nn.Module], initial: InitialValues, rank: int, ranks: int
+    ) -> None:
+        self._loader_extras = header.get("loaders", {})
+        self._ranks, self._saved_ranks = ranks, header.get("ranks", ranks)
+        self.rank_was_saved = rank < self._saved_ranks  # A new rank keeps its own seeds, or it would repeat rank 0.
+        replaced = set(header.get("replaced", ()))
+        self._values = ValueRestorer(
+            {path: device for path, kind, device in header.get("conversions", ()) if kind == "device"},
+            modules,
+            lambda path, live: path not in replaced and initial.is_initial(path, live),
+        )
+
+    def restore(self, live: Any, saved: Any, path: KeyPath) -> Any:
+        """Return `live` with `saved` loaded into it, or the value that takes its place."""
+        if internals.is_supported_loader(live):
+            self._restore_loader(live, saved, path)
+        elif rng.is_generator(live):
+            if self.rank_was_saved:
+                rng.restore(live, saved)
+        elif isinstance(live, torch.nn.Module):
+            models.load_state_dict(live, saved)
+        elif isinstance(live, torch.optim.Optimizer):
+            live.load_state_dict(saved)
+        elif _is_stateful(live):
+            live.load_state_dict(self._values.restore(_state_dict_or_none(live), saved, path, in_place=False))
+        elif not _holds_stateful(live):
+            return self._values.restore(live, saved, path)
+        elif isinstance(live, tuple):
+            return values.rebuild(live, lambda key, item: self.restore(item, saved[key], (*path, key)))
+        else:
+            for key, item in values.items(live):
+                live[key] = self.restore(item, saved[key], (*path, key))
+        return live
+
+    def _restore_loader(self, loader: Any, position: dict[str, Any], path: KeyPath) -> None:
+        extras = self._loader_extras.get(path, {})
+        saved_workers = extras.get("workers", loader.num_workers)
+        if position and (self._saved_ranks, saved_workers) != (self._ranks, loader.num_workers):
+            was, now = count(saved_workers, "worker"), loader.num_workers
+            if self._saved_ranks != self._ranks:
+                was, now = count(self._saved_ranks, "rank"), self._ranks
+            notify(f"{describe(path)} starts its epoch afresh: it had {was}, and now has {now}")
+            position, extras = {}, extras | {"order": None}
+        if not loaders.restore(loader, position, extras):
+            notify(
+                f"{describe(path)} does not resume exactly: its data came in another order when it was replayed, so "
+                "the rest of this epoch differs. Give its sampler or dataset a generator as an attribute, or a "
+                "state_dict()."
+            )
 
 
 def _track_loaders(objects: list[tuple[KeyPath, Any]]) -> None:
@@ -244,20 +272,3 @@ def _require_same_keys(live: Any, saved: Any, source: str, path: KeyPath) -> Non
     for key, value in values.items(live):
         if _holds_stateful(value):
             _require_same_keys(value, saved[key], source, (*path, key))
-
-
-def _restore_loader(
-    loader: Any, position: dict[str, Any], extras: dict[str, Any], path: KeyPath, saved_ranks: int, ranks: int
-) -> None:
-    saved_workers = extras.get("workers", loader.num_workers)
-    if position and (saved_ranks, saved_workers) != (ranks, loader.num_workers):
-        was, now = count(saved_workers, "worker"), loader.num_workers
-        if saved_ranks != ranks:
-            was, now = count(saved_ranks, "rank"), ranks
-        notify(f"{describe(path)} starts its epoch afresh: it had {was}, and now has {now}")
-        position = {}
-    if not loaders.restore(loader, position, extras):
-        notify(
-            f"{describe(path)} does not resume exactly: its data came in another order when it was replayed, so the "
-            "rest of this epoch differs. Give its sampler or dataset a generator as an attribute, or a state_dict()."
-        )
