@@ -3,7 +3,8 @@
 import pytest
 
 from tests.host.trees import write_tree
-from torchward.host.cgroups import cgroup_memory, cgroup_tasks, find_cgroup
+from torchward.host.cgroups import cgroup_memory, find_cgroup
+from torchward.host.tasks import tightest_task_limit
 
 GIB = 1 << 30
 V1_UNLIMITED = 9223372036854771712
@@ -98,5 +99,5 @@ def test_the_limit_on_tasks_is_the_one_with_the_least_room(tmp_path):
     counts = {"pod/pids.max": 1000, "pod/pids.current": 990, "pod/c/pids.max": 100, "pod/c/pids.current": 5}
     files = {f"sys/fs/cgroup/{name}": number for name, number in counts.items()}
     root = write_tree(tmp_path, files | {"proc/self/cgroup": "0::/pod/c", "proc/self/mountinfo": V2_MOUNT.format("/")})
-    tasks = cgroup_tasks(find_cgroup("pids", root=root))
-    assert (tasks.limit, tasks.current) == (1000, 990)
+    tasks = tightest_task_limit(root)
+    assert (tasks.limit, tasks.used) == (1000, 990)

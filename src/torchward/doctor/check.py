@@ -6,9 +6,7 @@ from typing import Literal
 
 from torchward import causes
 from torchward.causes import Situation
-from torchward.doctor.facts.job import Job
 from torchward.findings import Confidence, Evidence, Finding, Fix, Severity
-from torchward.findings.units import count
 from torchward.host.limits import Limit
 
 Grade = tuple[Severity, Confidence]
@@ -27,9 +25,8 @@ MAY_FAIL: Grade = ("warning", "possible")
 class Check:
     """What one check measured, with a finding if that is a problem.
 
-    Attributes:
-        fact: The measurement as a phrase or, for a skipped check, the reason for skipping it.
-        source: The command or file that shows the user the same measurement.
+    `fact` is the measurement as a phrase, or the reason for skipping the check. `source` is the command or file that
+    shows the user the same measurement.
     """
 
     name: str
@@ -53,20 +50,17 @@ class Check:
         *,
         details: Iterable[str] = (),
         fixes: Iterable[Fix] = (),
-        catalogue_fixes: bool = True,
     ) -> "Check":
-        """Return a copy with a finding. The fact becomes its evidence."""
-        finding = causes.finding(
-            cause,
-            summary,
-            severity=grade[0],
-            confidence=grade[1],
-            situation=situation,
-            details=details,
-            evidence=[Evidence(self.source, self.fact)],
-            fixes=fixes,
-            catalogue_fixes=catalogue_fixes,
-        )
+        """Return a copy with a finding. The fact becomes its evidence, and the cause's usual fixes follow `fixes`."""
+        finding = causes.finding(cause, summary, situation=situation, fixes=fixes)
+        return self.with_own_fixes(cause, grade, summary, finding.fixes, details=details)
+
+    def with_own_fixes(
+        self, cause: str, grade: Grade, summary: str, fixes: Iterable[Fix], *, details: Iterable[str] = ()
+    ) -> "Check":
+        """Return a copy with a finding that has only the given `fixes`."""
+        (severity, confidence), evidence = grade, (Evidence(self.source, self.fact),)
+        finding = Finding(cause, confidence, severity, summary, evidence, tuple(fixes), tuple(details))
         return replace(self, finding=finding)
 
     def as_warning(self) -> "Check":
@@ -96,28 +90,3 @@ def grade_of(available: int, *, required: int, recommended: int) -> Grade | None
     if available < required:
         return WILL_FAIL
     return MAY_FAIL if available < recommended else None
-
-
-def check_count_limit(
-    job: Job,
-    check: Check,
-    cause: str,
-    things: str,
-    limit: int,
-    *,
-    required: int,
-    recommended: int,
-    used: int = 0,
-    hard: int | None = None,
-) -> Check:
-    """Add a finding to `check` if a limit on `things`, such as open files, leaves too few for the workers."""
-    free = max(0, limit - used)
-    if (grade := grade_of(free, required=required, recommended=recommended)) is None:
-        return check
-    if grade == MAY_FAIL:
-        need = f"With {count(job.assumed_loader.workers, 'worker')}, a job may need {recommended:,}"
-    else:
-        need = f"With {count(job.stated_loader.workers, 'worker')}, the job needs at least {required:,}"
-    details = hard_limit_note(Limit(limit, hard), recommended)
-    situation = Situation(job.platforms, needed=used + recommended, available=limit, hard_limit_too_low=bool(details))
-    return check.with_finding(cause, grade, f"{need} {things}, and it can have {free:,}.", situation, details=details)

@@ -14,7 +14,7 @@ from torchward.findings.units import format_size
 from torchward.host.cgroups import cgroup_memory, find_cgroup
 from torchward.host.limits import rlimit
 from torchward.host.memory import machine_memory, machine_oom_kills
-from torchward.host.mounts import Space, nearest_existing, space_at
+from torchward.host.mounts import SHM, nearest_existing, space_at
 from torchward.host.platforms import current_platforms
 
 # A failed save's own file has often been deleted by now, so a disk with this fraction free counts as full.
@@ -22,7 +22,7 @@ _FULL_SHARE = 0.02
 _SMALL_SHM = 256 << 20
 
 
-class _InspectionResult(NamedTuple):
+class _Observation(NamedTuple):
     """A sentence about the current state, and the cause that this state proves, if any."""
 
     fact: str
@@ -62,57 +62,54 @@ def _with_file_checked(diagnosis: Diagnosis, first: Finding, situation: Situatio
     return with_inspection(diagnosis, fact, "wrong-loader")
 
 
-def _judge_disk(space: Space, size_limit: int | None, situation: Situation) -> _InspectionResult:
+def _disk(situation: Situation) -> _Observation:
+    space = space_at(situation.path or ".")
     fact = f"Now, {space.mount} has {format_size(space.free)} free of {format_size(space.total)}"
     here = replace(situation, mount=space.mount, available=space.free)
     if space.free_inodes == 0:
-        return _InspectionResult(f"{fact}, but no free inodes.", "inodes-exhausted", here)
+        return _Observation(f"{fact}, but no free inodes.", "inodes-exhausted", here)
     if space.free <= _FULL_SHARE * space.total:
-        return _InspectionResult(f"{fact}.", "disk-full", here)
-    if size_limit is not None:
-        return _InspectionResult(
+        return _Observation(f"{fact}.", "disk-full", here)
+    if (size_limit := rlimit("FSIZE").soft) is not None:
+        return _Observation(
             f"{fact}, and `ulimit -f` caps each file at {format_size(size_limit)}.", "file-too-large", here
         )
-    return _InspectionResult(f"{fact}.")
+    return _Observation(f"{fact}.")
 
 
-def _disk(situation: Situation) -> _InspectionResult:
-    return _judge_disk(space_at(situation.path or "."), rlimit("FSIZE").soft, situation)
-
-
-def _folder(situation: Situation) -> _InspectionResult:
+def _folder(situation: Situation) -> _Observation:
     folder = os.path.dirname(situation.path or "") or "."
     if not os.path.isdir(folder):
-        return _InspectionResult(f"Now, {folder} does not exist; {nearest_existing(folder)} does.", "missing-directory")
+        return _Observation(f"Now, {folder} does not exist; {nearest_existing(folder)} does.", "missing-directory")
     if hasattr(os, "statvfs") and os.statvfs(folder).f_flag & os.ST_RDONLY:
-        return _InspectionResult(f"Now, {space_at(folder).mount} is mounted read-only.", "read-only-filesystem")
+        return _Observation(f"Now, {space_at(folder).mount} is mounted read-only.", "read-only-filesystem")
     if not os.access(folder, os.W_OK):
-        return _InspectionResult(f"Now, {folder} exists, and you may not write to it.", "permission-denied")
-    return _InspectionResult(f"Now, {folder} exists, and you may write to it.")
+        return _Observation(f"Now, {folder} exists, and you may not write to it.", "permission-denied")
+    return _Observation(f"Now, {folder} exists, and you may write to it.")
 
 
-def _shared_memory(situation: Situation) -> _InspectionResult:
-    if not os.path.isdir("/dev/shm"):
-        return _InspectionResult("This machine has no /dev/shm.")
-    space = space_at("/dev/shm")
+def _shared_memory(situation: Situation) -> _Observation:
+    if not os.path.isdir(SHM):
+        return _Observation("This machine has no /dev/shm.")
+    space = space_at(SHM)
     fact = f"Now, /dev/shm has {format_size(space.free)} free of {format_size(space.total)}."
-    return _InspectionResult(fact, "shm-exhausted" if space.free < _SMALL_SHM else None)
+    return _Observation(fact, "shm-exhausted" if space.free < _SMALL_SHM else None)
 
 
-def _descriptors(situation: Situation) -> _InspectionResult:
+def _descriptors(situation: Situation) -> _Observation:
     limit = rlimit("NOFILE")
-    return _InspectionResult(
+    return _Observation(
         f"Here, `ulimit -n` is {limit.soft or 'unlimited'}, and can go up to {limit.hard or 'any number'}."
     )
 
 
-def _threads(situation: Situation) -> _InspectionResult:
-    return _InspectionResult(
+def _threads(situation: Situation) -> _Observation:
+    return _Observation(
         f"Here, `ulimit -u` is {rlimit('NPROC').soft or 'unlimited'}, and there are {os.cpu_count()} cores."
     )
 
 
-def _memory(situation: Situation) -> _InspectionResult:
+def _memory(situation: Situation) -> _Observation:
     group = find_cgroup("memory")
     usage = cgroup_memory(group) if group else None
     facts = [f"This machine has {format_size(machine_memory().total)} of memory"]
@@ -122,10 +119,10 @@ def _memory(situation: Situation) -> _InspectionResult:
         facts.append(f"`ulimit -v` allows {format_size(limit)}")
     if (kills := machine_oom_kills()) is not None:
         facts.append(f"the kernel's count of kills for memory, since it started, is {kills}")
-    return _InspectionResult("; ".join(facts) + ".")
+    return _Observation("; ".join(facts) + ".")
 
 
-_INSPECTORS: dict[str | None, Callable[[Situation], _InspectionResult]] = {
+_INSPECTORS: dict[str | None, Callable[[Situation], _Observation]] = {
     "disk": _disk,
     "folder": _folder,
     "shared-memory": _shared_memory,

@@ -57,8 +57,7 @@ def _checkpoint_dir(path: str | None, *, can_spill: bool) -> Iterator[Check]:
 def _spill_dir(path: str | None, checkpoint_dir: str | None) -> Iterator[Check]:
     if not _is_local(path):
         return
-    from torchward.doctor.checks.spill_dir import warn_of_same_disk
-    from torchward.doctor.checks.write import check_write
+    from torchward.doctor.checks.checkpoint_folder import check_write, warn_of_same_disk
     from torchward.doctor.facts.folder import read_folder
 
     job, spill = _job(checkpoint_dir), read_folder(path)
@@ -74,7 +73,7 @@ def _loading(*, guarded: bool) -> Iterator[Check]:
     if guarded:
         open_files = Limit(open_files.hard, open_files.hard)
     if open_files.soft is not None and open_files.soft < FEW_OPEN_FILES:
-        from torchward.doctor.checks.open_files import check_open_files
+        from torchward.doctor.checks.count_limits import check_open_files
 
         yield check_open_files(_job(), open_files)
     if not guarded:

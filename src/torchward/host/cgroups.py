@@ -12,6 +12,11 @@ from torchward.host.procfs import read_number, read_table, read_text
 
 # v1 writes "no limit" as the largest multiple of the page size that fits in 63 bits.
 _UNLIMITED = 1 << 62
+_MEMORY_FILES = {
+    1: ("memory.usage_in_bytes", "memory.limit_in_bytes", "memory.max_usage_in_bytes", "memory.oom_control"),
+    2: ("memory.current", "memory.max", "memory.peak", "memory.events"),
+}
+_CACHE_KEYS = {1: ("total_active_file", "total_inactive_file"), 2: ("active_file", "inactive_file", "slab_reclaimable")}
 
 
 @dataclass(frozen=True)
@@ -21,34 +26,22 @@ class Cgroup:
     version: Literal[1, 2]
     folders: tuple[str, ...]
 
+    def numbers(self, name: str) -> dict[str, int]:
+        """Read the file `name` in each folder, innermost first. Omit missing files and "no limit"."""
+        numbers = ((folder, read_number(folder, name)) for folder in self.folders)
+        return {folder: number for folder, number in numbers if number is not None and number < _UNLIMITED}
+
 
 @dataclass(frozen=True)
 class CgroupMemory:
-    """Memory of the group with the tightest limit, which may be a parent, or of the process's own if none is limited.
-
-    Attributes:
-        usage: Includes the file cache, which the kernel drops before it kills a process.
-        working_set: Usage without the file cache. It includes tmpfs.
-        peak: The highest `usage` since the group was created.
-        swap: How much the group may swap out beyond `limit`. None means no limit.
-        oom_kills: Kills in the process's own group, caused by any limit, including the machine's memory.
-    """
+    """Memory of the group with the tightest limit, which may be a parent, or of the process's own if none has one."""
 
     limit: int | None
-    usage: int
-    working_set: int
-    peak: int | None
-    swap: int | None
-    oom_kills: int | None
-    limit_file: str
-
-
-@dataclass(frozen=True)
-class CgroupTasks:
-    """The limit on processes and threads that has the least room left."""
-
-    limit: int
-    current: int
+    usage: int  # Includes the file cache, which the kernel drops before it kills a process.
+    working_set: int  # Usage without the file cache. It includes tmpfs.
+    peak: int | None  # The highest `usage` since the group was created.
+    swap: int | None  # How much the group may swap out beyond `limit`. None means no limit.
+    oom_kills: int | None  # Kills in the process's own group, caused by any limit, including the machine's memory.
     limit_file: str
 
 
@@ -76,68 +69,28 @@ def find_cgroup(controller: Literal["memory", "pids"], pid: int | None = None, r
 
 def cgroup_memory(cgroup: Cgroup) -> CgroupMemory | None:
     """Return None if no group has memory accounting, as in the root group of v2."""
-    return _memory_v1(cgroup.folders) if cgroup.version == 1 else _memory_v2(cgroup.folders)
-
-
-def cgroup_tasks(cgroup: Cgroup) -> CgroupTasks | None:
-    """Return None if no group limits the number of tasks."""
-    limits = [
-        CgroupTasks(limit, read_number(folder, "pids.current") or 0, os.path.join(folder, "pids.max"))
-        for folder, limit in _numbers(cgroup.folders, "pids.max").items()
-    ]
-    return min(limits, key=lambda tasks: tasks.limit - tasks.current, default=None)
-
-
-def _memory_v2(folders: tuple[str, ...]) -> CgroupMemory | None:
-    if not (usages := _numbers(folders, "memory.current")):
+    usage_file, limit_file, peak_file, events_file = _MEMORY_FILES[cgroup.version]
+    if not (usages := cgroup.numbers(usage_file)):
         return None
     own = next(iter(usages))  # A group without the controller is charged to its nearest parent that has it.
-    limits = _numbers(folders, "memory.max")
-    folder = _tightest(limits) or own
-    stat = read_table(folder, "memory.stat")
-    usage = usages.get(folder, 0)
-    return CgroupMemory(
-        limit=limits.get(folder),
-        usage=usage,
-        working_set=max(0, usage - sum(stat.get(k, 0) for k in ("active_file", "inactive_file", "slab_reclaimable"))),
-        peak=read_number(folder, "memory.peak"),
-        swap=min(_numbers(folders, "memory.swap.max").values(), default=None),
-        oom_kills=read_table(own, "memory.events").get("oom_kill"),
-        limit_file=os.path.join(folder, "memory.max"),
-    )
-
-
-def _memory_v1(folders: tuple[str, ...]) -> CgroupMemory | None:
-    if not (usages := _numbers(folders, "memory.usage_in_bytes")):
-        return None
-    own = next(iter(usages))
-    limits = _numbers(folders, "memory.limit_in_bytes")
-    folder = _tightest(limits) or own
-    stat = read_table(folder, "memory.stat")
-    usage = usages.get(folder, 0)
-    # These two also cover parent groups that are not visible in a container.
-    inherited = stat.get("hierarchical_memory_limit", _UNLIMITED)
-    with_swap = stat.get("hierarchical_memsw_limit", _UNLIMITED)
-    limit = min(limits.get(folder, _UNLIMITED), inherited)
+    limits = cgroup.numbers(limit_file)
+    folder = min(reversed(limits), key=limits.__getitem__, default=own)  # In a tie, the outermost group fills first.
+    limit, usage, stat = limits.get(folder, _UNLIMITED), usages.get(folder, 0), read_table(folder, "memory.stat")
+    if cgroup.version == 2:
+        swap = min(cgroup.numbers("memory.swap.max").values(), default=None)
+    else:
+        # These two also cover parent groups that are not visible in a container.
+        inherited = stat.get("hierarchical_memory_limit", _UNLIMITED)
+        with_swap = stat.get("hierarchical_memsw_limit", _UNLIMITED)
+        if inherited < limit:
+            limit, limit_file = inherited, "memory.stat"
+        swap = max(0, with_swap - limit) if with_swap < _UNLIMITED else None
     return CgroupMemory(
         limit=limit if limit < _UNLIMITED else None,
         usage=usage,
-        working_set=max(0, usage - stat.get("total_active_file", 0) - stat.get("total_inactive_file", 0)),
-        peak=read_number(folder, "memory.max_usage_in_bytes"),
-        swap=max(0, with_swap - limit) if with_swap < _UNLIMITED else None,
-        oom_kills=read_table(own, "memory.oom_control").get("oom_kill"),
-        limit_file=os.path.join(
-            folder, "memory.stat" if limit < limits.get(folder, _UNLIMITED) else "memory.limit_in_bytes"
-        ),
+        working_set=max(0, usage - sum(stat.get(key, 0) for key in _CACHE_KEYS[cgroup.version])),
+        peak=read_number(folder, peak_file),
+        swap=swap,
+        oom_kills=read_table(own, events_file).get("oom_kill"),
+        limit_file=os.path.join(folder, limit_file),
     )
-
-
-def _numbers(folders: tuple[str, ...], name: str) -> dict[str, int]:
-    """Read the file `name` in each folder, innermost first. Omit missing files and "no limit"."""
-    numbers = ((folder, read_number(folder, name)) for folder in folders)
-    return {folder: number for folder, number in numbers if number is not None and number < _UNLIMITED}
-
-
-def _tightest(limits: dict[str, int]) -> str | None:
-    """Return the folder with the lowest limit. In a tie, the outermost group fills first."""
-    return min(reversed(limits), key=limits.__getitem__, default=None)

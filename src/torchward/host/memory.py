@@ -13,15 +13,12 @@ _STRICT_OVERCOMMIT = 2
 class Memory:
     """Sizes in bytes. None means that the system does not report the value.
 
-    Attributes:
-        available: What can be allocated without swapping.
-        commit_limit: Set only if allocations beyond it fail even when their pages are never touched: on Windows
-            (memory plus the page file), and on Linux with `vm.overcommit_memory=2`.
-        commit_free: What is left of `commit_limit`.
+    `commit_limit` is set only if allocations beyond it fail even when their pages are never touched: on Windows
+    (memory plus the page file), and on Linux with `vm.overcommit_memory=2`. `commit_free` is what is left of it.
     """
 
     total: int
-    available: int | None = None
+    available: int | None = None  # What can be allocated without swapping.
     swap_free: int | None = None
     commit_limit: int | None = None
     commit_free: int | None = None

@@ -49,20 +49,13 @@ class Space:
 
 def read_mounts(root: str = "/") -> list[Mount]:
     """List this process's mounts. The list is empty on systems other than Linux."""
-    return [
-        Mount(
-            int(number),
-            int(parent),
-            _unescape(folder),
-            _unescape(point),
-            kind,
-            _unescape(source),
-            frozenset(f"{options},{shared_options}".split(",")),
-        )
-        for number, parent, folder, point, options, kind, source, shared_options in _MOUNTINFO_LINE.findall(
-            read_text(root, "proc/self/mountinfo")
-        )
-    ]
+    mounts = []
+    for fields in _MOUNTINFO_LINE.findall(read_text(root, "proc/self/mountinfo")):
+        number, parent, folder, point, options, kind, source, shared_options = fields
+        folder, point, source = map(_unescape, (folder, point, source))
+        all_options = frozenset(f"{options},{shared_options}".split(","))
+        mounts.append(Mount(int(number), int(parent), folder, point, kind, source, all_options))
+    return mounts
 
 
 def mount_holding(real_path: str, mounts: Iterable[Mount]) -> Mount | None:

@@ -47,7 +47,8 @@ def environment_of(program: str) -> Environment | None:
     prefix = os.path.realpath(os.path.join(os.path.dirname(path), ".."))
     if prefix == "/usr":  # Each Linux distribution changes the search path.
         return None
-    libraries = {os.path.realpath(os.path.join(prefix, "lib", name)) for name in _python_libraries(prefix)}
+    lib = os.path.join(prefix, "lib")
+    libraries = {os.path.realpath(os.path.join(lib, name)) for name in _names_in(lib) if _LIBRARY.fullmatch(name)}
     if len(libraries) != 1 or not (match := _LIBRARY.fullmatch(os.path.basename(library := libraries.pop()))):
         return None
     search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
@@ -56,10 +57,6 @@ def environment_of(program: str) -> Environment | None:
     search_path.append(os.path.join(library, "site-packages"))
     python = os.path.join(os.path.dirname(path), match[0].partition(".")[0])
     return Environment(python, (int(match[1]), int(match[2])), installed(search_path))
-
-
-def _python_libraries(prefix: str) -> list[str]:
-    return [name for name in _names_in(os.path.join(prefix, "lib")) if _LIBRARY.fullmatch(name)]
 
 
 def _installed_in(folder: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from torchward.host.cgroups import cgroup_tasks, find_cgroup
+from torchward.host.cgroups import find_cgroup
 from torchward.host.limits import rlimit
 from torchward.host.procfs import read_number, read_text
 
@@ -19,17 +19,11 @@ class TaskLimit:
     limit: int
     used: int
 
-    @property
-    def free(self) -> int:
-        return max(0, self.limit - self.used)
-
 
 def tightest_task_limit(root: str = "/") -> TaskLimit | None:
     """Return whichever of the user's, the cgroup's and the kernel's limits has the least room left."""
-    limits = [*_user_limit(), *_kernel_limits(root)]
-    if (cgroup := find_cgroup("pids", root=root)) and (tasks := cgroup_tasks(cgroup)):
-        limits.append(TaskLimit(tasks.limit_file, tasks.limit, tasks.current))
-    return min(limits, key=lambda limit: limit.free, default=None)
+    limits = [*_user_limit(), *_kernel_limits(root), *_cgroup_limits(root)]
+    return min(limits, key=lambda tasks: max(0, tasks.limit - tasks.used), default=None)
 
 
 def _user_limit() -> list[TaskLimit]:
@@ -47,3 +41,12 @@ def _kernel_limits(root: str) -> list[TaskLimit]:
     existing = read_text(root, "proc/loadavg").partition("/")[2].partition(" ")[0]
     limits = ((name, read_number(root, "proc/sys/kernel", name)) for name in ("pid_max", "threads-max"))
     return [TaskLimit(f"sysctl kernel.{name}", limit, int(existing or 0)) for name, limit in limits if limit]
+
+
+def _cgroup_limits(root: str) -> list[TaskLimit]:
+    cgroup = find_cgroup("pids", root=root)
+    limits = [
+        TaskLimit(os.path.join(folder, "pids.max"), limit, read_number(folder, "pids.current") or 0)
+        for folder, limit in (cgroup.numbers("pids.max") if cgroup else {}).items()
+    ]
+    return sorted(limits, key=lambda tasks: tasks.limit - tasks.used)

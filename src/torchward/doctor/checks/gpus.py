@@ -1,20 +1,18 @@
 """Do other processes already use most of the memory of a visible GPU?"""
 
-from collections.abc import Sequence
-
-from torchward.causes import Situation
 from torchward.doctor.check import MAY_FAIL, Check, skipped
-from torchward.doctor.facts.job import Job
+from torchward.doctor.facts.machine import MachineFacts
 from torchward.findings import Fix
 from torchward.findings.units import count, format_size
-from torchward.host.gpus import Gpu
 
 
-def check_gpus(job: Job, gpus: Sequence[Gpu], visible: Sequence[Gpu], *, has_gpu: bool) -> Check:
-    if not gpus:
-        reason = "NVML gave no answer; pip install nvidia-ml-py adds it" if has_gpu else "no NVIDIA driver found"
+def check_gpus(machine: MachineFacts) -> Check:
+    if not machine.gpus:
+        reason = (
+            "NVML gave no answer; pip install nvidia-ml-py adds it" if machine.has_gpu else "no NVIDIA driver found"
+        )
         return skipped("gpus", reason)
-    if not visible:
+    if not (visible := machine.visible_gpus):
         return skipped("gpus", "CUDA_VISIBLE_DEVICES names no whole GPU")
     busy = [gpu for gpu in visible if gpu.used > gpu.total / 2]
     if not busy:
@@ -28,7 +26,4 @@ def check_gpus(job: Job, gpus: Sequence[Gpu], visible: Sequence[Gpu], *, has_gpu
         f"GPU {gpu.index} has {format_size(gpu.total - gpu.used)} of {format_size(gpu.total)} free" for gpu in busy
     )
     summary = f"Other processes hold most of the memory of GPU {', '.join(str(gpu.index) for gpu in busy)}."
-    check = Check("gpus", fact, "nvidia-smi")
-    return check.with_finding(
-        "gpu-oom", MAY_FAIL, summary, Situation(job.platforms), fixes=fixes, catalogue_fixes=False
-    )
+    return Check("gpus", fact, "nvidia-smi").with_own_fixes("gpu-oom", MAY_FAIL, summary, fixes)

@@ -30,10 +30,8 @@ def _temporary_location(job: Job, path: str, mount: Mount) -> tuple[str, str] | 
     """If the folder is temporary, return phrases for where it is and when it will be lost."""
     in_container = bool(job.platforms & {"docker", "compose", "kubernetes"})
     if mount.in_memory:
-        return (
-            f"in memory ({mount.type} on {mount.point})",
-            f"when the {'container' if in_container else 'machine'} stops",
-        )
+        owner = "container" if in_container else "machine"
+        return f"in memory ({mount.type} on {mount.point})", f"when the {owner} stops"
     if "colab" in job.platforms and not mount.type.startswith(("fuse", "nfs")):
         return "on the Colab runtime's own disk", "when the runtime is recycled"
     if "/kubernetes.io~empty-dir/" in mount.root:
@@ -43,10 +41,7 @@ def _temporary_location(job: Job, path: str, mount: Mount) -> tuple[str, str] | 
     if mount.point == "/" and (mount.type in _LAYERED or (in_container and mount.type in _CONTAINER_ROOTS)):
         end = "restarts" if "kubernetes" in job.platforms else "is removed"
         return f"in the container's own layer ({mount.type})", f"when the container {end}"
-    if (
-        job.platforms & {"slurm", "lsf"}
-        and mount.type in _LOCAL_DISKS
-        and any(is_within(path, s) for s in _NODE_SCRATCH)
-    ):
+    is_scratch = mount.type in _LOCAL_DISKS and any(is_within(path, scratch) for scratch in _NODE_SCRATCH)
+    if is_scratch and job.platforms & {"slurm", "lsf"}:
         return f"on this node's scratch disk ({mount.type} on {mount.point})", "if the job is requeued on another node"
     return None

@@ -3,23 +3,21 @@
 import errno
 import os
 
-from torchward.causes import Situation
 from torchward.doctor.check import AT_RISK, FAILED, MAY_FAIL, Check, Grade
-from torchward.doctor.checks.write import cause_of_write_error
-from torchward.doctor.facts.checkpoint_size import CheckpointSize
-from torchward.doctor.facts.folder import FolderFacts
+from torchward.doctor.checks.checkpoint_folder import cause_of_write_error
 from torchward.doctor.facts.job import Job
+from torchward.doctor.facts.machine import MachineFacts
 from torchward.findings import Fix
 from torchward.findings.units import format_size
-from torchward.host.interpreter import Interpreter
 
 LOW_SPACE = 50_000_000
 
 _LIGHTNING_PACKAGES = frozenset({"lightning", "pytorch_lightning"})
 
 
-def check_temp_dir(job: Job, folder: FolderFacts, python: Interpreter, checkpoint: CheckpointSize | None) -> Check:
+def check_temp_dir(job: Job, machine: MachineFacts) -> Check:
     """Check the folder that the environment names. Python silently uses another if it cannot write there."""
+    folder, python, checkpoint = machine.temp_dir, machine.python, machine.checkpoint
     path, free = folder.path, folder.space.free
     write_errno = folder.write_errno if folder.exists else errno.ENOENT
     if write_errno is not None:
@@ -40,9 +38,8 @@ def check_temp_dir(job: Job, folder: FolderFacts, python: Interpreter, checkpoin
         summary = f"Lightning writes each checkpoint in {path} first, and {size} will not fit."
         return _problem(job, fact, "disk-full", MAY_FAIL, summary)
     if free < LOW_SPACE:
-        return _problem(
-            job, fact, "disk-full", MAY_FAIL, f"Only {format_size(free)} is left for temporary files in {path}."
-        )
+        summary = f"Only {format_size(free)} is left for temporary files in {path}."
+        return _problem(job, fact, "disk-full", MAY_FAIL, summary)
     return Check("temp-dir", fact)
 
 
@@ -52,5 +49,4 @@ def _problem(job: Job, fact: str, cause: str, grade: Grade, summary: str) -> Che
         r"mkdir C:\tmp; $env:TMPDIR='C:\tmp'" if "windows" in job.platforms else "mkdir -p ~/tmp && export TMPDIR=~/tmp"
     )
     fix = Fix("Point TMPDIR at a short path on a disk that has room.", command)
-    check = Check("temp-dir", fact, "TMPDIR")
-    return check.with_finding(cause, grade, summary, Situation(job.platforms), fixes=[fix], catalogue_fixes=False)
+    return Check("temp-dir", fact, "TMPDIR").with_own_fixes(cause, grade, summary, [fix])

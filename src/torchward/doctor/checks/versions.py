@@ -11,15 +11,6 @@ from torchward.host.packages import Environment, release
 
 
 @dataclass(frozen=True)
-class _JobContext:
-    """What decides whether a bug affects the job. `allocations_count` means that untouched memory is limited too."""
-
-    job: Job
-    python: tuple[int, ...]
-    allocations_count: bool
-
-
-@dataclass(frozen=True)
 class _KnownBug:
     package: str
     since: str
@@ -27,15 +18,15 @@ class _KnownBug:
     fix_needs_python: tuple[int, int]
     cause: str
     effect: str
-    grade: Callable[[_JobContext], Grade | None]
+    grade: Callable[[Job, Environment, bool], Grade | None]
+    """Takes the arguments of `check_versions`, and returns None if the bug cannot affect the job."""
 
 
-def _grade_matplotlib_fork_hook(context: _JobContext) -> Grade | None:
+def _grade_matplotlib_fork_hook(job: Job, environment: Environment, allocations_count: bool) -> Grade | None:
     """The hook needs `os.register_at_fork`, new in 3.7. The crash is known from macOS, where 3.7 still forks."""
-    job = context.job
-    if context.python < (3, 7) or "windows" in job.platforms or job.workers == 0:
+    if environment.version < (3, 7) or "windows" in job.platforms or job.workers == 0:
         return None
-    return AT_RISK if "macos" in job.platforms and context.python < (3, 8) else MAY_FAIL
+    return AT_RISK if "macos" in job.platforms and environment.version < (3, 8) else MAY_FAIL
 
 
 _BUGS = (
@@ -55,7 +46,7 @@ _BUGS = (
         fix_needs_python=(3, 8),
         cause="numpy-zero-size-bug",
         effect="allocates memory for empty arrays: 4 GiB for float32 of shape (2**30, 0)",
-        grade=lambda context: AT_RISK if context.allocations_count else MAY_FAIL,
+        grade=lambda job, environment, allocations_count: AT_RISK if allocations_count else MAY_FAIL,
     ),
     _KnownBug(
         "safetensors",
@@ -64,25 +55,25 @@ _BUGS = (
         fix_needs_python=(3, 10),
         cause="unsafe-overwrite",
         effect="empties the old file before it writes the new one, so a failed save loses both",
-        grade=lambda context: MAY_FAIL,
+        grade=lambda *_: MAY_FAIL,
     ),
 )
 
 
 def check_versions(job: Job, environment: Environment, *, allocations_count: bool) -> list[Check]:
-    """Return one check for each installed package that has had a known bug."""
-    context = _JobContext(job, environment.version, allocations_count)
-    return [_check(bug, environment, context) for bug in _BUGS if bug.package in environment.packages]
+    """Check each installed package that has had a known bug. `allocations_count`: untouched memory is limited too."""
+    installed = (bug for bug in _BUGS if bug.package in environment.packages)
+    return [_check(job, environment, bug, bug.grade(job, environment, allocations_count)) for bug in installed]
 
 
-def _check(bug: _KnownBug, environment: Environment, context: _JobContext) -> Check:
+def _check(job: Job, environment: Environment, bug: _KnownBug, grade: Grade | None) -> Check:
     version = environment.packages[bug.package]
     check = Check(bug.package, version, bug.package)
     if not release(bug.since) <= release(version) < release(bug.fixed_in):
         return check
-    if (grade := bug.grade(context)) is None:
+    if grade is None:
         return Check(bug.package, f"{version}, whose known bug this job cannot meet")
-    situation = Situation(context.job.platforms, offer_upgrade=False)  # Plain `pip` may be another Python's.
+    situation = Situation(job.platforms, offer_upgrade=False)  # Plain `pip` may be another Python's.
     python = ("& " if situation.on("windows") else "") + situation.quoted(environment.python)
     upgrade = Fix(f"Upgrade {bug.package}.", f'{python} -m pip install --upgrade "{bug.package}>={bug.fixed_in}"')
     if environment.version < bug.fix_needs_python:

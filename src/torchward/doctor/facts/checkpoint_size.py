@@ -14,19 +14,13 @@ _MEASURED = 3
 
 @dataclass(frozen=True)
 class CheckpointSize:
-    """The room that one checkpoint takes.
-
-    Attributes:
-        files: The number of its files and folders.
-        measured_from: The checkpoint that was measured, or None if the user gave the size.
-        present: The sizes of the existing checkpoints, newest first.
-    """
+    """The room that one checkpoint takes."""
 
     size: int
     largest_file: int
-    files: int = 1
-    measured_from: str | None = None
-    present: tuple[int, ...] = ()
+    files: int = 1  # Folders count too.
+    measured_from: str | None = None  # None if the user gave the size.
+    present: tuple[int, ...] = ()  # The sizes of the existing checkpoints, newest first.
 
     @property
     def origin(self) -> list[str]:

@@ -13,25 +13,17 @@ from torchward.host.mounts import Mount, Space, mount_at, nearest_existing, spac
 
 @dataclass(frozen=True)
 class FolderFacts:
-    """A folder or, if it does not exist, its nearest existing parent.
-
-    Attributes:
-        path: The path as the user gave it.
-        type: The type of the file system.
-        blocking_file: A file or broken link that stands where a folder has to be.
-        write_errno: The error from creating a file, or None if that works.
-        largest_file: The file system's limit on the size of one file.
-    """
+    """A folder or, if it does not exist, its nearest existing parent. `path` is as the user gave it."""
 
     path: str
     real_path: str
     space: Space
     mount: Mount | None = None
-    type: str | None = None
+    type: str | None = None  # Of the file system.
     exists: bool = True
-    blocking_file: str | None = None
-    write_errno: int | None = None
-    largest_file: int | None = None
+    blocking_file: str | None = None  # A file or broken link that stands where a folder has to be.
+    write_errno: int | None = None  # The error from creating a file, or None if that works.
+    largest_file: int | None = None  # The file system's limit on the size of one file.
 
 
 def read_folder(path: str) -> FolderFacts:

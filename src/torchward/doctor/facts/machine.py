@@ -54,12 +54,13 @@ def gather_facts(job: Job, python: Interpreter) -> MachineFacts:
     """Measure the machine. Raises `OSError` for an invalid path or a file system that does not respond."""
     path = job.checkpoint_dir or "."
     checkpoints = None if is_url(path) else _try_writing_with_timeout(path)
+    temp_dir = next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
     cgroup = find_cgroup("memory")
     gpus = read_gpus()
     return MachineFacts(
         python=python,
         memory=machine_memory(),
-        temp_dir=_try_writing_with_timeout(_named_temp_dir()),
+        temp_dir=_try_writing_with_timeout(temp_dir),
         checkpoints=checkpoints,
         checkpoint=measure_checkpoints(job),
         quotas=_quotas(checkpoints) if checkpoints else [],
@@ -70,7 +71,7 @@ def gather_facts(job: Job, python: Interpreter) -> MachineFacts:
         data=rlimit("DATA"),
         tasks=tightest_task_limit(),
         memory_maps=read_number("/proc/sys/vm/max_map_count"),
-        cpus=_cpus(),
+        cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1,
         cgroup=cgroup_memory(cgroup) if cgroup else None,
         has_gpu=bool(gpus or shutil.which("nvidia-smi")) or os.path.exists("/dev/kfd"),  # /dev/kfd is AMD's.
         gpus=gpus,
@@ -92,16 +93,6 @@ def _try_writing_with_timeout(path: str) -> FolderFacts:
     if thread.is_alive():
         raise TimeoutError(f"{path}: its file system has not answered in {MOUNT_TIMEOUT_SECONDS} seconds")
     return try_writing_in(path)
-
-
-def _named_temp_dir() -> str:
-    return next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
-
-
-def _cpus() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _quotas(folder: FolderFacts) -> list[Quota]:
