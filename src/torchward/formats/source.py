@@ -7,10 +7,11 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from torchward.formats.zip.crc import crc32, crc32_combine
+from torchward.storage import locations
 
 _LOCAL_BLOCK = 64 << 10
 _REMOTE_BLOCK = 8 << 20  # Each block is one request.
@@ -18,9 +19,6 @@ _CACHED_BLOCKS = 4
 _CHUNK = 256 << 10  # Small enough to be in the processor's cache when its checksum is computed.
 _BYTES_PER_TASK = 16 << 20
 _MAX_THREADS = 8
-
-Span = tuple[int, int]
-"""An offset and a length."""
 
 
 class ReadPass:
@@ -106,8 +104,8 @@ class Source:
             return crc32(self.read(offset, length))
         return functools.reduce(lambda crc, chunk: crc32(chunk, crc), self.chunks(offset, length), 0)
 
-    def crcs(self, spans: Sequence[Span]) -> list[int]:
-        """Return the CRC-32 of each span of a local file."""
+    def crcs(self, spans: Sequence[tuple[int, int]]) -> list[int]:
+        """Return the CRC-32 of each span of a local file. A span is an offset and a length."""
         pieces = [
             (number, self._start + offset + at, min(_BYTES_PER_TASK, length - at))
             for number, (offset, length) in enumerate(spans)
@@ -160,6 +158,13 @@ class Source:
         if errors:
             raise errors[0]
         return crcs
+
+
+@contextmanager
+def open_source(path: str, read_pass: ReadPass | None = None) -> Iterator[Source]:
+    """Open the file at a path or URL. Raises `OSError`."""
+    with locations.open_read(path) as file:
+        yield Source(file, read_pass)
 
 
 def _crc_at(fd: int, offset: int, length: int, buffer: memoryview) -> int:

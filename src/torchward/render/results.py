@@ -110,16 +110,8 @@ def _row(result: CheckResult) -> tuple[str, ...]:
     step = f"{result.step:,}" if result.step is not None else "-" if result.epoch is None else f"epoch {result.epoch:,}"
     size = "-" if result.size is None else format_size(result.size)
     age = "-" if result.modified is None else _age(result.modified)
-    return (
-        result.verdict,
-        result.format,
-        result.verified,
-        printable(result.path),
-        step,
-        size,
-        age,
-        printable(_note(result)),
-    )
+    path, note = printable(result.path), printable(_note(result))
+    return result.verdict, result.format, result.verified, path, step, size, age, note
 
 
 def _age(modified: float) -> str:

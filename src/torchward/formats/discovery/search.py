@@ -12,12 +12,11 @@ from glob import escape
 from itertools import islice
 
 from torchward.findings import DamagedCheckpoint, printable
-from torchward.formats.checking import verify_entry
+from torchward.formats.checking import has_vanished, verify_entry
 from torchward.formats.discovery import names
 from torchward.formats.discovery.order import sort_newest_first
 from torchward.formats.discovery.series import NameSeries, choose, group_into_series
 from torchward.formats.discovery.tree import FolderTree
-from torchward.formats.discovery.walk import has_vanished
 from torchward.formats.folders.layouts import TRAINING_ARGS
 from torchward.formats.result import CheckResult, listing
 from torchward.formats.source import ReadPass
@@ -36,21 +35,13 @@ _MAX_FILES_BELOW = 20_000
 
 @dataclass(frozen=True)
 class Search:
-    """What a search of one folder found.
-
-    Attributes:
-        good: The checkpoint to resume from.
-        passed_over: The checkpoints newer than `good` (all of them, if none is good), newest first.
-        also_damaged: Bad files that did not stand in the way, such as a cut `best.pt`.
-        competing: If several series compete, a glob for each, with the path of its newest good checkpoint.
-        possible: If none is good, the paths that may be checkpoints: in other formats, or further down.
-    """
+    """What a search of one folder found. `good` is the checkpoint to resume from."""
 
     good: CheckResult | None
-    passed_over: tuple[CheckResult, ...]
-    also_damaged: tuple[CheckResult, ...] = ()
-    competing: dict[str, str | None] = field(default_factory=dict)
-    possible: tuple[str, ...] = ()
+    passed_over: tuple[CheckResult, ...]  # Those newer than `good` (all of them, if none is good), newest first.
+    also_damaged: tuple[CheckResult, ...] = ()  # Bad files that did not stand in the way, such as a cut `best.pt`.
+    competing: dict[str, str | None] = field(default_factory=dict)  # Each rival series' glob and newest good path.
+    possible: tuple[str, ...] = ()  # If none is good, what may be checkpoints: in other formats, or further down.
 
     @property
     def only_damaged(self) -> bool:

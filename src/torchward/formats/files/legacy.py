@@ -90,7 +90,7 @@ def verify_legacy(source: Source, path: str, inventory: Inventory) -> CheckResul
         return CheckResult(path, "torch-legacy", "ok", "structure", summary, (), "torch.load", findings)
     try:
         root = read_pickle(source, legacy.pickle_offset, keep=True).root
-        tensors = list(dict.fromkeys(tensor.name for tensor in tensors_in(root, legacy.lost_keys)))
+        tensors = list(dict(tensors_in(root, legacy.lost_keys)))
     except CannotJudge:
         tensors = [f"storage {key}" for key in sorted(legacy.lost_keys)]
     return damaged(path, "torch-legacy", legacy.fault, tensors=tensors, repair=repair_fix(path, partial=bool(tensors)))

@@ -32,16 +32,7 @@ _ALLOWED_ONCE_IMPORTED = {
 }
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _PYTHON_2_BUILTINS = {"xrange": "range", "unicode": "str", "long": "int"}
-_NEVER_ALLOWED = (
-    "os.",
-    "posix.",
-    "nt.",
-    "sys.",
-    "subprocess.",
-    "builtins.eval",
-    "builtins.exec",
-    "builtins.__import__",
-)
+_NEVER_ALLOWED = r"(os|posix|nt|sys|subprocess)\.|builtins\.(eval|exec|__import__)"
 
 
 def refused_globals(names: frozenset[Global]) -> list[str]:
@@ -58,7 +49,7 @@ def advise_on_pickle(path: str, pickle: Pickle) -> Iterator[Finding]:
     unsafe = Fix("If you trust its author, let it run code.", f"torch.load({path!r}, weights_only=False)")
     details = [f"globals that it refuses: {listing(refused, most=50)}"] if refused else []
     fixes = [unsafe]
-    if dangerous := [name for name in refused if name.startswith(_NEVER_ALLOWED)]:
+    if dangerous := [name for name in refused if re.match(_NEVER_ALLOWED, name)]:
         fixes = [Fix(f"Do not load it unless you know why it needs {listing(dangerous)}: that can run any command.")]
     elif pickle.opcodes_beyond_torch:
         details.append(f"it is pickled with opcodes that weights_only does not read (protocol {pickle.protocol})")

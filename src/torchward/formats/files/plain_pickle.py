@@ -36,7 +36,7 @@ def verify_pickle(source: Source, path: str, inventory: Inventory) -> CheckResul
 def _verify(source: Source, path: str, inventory: Inventory) -> CheckResult:
     compression = compression_of(source.read(0, HEAD_BYTES))
     if compression is None:
-        is_joblib = _read_pickles(source, inventory)
+        is_joblib = _read_pickles(source, inventory, quick=source.quick)
     elif (start := _decompress(source, compression)) is None:
         return unknown(path, f"is compressed with {compression}, and holds no pickle")
     else:
@@ -59,9 +59,9 @@ def _verify(source: Source, path: str, inventory: Inventory) -> CheckResult:
     return CheckResult(path, format, "ok", verified, summary, (), loader, findings)
 
 
-def _read_pickles(source: Source, inventory: Inventory, *, quick: bool = False) -> bool:
+def _read_pickles(source: Source, inventory: Inventory, *, quick: bool) -> bool:
     """Read every pickle in the file, since a script may dump several in a row. Return whether joblib wrote them."""
-    max_opcodes = _MAX_OPCODES_QUICK if quick or source.quick else MAX_OPCODES
+    max_opcodes = _MAX_OPCODES_QUICK if quick else MAX_OPCODES
     end, is_joblib = 0, False
     for _ in range(MAX_PICKLES):
         try:

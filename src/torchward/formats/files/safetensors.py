@@ -61,9 +61,8 @@ class SafetensorsReport:
     @property
     def lost_earlier(self) -> list[str]:
         """The tensors that `repair --partial` left out when it wrote this file."""
-        return read_names(
-            Source(io.BytesIO((self.metadata or {}).get(LOST_TENSORS_KEY, "[]").encode(errors="replace")))
-        )
+        listed = (self.metadata or {}).get(LOST_TENSORS_KEY, "[]")
+        return read_names(Source(io.BytesIO(listed.encode(errors="replace"))))
 
 
 def examine(source: Source) -> SafetensorsReport:
@@ -109,11 +108,8 @@ def _slot(name: str, entry: Any) -> TensorSlot | None:
         numbers = [*shape, begin, end]
     except (KeyError, TypeError, ValueError):
         return None
-    if (
-        type(dtype) is not str
-        or type(shape) is not list
-        or not all(type(n) is int and 0 <= n < 1 << 64 for n in numbers)
-    ):
+    are_sizes = all(type(number) is int and 0 <= number < 1 << 64 for number in numbers)
+    if type(dtype) is not str or type(shape) is not list or not are_sizes:
         return None
     if len(shape) > MAX_DIMENSIONS:
         raise CannotJudge(f"has a tensor past the limit of {MAX_DIMENSIONS:,} dimensions")

@@ -23,14 +23,10 @@ def verify_torch_zip(source: Source, path: str, inventory: Inventory) -> CheckRe
     inventory.has_weights |= archive.kind not in (None, "save")
     format: Format = "torchscript" if archive.kind == "script" else "torch-zip"
     if archive.fault is not None:
-        return damaged(
-            path,
-            format,
-            archive.fault,
-            verified="contents" if archive.checksums_failed else "structure",
-            tensors=_damaged_tensors(source, archive),
-            repair=repair_fix(path, partial=bool(archive.lost_keys)) if archive.can_be_rebuilt else None,
-        )
+        depth: Verified = "contents" if archive.checksums_failed else "structure"
+        repair = repair_fix(path, partial=bool(archive.lost_keys)) if archive.can_be_rebuilt else None
+        tensors = _damaged_tensors(source, archive)
+        return damaged(path, format, archive.fault, verified=depth, tensors=tensors, repair=repair)
     if archive.kind is None:
         return unknown(path, "is a zip archive, but not one of torch's")
     if archive.doubt is not None:
@@ -57,19 +53,19 @@ def _damaged_tensors(source: Source, archive: ArchiveReport) -> list[str]:
 
     try:
         root = read_pickle(zip_records.contents(source, archive.intact["data.pkl"]), keep=True).root
-        return list(dict.fromkeys(tensor.name for tensor in tensors_in(root, keys)))
+        return list(dict(tensors_in(root, keys)))
     except CannotJudge:
         return [f"data/{key}" for key in sorted(keys)]
 
 
 def _advise(path: str, archive: ArchiveReport, what: str, loader: str) -> Iterator[Finding]:
-    if archive.kind != "save":
-        if not path.endswith((".jit", ".torchscript", ".ptl", ".pt2")):
-            yield wrong_loader(path, f"{what}, which is not for torch.load", f"{loader}({path!r})")
-    elif path.endswith(".safetensors"):
-        yield wrong_loader(path, f"{what}, whatever its name says", f'torch.load(open({path!r}, "rb"))')
-    if archive.pickle is not None:
-        if archive.kind == "save":
+    if archive.kind == "save":
+        if path.endswith(".safetensors"):
+            yield wrong_loader(path, f"{what}, whatever its name says", f'torch.load(open({path!r}, "rb"))')
+        if archive.pickle:
             yield from advise_on_pickle(path, archive.pickle)
-        else:
-            yield from advise_on_devices(path, archive.pickle, loader)
+        return
+    if not path.endswith((".jit", ".torchscript", ".ptl", ".pt2")):
+        yield wrong_loader(path, f"{what}, which is not for torch.load", f"{loader}({path!r})")
+    if archive.pickle:
+        yield from advise_on_devices(path, archive.pickle, loader)

@@ -16,7 +16,7 @@ from torchward.formats.errors import CannotJudge, Corrupt, FormatFault, Incomple
 from torchward.formats.files.contents import Inventory
 from torchward.formats.files.identify import HEAD_BYTES, Content, as_text, describe_other, identify
 from torchward.formats.result import CheckResult, Format, unknown
-from torchward.formats.source import ReadPass, Source
+from torchward.formats.source import ReadPass, Source, open_source
 from torchward.formats.zip.directory import read_directory
 from torchward.storage import locations
 
@@ -28,8 +28,8 @@ def verify_path(path: str, read_pass: ReadPass) -> CheckResult:
             return damaged(path, "unknown", Incomplete(f"is a link to {os.readlink(path)}, which is not there"))
         os.stat(path)
         return unknown(path, "is a pipe or a device, not a file")
-    with locations.open_read(path) as file:
-        return _verify(Source(file, read_pass), path)
+    with open_source(path, read_pass) as source:
+        return _verify(source, path)
 
 
 def verify_file(file: BinaryIO, name: str) -> CheckResult:

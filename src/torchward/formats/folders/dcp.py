@@ -12,7 +12,7 @@ from torchward.formats.files.verify import format_of
 from torchward.formats.json_files import is_inside
 from torchward.formats.pickle.reader import read_pickle
 from torchward.formats.result import CheckResult, Verified, listing
-from torchward.formats.source import ReadPass, Source
+from torchward.formats.source import ReadPass, Source, open_source
 from torchward.formats.zip.archive import examine
 from torchward.storage import locations
 
@@ -43,16 +43,15 @@ def verify_dcp(
     shards = _read_metadata(folder, names)
     if outside := [shard for shard in shards if not is_inside(shard)]:
         raise Corrupt(f"has metadata that names a path outside its folder: {listing(outside)}")
-    if not shards and any(
-        SHARD.fullmatch(name) and locations.entry(locations.join(folder, name)).size for name in names
-    ):
+    sizes = (locations.entry(locations.join(folder, name)).size for name in filter(SHARD.fullmatch, names))
+    if not shards and any(sizes):
         raise CannotJudge("has metadata that does not say where its items lie")
     rank, ranks = share
     for shard in sorted(shards)[rank::ranks]:
         path, items = locations.join(folder, shard), sorted(shards[shard])
         try:
-            with locations.open_read(path) as file:
-                yield _verify_shard(Source(file, read_pass), path, items)
+            with open_source(path, read_pass) as source:
+                yield _verify_shard(source, path, items)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             yield missing_file(folder, shard, _names(items))
 
@@ -67,9 +66,9 @@ def _read_metadata(folder: str, names: Collection[str]) -> dict[str, list[ShardI
         raise Incomplete(f"lacks {listing(absent)}, which is written last: the save did not finish")
     shards: dict[str, list[ShardItem]] = defaultdict(list)
     for name in sorted(wanted):
-        with locations.open_read(locations.join(folder, name)) as file:
+        with open_source(locations.join(folder, name)) as source:
             try:
-                _collect_items(Source(file), shards)
+                _collect_items(source, shards)
             except FormatFault as fault:
                 raise type(fault)(f"has a {name} that {fault}") from None
     return shards

@@ -185,9 +185,8 @@ def _require_shards(names: Collection[str]) -> None:
         return  # The index decides: some models are numbered from 0, and an old set of shards may be left over.
     for (start, width, end, total), numbers in sets.items():
         first = 0 if 0 in numbers else 1
-        _require(
-            f"{start.replace('{', '{{').replace('}', '}}')}{{:0{width}}}{end}", range(first, first + total), numbers
-        )
+        start = start.replace("{", "{{").replace("}", "}}")
+        _require(f"{start}{{:0{width}}}{end}", range(first, first + total), numbers)
     if "config.json" in names and not _any(_WEIGHTS, names):
         raise Incomplete("lacks the index of its shards, which is written last")
 

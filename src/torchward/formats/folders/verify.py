@@ -17,7 +17,7 @@ from torchward.formats.folders.layouts import FolderLayout
 from torchward.formats.json_files import read_json
 from torchward.formats.pickle.objects import Node, as_dict
 from torchward.formats.result import CheckResult, Format, Verified, in_progress, unknown
-from torchward.formats.source import ReadPass, Source
+from torchward.formats.source import ReadPass, open_source
 from torchward.formats.zip.archive import read_saved
 from torchward.storage import locations
 from torchward.storage.folders import UNFINISHED
@@ -143,18 +143,15 @@ def _require_whole(tree: FolderTree, folder: str, layout: FolderLayout) -> None:
         earlier = [(tree.layout(path), tree.names(path)) for path in tree.earlier(folder)]
         layouts.compare_with_earlier(layout, names, earlier)
         if not earlier and _may_be_unfinished_first_save(tree, folder):
-            raise CannotJudge(
-                f"holds a model and no {layouts.TRAINER_STATE}: Trainer's first save may not have finished"
-            )
+            raise CannotJudge("holds a model and no trainer_state.json: Trainer's first save may not have finished")
 
 
 def _may_be_unfinished_first_save(tree: FolderTree, folder: str) -> bool:
     """Whether nothing shows that a `checkpoint-N` with only a model comes from a script's own `save_pretrained`."""
 
     def has_only_weights(path: str) -> bool:
-        return tree.layout(path) in ("model", "numbered") and layouts.is_trainer_name_with_only_weights(
-            name_of(path), tree.names(path)
-        )
+        is_plain = tree.layout(path) in ("model", "numbered")
+        return is_plain and layouts.is_trainer_name_with_only_weights(name_of(path), tree.names(path))
 
     if not has_only_weights(folder) or any(e.is_folder and has_only_weights(e.path) for e in tree.neighbours(folder)):
         return False
@@ -192,18 +189,15 @@ def _attributes(value: object) -> dict[str, Any]:
 
 def _read_saved(path: str) -> object:
     """Return the inert object in a torch file, or None if it is damaged, which the file's own check reports."""
-    with suppress(FormatFault, FileNotFoundError), locations.open_read(path) as file:
-        return read_saved(Source(file))
+    with suppress(FormatFault, FileNotFoundError), open_source(path) as source:
+        return read_saved(source)
     return None
 
 
 def _read_object(folder: str, name: str) -> dict[str, Any]:
     """Return the JSON object in a file, or an empty one if there is none."""
-    with (
-        suppress(FormatFault, CannotJudge, FileNotFoundError),
-        locations.open_read(locations.join(folder, name)) as file,
-    ):
-        if isinstance(value := read_json(Source(file)), dict):
+    with suppress(FormatFault, CannotJudge, FileNotFoundError), open_source(locations.join(folder, name)) as source:
+        if isinstance(value := read_json(source), dict):
             return value
     return {}
 
@@ -213,8 +207,7 @@ def _damaged_json(folder: str, names: Collection[str]) -> Iterator[CheckResult]:
     for name in sorted({layouts.TRAINER_STATE, *layouts.CONFIGS}.intersection(names)):
         path = locations.join(folder, name)
         try:
-            with locations.open_read(path) as file, suppress(CannotJudge):
-                source = Source(file)
+            with open_source(path) as source, suppress(CannotJudge):
                 if not source.read(max(0, source.size - 64), 64).rstrip().endswith(b"}"):
                     raise Truncated(f"is cut short at byte {source.size:,}" if source.size else "is empty")
                 read_json(source)

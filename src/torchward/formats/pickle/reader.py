@@ -4,13 +4,13 @@ The standard unpickler is not safe even with inert classes. One large memo index
 nested tuple as a dict key crashes the interpreter.
 """
 
+import math
 import re
 import struct
 from collections.abc import Callable
 from typing import Any
 
 from torchward.formats.errors import CannotJudge, Corrupt, Truncated
-from torchward.formats.pickle import joblib
 from torchward.formats.pickle.objects import (
     Global,
     Node,
@@ -18,9 +18,11 @@ from torchward.formats.pickle.objects import (
     Pickle,
     Storage,
     Unread,
+    as_dict,
     describe_call,
     is_joblib_array_class,
     makes_array,
+    numpy_item_size,
     resolve_persistent_id,
     set_state,
 )
@@ -36,6 +38,8 @@ _LONGEST_TEXT = 256
 _LONGEST_TEXT_KEPT = 4096
 _WINDOW = 256 << 10
 _MARGIN = 32 << 10  # More bytes than any one opcode needs in the window.
+_HAS_OBJECTS = 0x1  # NPY_ITEM_HASOBJECT, in the flags of a numpy dtype.
+_MAX_DIMENSIONS = 64
 
 _UINT32 = struct.Struct("<I").unpack_from
 _NUMBERS = re.compile(rb"(?:G.{8}|K.|M..|J....|[N\x88\x89]){1,1000}e", re.DOTALL).match
@@ -183,8 +187,7 @@ def read_pickle(
                 if keep:
                     set_state(stack[-1], state)
                     if stack[-1].recipe and is_joblib_array_class(stack[-1].recipe[0]):
-                        end = joblib.array_end(state, source, offset + at)
-                        at = (_inner_pickle_end(source, offset + at) if end is None else end) - offset
+                        at = _joblib_array_end(state, source, offset + at) - offset
             elif op == 0x81 or op == 0x92:  # NEWOBJ, NEWOBJ_EX
                 first = -2 if op == 0x81 else -3
                 if is_joblib_array_class(stack[first]) and not keep:  # Its shape and dtype are needed, so start again.
@@ -225,11 +228,22 @@ class _UnfinishedLine(ValueError):
     """A line of text has no end."""
 
 
-def _inner_pickle_end(source: Source, offset: int) -> int:
-    try:
-        return read_pickle(source, offset).end
-    except RecursionError:
-        raise CannotJudge("has joblib arrays nested past Python's recursion limit") from None
+def _joblib_array_end(wrapper_state: object, source: Source, start: int) -> int:
+    """Return the end of an array that joblib wrote into the middle of the pickle (see `joblib.numpy_pickle`)."""
+    fields = as_dict(wrapper_state)
+    match fields.get("dtype"), fields.get("shape"):
+        case Node(recipe=(_, (str(code), *_)), states=((_, _, _, _, _, _, _, int(flags), *_),)), tuple(shape):
+            if len(shape) > _MAX_DIMENSIONS or not all(type(length) is int and length >= 0 for length in shape):
+                raise ValueError
+            if flags & _HAS_OBJECTS or (item_size := numpy_item_size(code)) is None:
+                try:
+                    return read_pickle(source, start).end  # An array of objects is a pickle of its own.
+                except RecursionError:
+                    raise CannotJudge("has joblib arrays nested past Python's recursion limit") from None
+            if fields.get("numpy_array_alignment_bytes") is not None:  # Since joblib 1.2.
+                start += 1 + int.from_bytes(source.read(start, 1), "little")
+            return start + item_size * int(math.prod(shape))
+    raise CannotJudge("has a joblib array of a kind that torchward does not know")
 
 
 def _skip_tensor(tensor: re.Match[bytes], memo: list[Any], storages: dict[str, Storage]) -> bool:

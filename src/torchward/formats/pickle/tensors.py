@@ -16,11 +16,6 @@ _LEFT_OUT_OF_NAMES = frozenset({"_modules", "_parameters", "_buffers"})
 UNNAMED = "(the saved tensor)"
 
 
-class NamedTensor(NamedTuple):
-    name: str
-    value: object
-
-
 class _TreePosition(NamedTuple):
     value: Any
     label: str | None
@@ -40,8 +35,11 @@ class _VisitBudget:
             raise CannotJudge(f"has a pickle whose objects take more than the limit of {MAX_VISITS:,} steps to visit")
 
 
-def tensors_in(root: object, keys: Collection[str]) -> list[NamedTensor]:
-    """Return the tensors that use any of the storages `keys`, in saved order. A tied tensor appears under each name."""
+def tensors_in(root: object, keys: Collection[str]) -> list[tuple[str, object]]:
+    """Return the name and the value of each tensor that uses any of the storages `keys`, in saved order.
+
+    A tied tensor appears under each of its names.
+    """
     budget = _VisitBudget()
     found = []
     visits: Counter[int] = Counter()
@@ -51,7 +49,7 @@ def tensors_in(root: object, keys: Collection[str]) -> list[NamedTensor]:
         if _is_tensor(place):
             if _uses(place.value, keys, budget):
                 labels = [step.label for step in _ancestors(place, budget) if step.label is not None]
-                found.append(NamedTensor(".".join(reversed(labels))[-_LONGEST_NAME:] or UNNAMED, place.value))
+                found.append((".".join(reversed(labels))[-_LONGEST_NAME:] or UNNAMED, place.value))
             continue
         if place.depth > MAX_NESTING:
             raise CannotJudge(f"has objects nested past the limit of {MAX_NESTING:,} levels")

@@ -11,7 +11,6 @@ from torchward.formats.source import Source
 _BATCH = 1000
 _EMPTY = {"dict": opcodes.EMPTY_DICT, "list": opcodes.EMPTY_LIST, "set": opcodes.EMPTY_SET}
 _CALLS = {"reduce": opcodes.REDUCE, "newobj": opcodes.NEWOBJ, "newobj_ex": opcodes.NEWOBJ_EX}
-_CONSTANTS = {None: opcodes.NONE, True: opcodes.NEWTRUE, False: opcodes.NEWFALSE}
 
 
 def write_pickle(root: object, protocol: int, source: Source, without: Collection[int]) -> Iterator[bytes]:
@@ -48,7 +47,7 @@ def write_pickle(root: object, protocol: int, source: Source, without: Collectio
         elif isinstance(value, str | Global):
             yield _named(value) + put(value)
         else:
-            yield _scalar(value)
+            yield opcodes.dumps(value, protocol=2)[2:-1]  # A number, a bool or None, without PROTO and STOP.
 
     yield opcodes.PROTO + bytes([max(2, protocol)])
     pending = [steps(root)]  # A pickle may be nested too deeply for recursion.
@@ -76,10 +75,8 @@ def _filling(node: Node, without: Collection[int]) -> Iterator[Any]:
         part for key, value in entries if id(key) not in without and id(value) not in without for part in (key, value)
     ]
     items = [] if node.kind == "frozenset" else node.items
-    for values, opcode in (
-        (items, opcodes.ADDITEMS if node.kind == "set" else opcodes.APPENDS),
-        (pairs, opcodes.SETITEMS),
-    ):
+    add_items = opcodes.ADDITEMS if node.kind == "set" else opcodes.APPENDS
+    for values, opcode in ((items, add_items), (pairs, opcodes.SETITEMS)):
         for start in range(0, len(values), _BATCH):
             yield from (opcodes.MARK, *values[start : start + _BATCH], opcode)
     for state in node.states:
@@ -91,20 +88,11 @@ def _named(value: str | Global) -> bytes:
         return opcodes.GLOBAL + f"{value.module}\n{value.name}\n".encode(errors="surrogatepass")
     if not isinstance(value, OldString):
         return _text(value)
-    length = (
-        opcodes.SHORT_BINSTRING + bytes([len(value)])
-        if len(value) < 256
-        else opcodes.BINSTRING + struct.pack("<I", len(value))
-    )
-    return length + value.encode("latin-1")
+    if len(value) < 256:
+        return opcodes.SHORT_BINSTRING + bytes([len(value)]) + value.encode("latin-1")
+    return opcodes.BINSTRING + struct.pack("<I", len(value)) + value.encode("latin-1")
 
 
 def _text(value: str) -> bytes:
     data = value.encode(errors="surrogatepass")
     return opcodes.BINUNICODE + struct.pack("<I", len(data)) + data
-
-
-def _scalar(value: float | None) -> bytes:
-    if value is None or isinstance(value, bool):
-        return _CONSTANTS[value]
-    return opcodes.dumps(value, protocol=2)[2:-1]  # Without its PROTO and STOP.

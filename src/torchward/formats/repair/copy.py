@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import BinaryIO
 
 from torchward.formats.checking import verify
 from torchward.formats.errors import CannotJudge, FormatFault
 from torchward.formats.repair.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
 from torchward.formats.result import CheckResult
-from torchward.formats.source import ReadPass, Source
-from torchward.storage import locations
+from torchward.formats.source import ReadPass, Source, open_source
 from torchward.storage.commit import commit
 
 _SALVAGERS = {
@@ -34,15 +32,11 @@ class RepairOutcome:
 def repair(
     path: str, output: str, *, partial: bool, progress: Callable[[int, int | None], None] | None = None
 ) -> RepairOutcome:
-    """Write what is intact in `path` to `output`, which must be another file.
-
-    Raises `OSError` if `path` cannot be read.
-    """
+    """Write what is intact in `path` to `output`, which must be another file. Raises `OSError` if it cannot read."""
     result = verify(path)
     if result.verdict == "in-progress" or (result.verdict != "ok" and result.format not in _SALVAGERS):
         return RepairOutcome(result, refusal=f"it {result.summary}")
-    with locations.open_read(path) as file:
-        source = Source(file, ReadPass(progress))
+    with open_source(path, ReadPass(progress)) as source:
         try:
             salvage = _copy(source, result) if result.verdict == "ok" else _SALVAGERS[result.format](source)
             if salvage.lost_tensors and not partial:
@@ -55,16 +49,13 @@ def repair(
 
 
 def _copy(source: Source, result: CheckResult) -> Salvage:
-    def write(file: BinaryIO) -> None:
-        file.writelines(source.chunks(0, source.size))
-
-    return Salvage((), result.load_with or "", write)
+    return Salvage((), result.load_with or "", lambda file: file.writelines(source.chunks(0, source.size)))
 
 
 def _write(salvage: Salvage, output: str) -> str | None:
     """Write the copy atomically. If that fails, return the reason."""
     try:
-        with commit(output) as draft, open(draft.fd, "wb", closefd=False) as file:
+        with commit(output) as temporary, open(temporary.fd, "wb", closefd=False) as file:
             salvage.write(file)
     except OSError as error:
         return f"{output}: {error.strerror or error}"

@@ -120,10 +120,10 @@ def _literal(data: bytes) -> _OutputRecord:
 def _pickle_without(source: Source, offset: int, keys: set[str]) -> tuple[_OutputRecord, tuple[str, ...]]:
     pickle = read_pickle(source, offset, keep=True)
     lost = tensors_in(pickle.root, keys)
-    if any(tensor.value is pickle.root for tensor in lost):
+    if any(tensor is pickle.root for _, tensor in lost):
         raise CannotJudge("holds one tensor, and that is lost")
-    chunks = partial(write_pickle, pickle.root, pickle.protocol, source, {id(tensor.value) for tensor in lost})
-    return _OutputRecord(sum(map(len, chunks())), chunks), tuple(dict.fromkeys(tensor.name for tensor in lost))
+    chunks = partial(write_pickle, pickle.root, pickle.protocol, source, {id(tensor) for _, tensor in lost})
+    return _OutputRecord(sum(map(len, chunks())), chunks), tuple(dict(lost))
 
 
 def _write_zip(root: str, records: dict[str, _OutputRecord], file: BinaryIO) -> None:

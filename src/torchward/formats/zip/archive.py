@@ -40,25 +40,17 @@ _BYTES_AT_THE_END = 98
 
 @dataclass(frozen=True)
 class ArchiveReport:
-    """What was found in an archive. Names are relative to the folder `root` inside it.
-
-    Attributes:
-        intact: The records that are whole.
-        needs: The size of each record that must be there, or 0 if any size will do.
-        fault: The first thing that is wrong.
-        doubt: Why there can be no verdict, although nothing is known to be wrong.
-        has_gaps: Whether a record before the last is damaged or unaccounted for.
-    """
+    """What was found in an archive. Names are relative to the folder `root` inside it."""
 
     kind: Kind | None
     root: str
     intact: dict[str, Record]
-    needs: dict[str, int]
+    needs: dict[str, int]  # The size of each record that must be there, or 0 if any size will do.
     pickle: Pickle | None
-    fault: FormatFault | None
-    doubt: CannotJudge | None
+    fault: FormatFault | None  # The first thing that is wrong.
+    doubt: CannotJudge | None  # Why there can be no verdict, although nothing is known to be wrong.
     checksums_failed: bool
-    has_gaps: bool
+    has_gaps: bool  # Whether a record before the last is damaged or unaccounted for.
 
     @property
     def lost(self) -> list[str]:
@@ -164,14 +156,11 @@ def _by_name(records: list[Record], failed: list[Record], root: str) -> dict[str
     start = len(root)
     named = {record.name[start:]: record for record in records if record.name.startswith(root)}
     if len(named) < len(records):
-        failed = failed + [named[name[start:]] for name in _repeated(records) if name.startswith(root)]
+        counts = Counter(record.name for record in records)
+        failed = failed + [record for record in named.values() if counts[record.name] > 1]
     for record in failed:
         named.pop(record.name[start:], None)
     return named
-
-
-def _repeated(records: list[Record]) -> list[str]:
-    return [name for name, times in Counter(record.name for record in records).items() if times > 1]
 
 
 def _other_needs(source: Source, kind: Kind | None, root: str, intact: dict[str, Record]) -> dict[str, int]:

@@ -4,7 +4,7 @@ torch leaves sizes and checksums out of local headers, and puts them in a descri
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -32,20 +32,11 @@ _DESCRIPTORS = struct.Struct("<4sIII"), struct.Struct("<4sIQQ")
 
 
 class HeaderScan(NamedTuple):
-    """The outcome of a scan.
-
-    Attributes:
-        records: The records that are there at their full length.
-        started: The names of all records whose header was found.
-        end: Where the last whole record ends.
-        stop: Where the scan ended, which is at the directory if it got that far.
-    """
-
-    records: list[Record]
-    started: list[str]
-    end: int
+    records: list[Record]  # The records that are there at their full length.
+    started: list[str]  # The names of all records whose header was found.
+    end: int  # Where the last whole record ends.
     has_gaps: bool
-    stop: int
+    stop: int  # Where the scan ended, which is at the directory if it got that far.
 
 
 class _LocalHeader(NamedTuple):
@@ -97,9 +88,8 @@ def _read_header(source: Source, position: int) -> _LocalHeader | None:
         return None  # A wrong length could lead to another record's bytes, and to the checksum that goes with them.
     size, stored = with_zip64_values(rest[name_length:], size, stored)
     record = Record(rest[:name_length].decode(errors="replace"), position, size, crc, stored, method)
-    return _LocalHeader(
-        record, position + LOCAL_HEADER.size + name_length + extra_length, bool(flags & _HAS_DESCRIPTOR)
-    )
+    data_offset = position + LOCAL_HEADER.size + name_length + extra_length
+    return _LocalHeader(record, data_offset, bool(flags & _HAS_DESCRIPTOR))
 
 
 def _padding_end(extra: bytes) -> int | None:
@@ -119,14 +109,12 @@ def _measure(source: Source, header: _LocalHeader, expected: int | None) -> tupl
     if not header.has_descriptor:
         if not record.stored_size and not b"PK".startswith(source.read(start, 2)):
             return None  # It is not empty: the flag for its descriptor was lost.
-        fits = start + record.stored_size <= source.size and (
-            record.method != STORED or record.size == record.stored_size
-        )
-        return (record, start + record.stored_size) if fits else None
+        end, is_plausible = start + record.stored_size, record.method != STORED or record.size == record.stored_size
+        return (record, end) if end <= source.size and is_plausible else None
     if expected is None or record.method != STORED:
         return next(_from_descriptors(source, header, source.find(_DESCRIPTOR_SIGNATURE, start)), None)
     end = start + expected
-    if whole := next(_from_descriptors(source, header, iter([end])), None):
+    if whole := next(_from_descriptors(source, header, [end]), None):
         return whole
     tail = source.read(end, _DESCRIPTORS[1].size)
     if end <= source.size and len(tail) < _DESCRIPTORS[1].size and _DESCRIPTOR_SIGNATURE.startswith(tail[:4]):
@@ -135,7 +123,7 @@ def _measure(source: Source, header: _LocalHeader, expected: int | None) -> tupl
     return None
 
 
-def _from_descriptors(source: Source, header: _LocalHeader, places: Iterator[int]) -> Iterator[tuple[Record, int]]:
+def _from_descriptors(source: Source, header: _LocalHeader, places: Iterable[int]) -> Iterator[tuple[Record, int]]:
     for place in places:
         data = source.read(place, _DESCRIPTORS[1].size)
         for layout in reversed(_DESCRIPTORS):
