@@ -73,6 +73,15 @@ def placeholders_that_are_one_object():
         yield state
 
 
+def one_tensor_under_two_keys():
+    flat = torch.zeros(4)
+    yield (state := {"flat": flat, "same": flat, "head": flat[:2], "tail": flat[2:]})
+    while True:
+        for tensor in state.values():
+            tensor += 1
+        yield state, flat
+
+
 def best_weights_so_far():
     model = nn.Linear(1, 1)
     yield (state := {"model": model, "best": model.state_dict(), "count": 0})
@@ -127,6 +136,7 @@ def last_result(folder, script, total):
         containers_of_every_kind,
         initial_values_that_are_used_again,
         placeholders_that_are_one_object,
+        one_tensor_under_two_keys,
         best_weights_so_far,
         a_state_dict_in_place_of_its_model,
         a_tensor_that_cannot_be_filled,

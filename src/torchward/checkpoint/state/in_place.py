@@ -63,19 +63,21 @@ class ValueRestorer:
         self._devices_in_use = list(dict.fromkeys(tensor.device for tensor in tensors))
         self._may_fill = may_fill
         # Two paths may start with one object, as with `model.state_dict()` for the best weights so far.
-        self._filled = {_identity(tensor) for tensor in tensors}
+        # Such an object is filled only once, unless the two paths were saved as one tensor too.
+        self._filled_from: dict[int, int | None] = {_identity(tensor): None for tensor in tensors}
 
     def restore(self, live: Any, saved: Any, path: KeyPath, *, in_place: bool = True) -> Any:
         """Return `live` filled with `saved` where that is possible, and otherwise `saved` on the right devices."""
         if in_place and _is_mutable(live):
-            in_place = models.is_trainable(live) or (self._may_fill(path, live) and _identity(live) not in self._filled)
+            is_free = self._filled_from.get(_identity(live), _identity(saved)) == _identity(saved)
+            in_place = models.is_trainable(live) or (is_free and self._may_fill(path, live))
         if values.is_container(saved) and not values.is_scalar_sequence(saved):
             children = dict(values.items(live)) if values.is_container(live) else {}
             saved = values.rebuild(
                 saved, lambda key, item: self.restore(children.get(key), item, (*path, key), in_place=in_place)
             )
         if in_place and self._fill(live, saved, path):
-            self._filled.add(_identity(live))
+            self._filled_from[_identity(live)] = _identity(saved) if values.is_dense(saved) else None
             return live
         if not isinstance(saved, torch.Tensor) or values.is_sharded(saved) or saved.is_meta:
             return saved
