@@ -17,6 +17,7 @@ from torchward.findings import Confidence, Evidence, Finding, Fix, Severity
 __all__ = [
     "GROUPS",
     "Cause",
+    "Fix",
     "Platform",
     "Situation",
     "Trait",

@@ -81,7 +81,7 @@ class Cause(NamedTuple):
     explanation: str
     signs: tuple[Sign, ...]
     fixes: Callable[[Situation], Iterable[Fix]]
-    restart_helps: bool
+    restart_helps: bool = False
     traits: Trait = Trait.NONE
     follows: tuple[str | Trait, ...] = ()
     explains: tuple[str, ...] = ()

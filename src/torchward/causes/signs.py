@@ -99,22 +99,14 @@ class Priority(IntEnum):
 
 
 class Sign(NamedTuple):
-    """One way in which a cause shows in a log. Create it with `certain`, `likely` or `possible`.
-
-    Attributes:
-        terms: One of these must match.
-        given: If not empty, one of these must match too.
-        during: If not empty, one of these facts must hold.
-        unless: None of these may match.
-        or_else: Other causes that leave the same sign, the most likely first.
-    """
+    """One way in which a cause shows in a log. Create it with `certain`, `likely` or `possible`."""
 
     confidence: Confidence
-    terms: tuple[str, ...]
-    given: tuple[str, ...]
-    during: tuple[Fact, ...]
-    unless: tuple[str, ...]
-    or_else: tuple[str, ...]
+    terms: tuple[str, ...]  # One of these must match.
+    given: tuple[str, ...]  # If not empty, one of these must match too.
+    during: tuple[Fact, ...]  # If not empty, one of these facts must hold.
+    unless: tuple[str, ...]  # None of these may match.
+    or_else: tuple[str, ...]  # Other causes that leave the same sign, the most likely first.
     priority: Priority
 
 

@@ -15,25 +15,16 @@ _IN_A_CHECKPOINT = lazy_compile(
 
 @dataclass(frozen=True)
 class Situation:
-    """The facts that a cause uses to write its fixes. Every field is optional.
-
-    Attributes:
-        path: The file that failed. The path of a folder ends with a slash.
-        needed: How much of the resource is needed, in its own unit: bytes, inodes or descriptors.
-        available: How much of it there is.
-        message: The text of the error.
-        hard_limit_too_low: Whether raising the soft limit to the hard limit would not be enough.
-        offer_upgrade: False if the caller gives its own command for upgrading the package.
-    """
+    """The facts that a cause uses to write its fixes. Every field is optional."""
 
     platforms: frozenset[Platform] = frozenset()
-    path: str | None = None
+    path: str | None = None  # The file that failed. The path of a folder ends with a slash.
     mount: str | None = None
-    needed: int | None = None
-    available: int | None = None
-    message: str = ""
-    hard_limit_too_low: bool = False
-    offer_upgrade: bool = True
+    needed: int | None = None  # How much of the resource is needed, in its own unit: bytes, inodes or descriptors.
+    available: int | None = None  # How much of it there is.
+    message: str = ""  # The text of the error.
+    hard_limit_too_low: bool = False  # Whether raising the soft limit to the hard limit would not be enough.
+    offer_upgrade: bool = True  # False if the caller gives its own command for upgrading the package.
 
     def on(self, *platforms: Platform) -> bool:
         """Return whether the job runs on any of `platforms`."""

@@ -53,11 +53,9 @@ def explain(failure: BaseException | str | os.PathLike[str]) -> list[Finding]:
     elif isinstance(failure, os.PathLike) or (isinstance(failure, str) and _is_path(failure)):
         diagnosis = diagnose(_read_logs(os.path.expanduser(failure)))
     elif isinstance(failure, str | BaseException):
-        is_text = isinstance(failure, str)
-        reader = LogReader("log") if is_text else LogReader("exception", current_platforms())
-        reader.feed(
-            (failure if isinstance(failure, str) else "".join(format_exception(failure))).encode(errors="replace")
-        )
+        text = failure if isinstance(failure, str) else "".join(format_exception(failure))
+        reader = LogReader("log") if isinstance(failure, str) else LogReader("exception", current_platforms())
+        reader.feed(text.encode(errors="replace"))
         diagnosis = reader.finish()
     else:
         raise TypeError(f"explain takes an exception or a log's text or path, not {type(failure).__name__}")

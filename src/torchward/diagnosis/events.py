@@ -68,39 +68,28 @@ class SignMatch(NamedTuple):
 
 @dataclass(eq=False)
 class FailureEvent:
-    """An exception, a message from a library, shell, scheduler or kernel, or something that `run` observed.
-
-    Attributes:
-        text: The message, with its lines joined.
-        lines: The lines of an exception's message as they were printed, including blank ones.
-        chain: The exceptions that were raised while handling one another, oldest first. They share this list.
-        path: The file that the error is about.
-        sample: A sentence that names the dataset sample that was being loaded.
-        notes: The notes that the guard added to the exception.
-        is_secondary: Whether it only reports another error, as torchrun's `ChildFailedError` does.
-        finding: The finding of the guard or the monitor, which knew more than the log shows.
-        recovered: Whether the guard saw the process continue after this failure.
-    """
+    """An exception, a message from a library, shell, scheduler or kernel, or something that `run` observed."""
 
     source: str
     line: int
     position: LogPosition
-    text: str
+    text: str  # The message, with its lines joined.
     impact: Impact = "unknown"
     rank: int | None = None
     time: Timestamp | None = None
     is_exception: bool = False
-    lines: tuple[str, ...] = ()
+    lines: tuple[str, ...] = ()  # The lines of an exception's message as they were printed, including blank ones.
     frames: tuple[Frame, ...] = ()
+    # The exceptions that were raised while handling one another, oldest first. They share this list.
     chain: list["FailureEvent"] = field(default_factory=list, repr=False)
-    path: str | None = None
-    sample: str | None = None
-    notes: tuple[str, ...] = ()
+    path: str | None = None  # The file that the error is about.
+    sample: str | None = None  # A sentence that names the dataset sample that was being loaded.
+    notes: tuple[str, ...] = ()  # The notes that the guard added to the exception.
     match: SignMatch | None = None
-    is_secondary: bool = False
+    is_secondary: bool = False  # Whether it only reports another error, as torchrun's `ChildFailedError` does.
     is_interrupt: bool = False
-    finding: Finding | None = None
-    recovered: bool = False
+    finding: Finding | None = None  # The finding of the guard or the monitor, which knew more than the log shows.
+    recovered: bool = False  # Whether the guard saw the process continue after this failure.
 
     @classmethod
     def observed(cls, finding: Finding) -> "FailureEvent":

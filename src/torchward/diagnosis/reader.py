@@ -8,7 +8,7 @@ import webencodings
 
 from torchward import causes
 from torchward.causes import Platform, Situation
-from torchward.diagnosis.events import Frame, Log
+from torchward.diagnosis.events import Log
 from torchward.diagnosis.match.classify import classify, is_notable
 from torchward.diagnosis.parse.parser import LogParser
 from torchward.diagnosis.rank.ranker import rank
@@ -20,16 +20,11 @@ from torchward.findings import Finding
 if TYPE_CHECKING:
     from torchward.diagnosis.rank.observations import RunObservations
 
-__all__ = ["Diagnosis", "Frame", "Log", "LogReader", "diagnose", "read_log", "with_confirmed", "with_inspection"]
+__all__ = ["Diagnosis", "Log", "LogReader", "diagnose", "read_log", "with_confirmed", "with_inspection"]
 
 
 class LogReader:
-    """Reads one log as it arrives, in bounded memory.
-
-    Args:
-        source: The log's name in the evidence.
-        platforms: The platforms that the job is known to run on.
-    """
+    """Reads one log as it arrives, in bounded memory. `source` is the log's name in the evidence."""
 
     def __init__(self, source: str, platforms: frozenset[Platform] = frozenset()) -> None:
         self._platforms = platforms

@@ -42,21 +42,13 @@ class OrdinaryError(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why a job failed.
+    """Why a job failed."""
 
-    Attributes:
-        findings: The root cause first, then other candidates, then warnings.
-        exception: The ordinary error that ended the job, if no cause did.
-        interrupted: Whether a person stopped the job.
-        situation: The path and message of the first finding, if it came from a log.
-        crash: A native crash, such as a segmentation fault, that no cause explains.
-    """
-
-    findings: tuple[Finding, ...] = ()
-    exception: OrdinaryError | None = None
-    interrupted: bool = False
-    situation: Situation | None = None
-    crash: Evidence | None = None
+    findings: tuple[Finding, ...] = ()  # The root cause first, then other candidates, then warnings.
+    exception: OrdinaryError | None = None  # The ordinary error that ended the job, if no cause did.
+    interrupted: bool = False  # Whether a person stopped the job.
+    situation: Situation | None = None  # The path and message of the first finding, if it came from a log.
+    crash: Evidence | None = None  # A native crash, such as a segmentation fault, that no cause explains.
 
     def masked(self) -> "Diagnosis":
         """Return a copy to show to the user, with tokens, keys and passwords masked. Evidence is masked already."""
@@ -90,9 +82,8 @@ def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: 
     elif first and first.match is None:
         crash = evidence_for(first)
     errors = list(findings.values())
-    return Diagnosis(
-        (*errors, *_warnings(ranking, errors, platforms)), exception, ranking.interrupted, situation, crash
-    )
+    warnings = _warnings(ranking, errors, platforms)
+    return Diagnosis((*errors, *warnings), exception, ranking.interrupted, situation, crash)
 
 
 def _frame(event: FailureEvent) -> Frame | None:

@@ -1,5 +1,6 @@
 """Format a finding as plain text that is safe to print, whatever a log or a file name contains."""
 
+import re
 import shlex
 from collections.abc import Callable
 
@@ -24,6 +25,11 @@ def printable(text: str) -> str:
 def shell_path(path: str) -> str:
     """Quote `path` for a shell command, so that it is one word and is never read as an option."""
     return shlex.quote(f"./{path}" if path.startswith("-") else path)
+
+
+def natural_key(name: str) -> list[str]:
+    """Return a key that sorts `model_9` before `model_10`."""
+    return [part.zfill(32) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def place_of(evidence: Evidence) -> str:

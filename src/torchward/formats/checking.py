@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from torchward.findings.text import natural_key
 from torchward.formats.discovery.in_progress import verify_when_settled
-from torchward.formats.discovery.names import natural_key, stated_progress
+from torchward.formats.discovery.names import stated_progress
 from torchward.formats.files.verify import is_dangling, verify_path
 from torchward.formats.result import CheckResult, unknown
 from torchward.formats.source import ReadPass

@@ -56,7 +56,7 @@ def _no_answer(diagnosis: Diagnosis) -> str:
     return "The log shows no failure that torchward knows."
 
 
-def opinion_of(error: str) -> str:
+def describe_unknown_error(error: str) -> str:
     """Return a sentence on whether an exception that matches no cause is a bug in the program."""
     if _NOT_THE_PROGRAM.search(error):
         return "This error has no cause that torchward knows. It may lie in the network, a driver or the installation."
@@ -67,7 +67,7 @@ def describe_bug(diagnosis: Diagnosis) -> str:
     """Describe the ordinary error and the user's frame as plain text. Returns an empty string if there is none."""
     if (error := diagnosis.exception) is None:
         return ""
-    lines = [opinion_of(error.evidence.text), f"  {place_of(error.evidence)}  {error.evidence.text}"]
+    lines = [describe_unknown_error(error.evidence.text), f"  {place_of(error.evidence)}  {error.evidence.text}"]
     if error.frame:
         lines.append(f"  Raised from {error.frame}" + (f": {error.frame.source}" if error.frame.source else "."))
     lines += [f"  {sentence}" for sentence in (error.sample, error.consequence) if sentence]

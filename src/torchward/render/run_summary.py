@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from torchward import causes
-from torchward.diagnosis.reader import Frame
+from torchward.diagnosis.events import Frame
 from torchward.findings import Finding, root_cause
 from torchward.findings.units import count, format_size, format_time
 from torchward.host.mounts import is_within
@@ -18,7 +18,7 @@ from torchward.record import gauges
 from torchward.record.gauges import Reading, format_amount, split_name
 from torchward.record.limits import Entry
 from torchward.record.reader import RecordedRun
-from torchward.render.diagnosis import opinion_of
+from torchward.render.diagnosis import describe_unknown_error
 
 Tone = Literal["ok", "warning", "error", "plain"]
 
@@ -117,7 +117,7 @@ def explanation(run: RecordedRun) -> str | None:
     if not run.exit_code or root_cause(run.findings):
         return None
     if lines := exception_lines(run):
-        return opinion_of(lines[-1])
+        return describe_unknown_error(lines[-1])
     if any(finding.severity == "error" for finding in run.findings):
         return "The record does not settle why the job failed."
     last_start = max((entry["time"] for entry in run.of_kind("attempt-started")), default=0)

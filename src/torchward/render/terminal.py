@@ -23,10 +23,10 @@ def style(role: str, text: str) -> str:
     return click.style(text, fg=_COLOURS[role], bold=role != "command")
 
 
-def print_findings(findings: Iterable[Finding], *, err: bool = False) -> None:
+def print_findings(findings: Iterable[Finding]) -> None:
     """Print findings with a blank line between them."""
     if text := "\n\n".join(as_text(finding, style) for finding in findings):
-        click.echo(text, err=err)
+        click.echo(text)
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
+from torchward.causes import Fix, Situation
 from torchward.causes.signs import HALF_BUILT_OBJECT
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 WITHOUT_THE_CHECKPOINT = rf"{HALF_BUILT_OBJECT}|model|state|checkpoint|ckpt|weight|epoch|config"
 """For `Cause.later_errors`: the errors of a program that continues after its checkpoint failed to load."""

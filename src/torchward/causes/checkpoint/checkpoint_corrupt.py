@@ -1,4 +1,4 @@
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Trait
 from torchward.causes.checkpoint import (
     SAID_TO_BE_DAMAGED,
     WITHOUT_THE_CHECKPOINT,
@@ -126,7 +126,6 @@ CAUSE = Cause(
     fixes=replace_or_salvage,
     confirm=check_file,
     follows=(Trait.FAILED_WRITE,),
-    restart_helps=False,
     traits=Trait.DAMAGED_FILE,
     later_errors=WITHOUT_THE_CHECKPOINT,
     inspect="file",

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, resume_from_older
 from torchward.causes.signs import NO_FRAMES, RAISED, RESTORING, SAVING, certain, errno, in_frames, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _READING_INDEX = in_frames(
     "reading the index of a distributed checkpoint", r"checkpoint/state_dict_loader\.py:local_step$", innermost=True
@@ -73,7 +71,6 @@ CAUSE = Cause(
     fixes=_fixes,
     confirm=check_file,
     follows=(Trait.FAILED_WRITE, "unpicklable-object"),
-    restart_helps=False,
     traits=Trait.DAMAGED_FILE,
     later_errors=WITHOUT_THE_CHECKPOINT,
     inspect="checkpoint",

@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.signs import HALF_BUILT_OBJECT, LOADING, NO_FRAMES, certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -55,6 +53,5 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    restart_helps=False,
     later_errors=HALF_BUILT_OBJECT,
 )

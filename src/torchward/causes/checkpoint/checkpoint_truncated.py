@@ -1,4 +1,4 @@
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Trait
 from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, replace_or_salvage
 from torchward.causes.signs import LOADING, NO_FRAMES, RESTORING, SAMPLING, SPAWNING, Priority, certain, errno, likely
 
@@ -90,7 +90,6 @@ CAUSE = Cause(
     fixes=replace_or_salvage,
     confirm=check_file,
     follows=(Trait.FAILED_WRITE,),
-    restart_helps=False,
     traits=Trait.DAMAGED_FILE,
     later_errors=WITHOUT_THE_CHECKPOINT,
     inspect="file",

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.checkpoint import WITHOUT_THE_CHECKPOINT, check_file, first_byte
 from torchward.causes.signs import certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -29,7 +27,6 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     confirm=check_file,
-    restart_helps=False,
     traits=Trait.WRONG_FORMAT,
     later_errors=WITHOUT_THE_CHECKPOINT,
     inspect="file",

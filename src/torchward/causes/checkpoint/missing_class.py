@@ -1,10 +1,8 @@
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.signs import HALF_BUILT_OBJECT, LOADING, NO_FRAMES, SPAWNING, certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -40,6 +38,5 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     follows=("checkpoint-too-new",),
-    restart_helps=False,
     later_errors=HALF_BUILT_OBJECT,
 )

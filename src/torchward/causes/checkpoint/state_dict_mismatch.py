@@ -1,10 +1,8 @@
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.signs import NO_FRAMES, RAISED, RESTORING, Priority, certain, in_frames, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _ASSIGNING = in_frames(
     "inside torch's `load_state_dict`",
@@ -102,5 +100,4 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     details=_details,
-    restart_helps=False,
 )

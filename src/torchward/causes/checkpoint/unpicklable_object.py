@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.signs import SAVING, SPAWNING, Priority, certain, in_frames, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _COPYING = in_frames("in `copy.deepcopy`", r"/copy\.py:", innermost=True)
 _PICKLE_ERRORS = (
@@ -51,5 +49,4 @@ CAUSE = Cause(
         likely("EOFError: Ran out of input", during=(SPAWNING,), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
-    restart_helps=False,
 )

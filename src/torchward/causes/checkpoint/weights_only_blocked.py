@@ -1,11 +1,9 @@
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.checkpoint import check_file
 from torchward.causes.signs import HALF_BUILT_OBJECT, Priority, certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 # Valid pickle opcodes that some versions of the weights-only unpickler reject: bytes, a float, a protocol 4 frame.
 _VALID_OPCODES = (66, 67, 71, 149)
@@ -73,7 +71,6 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     confirm=check_file,
-    restart_helps=False,
     later_errors=HALF_BUILT_OBJECT,
     inspect="file",
     load_caveat="weights_only refuses it",

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.checkpoint import check_file, first_byte
 from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, certain, file_named, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 # A safetensors file starts with its header's length, a multiple of 8. HDF5 fails the same way; gzip on 0x1f.
 _OTHER_FORMATS = first_byte(*range(8, 256, 8), 0x1F)
@@ -78,7 +76,6 @@ CAUSE = Cause(
     fixes=_fixes,
     confirm=check_file,
     follows=("checkpoint-truncated",),
-    restart_helps=False,
     traits=Trait.WRONG_FORMAT,
     inspect="file",
 )

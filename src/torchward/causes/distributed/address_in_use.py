@@ -1,10 +1,8 @@
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.signs import RAISED, Priority, certain, errno, likely, winerror
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _TAKEN = (errno(98), winerror(10048), "EADDRINUSE")
 _CANNOT_LISTEN = "The server socket has failed to listen on any local network address"

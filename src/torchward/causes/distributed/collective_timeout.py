@@ -1,11 +1,9 @@
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.distributed import READ_ALL_RANKS
 from torchward.causes.signs import COMMUNICATING, Priority, certain, in_frames, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 from torchward.findings.units import format_time
 
 _CONNECTING = in_frames("while the ranks connect", r"rendezvous|:init_process_group")

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.distributed import READ_ALL_RANKS
 from torchward.causes.signs import COMMUNICATING, Priority, certain, errno, likely, winerror
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _BETWEEN_RANKS = (COMMUNICATING, "gloo", "NCCL", "c10d", "TCPStore", "DistNetworkError", "socketStartConnect")
 # On a host without IPv6, c10d reports these for its first try, and then connects.

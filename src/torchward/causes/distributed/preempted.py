@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Priority, certain, likely, signal
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _AFTER_A_FAILURE = "DUE TO TASK FAILURE"
 _WATCHERS = ("nvidia-smi", "tensorboard", "nohup nvidia-smi", "nohup tensorboard", "watch")

@@ -1,8 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
+from torchward.causes import Cause, Fix, Situation
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -32,5 +30,4 @@ CAUSE = Cause(
     They will be lost in the same failure that they are meant to protect against.""",
     signs=(),
     fixes=_fixes,
-    restart_helps=False,
 )

@@ -1,8 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
+from torchward.causes import Cause, Fix, Situation, Trait
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:

@@ -1,8 +1,6 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
+from torchward.causes import Cause, Fix, Situation
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -18,5 +16,4 @@ CAUSE = Cause(
     kill in between loses both. `torchward run` protects these saves.""",
     signs=(),
     fixes=_fixes,
-    restart_helps=False,
 )

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.checkpoint import SAID_TO_BE_DAMAGED
 from torchward.causes.signs import RAISED, SAMPLING, Priority, certain, in_frames, likely, possible, winerror
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _READING_ARRAY = in_frames(
     "while numpy reads an array from a file", r"numpy/\S*:read_array|numpy/\S*memmap\.py", innermost=True
@@ -116,6 +114,5 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    restart_helps=False,
     traits=Trait.DAMAGED_FILE | Trait.SINGLE_FILE,
 )

@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import FORKED, IN_WORKER, NO_FRAMES, certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -41,6 +39,5 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    restart_helps=False,
     traits=Trait.FORK_HAZARD,
 )

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 from errno import EMFILE, ENFILE
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import Priority, certain, errno, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _USUAL_LIMIT = 65536
 
@@ -48,7 +46,6 @@ CAUSE = Cause(
     confirm=lambda situation: Fix(
         "Check the descriptor limit and /dev/shm where the job runs.", "ulimit -n; df -h /dev/shm"
     ),
-    restart_helps=False,
     traits=Trait.BREAKS_PROCESS,
     errnos=(EMFILE, ENFILE),
     runs_out_of=("descriptors",),

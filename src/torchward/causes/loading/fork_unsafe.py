@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import FORKED, Priority, certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _details(situation: Situation) -> Iterator[str]:
@@ -45,6 +43,5 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     details=_details,
-    restart_helps=False,
     traits=Trait.FORK_HAZARD,
 )

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.loading import WITHOUT_WORKERS
 from torchward.causes.signs import Priority, certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:

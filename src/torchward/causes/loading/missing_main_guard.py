@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.signs import SPAWNING, Priority, certain, errno, in_frames, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _REIMPORTING = in_frames(
     "a new process that starts another while it imports the main script",
@@ -36,5 +34,4 @@ CAUSE = Cause(
         certain(_REIMPORTING),
     ),
     fixes=_fixes,
-    restart_helps=False,
 )

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import IN_WORKER, SHARING, Priority, certain, errno, likely, possible, signal
-from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
-from torchward.findings import Fix
 
 _USUAL_GIB = 8
 _OTHER_REASONS = (errno(24), errno(23), errno(13), errno(30), errno(27), "Couldn't open shared")
@@ -83,7 +81,6 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     confirm=lambda situation: Fix("See how large /dev/shm is where the job runs.", "df -h /dev/shm"),
-    restart_helps=False,
     traits=Trait.BREAKS_PROCESS,
     runs_out_of=("shm",),
     inspect="shared-memory",

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.loading import WITHOUT_WORKERS
 from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Priority, certain, errno, in_frames, likely, signal
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _RECEIVING = in_frames("while receiving a batch", r"reductions\.py:rebuild_storage")
 

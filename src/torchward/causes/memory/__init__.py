@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
+from torchward.causes import Fix, Situation
 
 _USUAL_GIB = 64
 

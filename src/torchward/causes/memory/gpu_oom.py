@@ -1,10 +1,8 @@
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import HALF_BUILT_OBJECT, RAISED, Priority, certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 from torchward.findings.units import parse_size
 
 _SIZE = r"(\d{1,20}(?:\.\d+)?) ?(?:bytes|([KMGT]i?B))"
@@ -158,7 +156,6 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     details=_details,
-    restart_helps=False,
     traits=Trait.FAILED_ALLOCATION,
     later_errors=rf"{HALF_BUILT_OBJECT}|same device|should be the same|KeyError: '\w*loss",
     runs_out_of=("gpu",),

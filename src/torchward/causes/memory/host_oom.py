@@ -2,11 +2,9 @@ import re
 from collections.abc import Iterator
 from errno import ENOMEM
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.memory import more_memory
 from torchward.causes.signs import SHARING, Priority, certain, errno, likely, winerror
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 from torchward.findings.units import format_size, parse_size
 
 _BEYOND_ANY_MACHINE = 10**12
@@ -90,7 +88,6 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     follows=("pagefile-too-small", "mmap-limit", "numpy-zero-size-bug"),
-    restart_helps=False,
     traits=Trait.FAILED_ALLOCATION | Trait.BREAKS_PROCESS,
     errnos=(ENOMEM,),
     runs_out_of=("address-space", "cgroup-memory", "machine-memory"),

@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.signs import SHARING, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -29,5 +27,4 @@ CAUSE = Cause(
     confirm=lambda situation: Fix(
         "While the job runs, compare its mappings with the limit.", "wc -l /proc/PID/maps; sysctl vm.max_map_count"
     ),
-    restart_helps=False,
 )

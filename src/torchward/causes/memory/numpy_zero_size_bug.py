@@ -2,10 +2,8 @@ import math
 import re
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause
+from torchward.causes import Cause, Fix, Situation
 from torchward.causes.signs import certain
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _details(situation: Situation) -> Iterator[str]:
@@ -36,5 +34,4 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     details=_details,
-    restart_helps=False,
 )

@@ -1,8 +1,6 @@
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.memory import more_memory
 from torchward.causes.signs import Priority, certain, likely, possible, signal
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _confirm(situation: Situation) -> Fix:

@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import NO_FRAMES, SPAWNING, Priority, certain, errno, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _NOT_A_THREAD = ("to lock", "flock", "socket", "recv", "without blocking", "swscale")
 
@@ -59,7 +57,6 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    restart_helps=False,
     traits=Trait.BREAKS_PROCESS,
     inspect="threads",
 )

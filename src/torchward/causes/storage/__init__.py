@@ -1,8 +1,7 @@
 """Causes in the file system."""
 
+from torchward.causes import Fix, Situation
 from torchward.causes.signs import SHARING
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 SHARED_MEMORY = (
     SHARING,
@@ -15,7 +14,7 @@ SHARED_MEMORY = (
     "shmutils",
     "/psm_",
 )
-"""Terms that show that an error is about /dev/shm rather than on a disk."""
+"""Terms that show that an error is about /dev/shm rather than a disk."""
 
 
 def show_limits(situation: Situation) -> Fix:

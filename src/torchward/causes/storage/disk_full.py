@@ -1,11 +1,9 @@
 from collections.abc import Iterator
 from errno import ENOSPC
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import SAVING, Priority, certain, errno, likely, winerror
-from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY, show_limits
-from torchward.findings import Fix
 from torchward.findings.units import format_size
 
 _OTHER_WRITE_FAILURES = ("disk-quota", "file-too-large", "storage-io-error")
@@ -98,7 +96,6 @@ CAUSE = Cause(
     fixes=_fixes,
     confirm=show_limits,
     follows=("inodes-exhausted",),
-    restart_helps=False,
     traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
     errnos=(ENOSPC,),
     runs_out_of=("disk",),

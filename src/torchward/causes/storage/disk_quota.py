@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 from errno import EDQUOT
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import certain, errno, winerror
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -39,7 +37,6 @@ CAUSE = Cause(
         ),
     ),
     fixes=_fixes,
-    restart_helps=False,
     traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
     errnos=(EDQUOT,),
     inspect="disk",

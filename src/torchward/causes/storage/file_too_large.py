@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 from errno import EFBIG
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import certain, errno, signal, winerror
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -22,7 +20,6 @@ CAUSE = Cause(
     GiB on FAT32, and a configured size on some network and FUSE mounts. The disk need not be full.""",
     signs=(certain(errno(27), winerror(223), signal("XFSZ"), "kind: FileTooLarge"),),
     fixes=_fixes,
-    restart_helps=False,
     traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
     errnos=(EFBIG,),
     inspect="disk",

@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import certain, likely
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -25,7 +23,6 @@ CAUSE = Cause(
         likely("IUse% * 100%", "out of inodes", "no free inodes", "no inodes left"),
     ),
     fixes=_fixes,
-    restart_helps=False,
     traits=Trait.FAILED_WRITE | Trait.BREAKS_PROCESS,
     looks_like=("disk-full",),
     runs_out_of=("inodes",),

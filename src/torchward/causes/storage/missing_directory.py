@@ -1,11 +1,9 @@
 from collections.abc import Iterator
 from errno import ENOENT, ENOTDIR
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import EXECUTING, SAVING, Priority, certain, errno, likely, winerror
-from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -42,7 +40,6 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     confirm=lambda situation: Fix("Check that the folder exists and who owns it.", f"ls -ld {situation.folder}"),
-    restart_helps=False,
     traits=Trait.REFUSED_WRITE | Trait.SINGLE_FILE,
     errnos=(ENOENT, ENOTDIR),
     inspect="folder",

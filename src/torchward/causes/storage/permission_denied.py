@@ -1,11 +1,9 @@
 from collections.abc import Iterator
 from errno import EACCES, EPERM
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import EXECUTING, NO_FRAMES, RAISED, SAVING, Priority, certain, errno, likely, winerror
-from torchward.causes.situation import Situation
 from torchward.causes.storage import SHARED_MEMORY
-from torchward.findings import Fix
 
 _NOT_A_FILE = (
     "(publickey",
@@ -69,7 +67,6 @@ CAUSE = Cause(
         likely("Errno 1] Operation not permitted", during=(NO_FRAMES,), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
-    restart_helps=False,
     traits=Trait.REFUSED_WRITE | Trait.SINGLE_FILE,
     errnos=(EACCES, EPERM),
     inspect="folder",

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 from errno import EROFS
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import RAISED, Priority, certain, errno, likely, winerror
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -42,7 +40,6 @@ CAUSE = Cause(
         likely(errno(30), priority=Priority.LAST_RESORT),
     ),
     fixes=_fixes,
-    restart_helps=False,
     traits=Trait.REFUSED_WRITE | Trait.SINGLE_FILE,
     errnos=(EROFS,),
     inspect="folder",

@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 from errno import EIO, ENOTCONN, ESTALE
 
-from torchward.causes.cause import Cause, Trait
+from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import COMMUNICATING, LOADING, SAMPLING, SAVING, SHARING, certain, errno, likely, winerror
-from torchward.causes.situation import Situation
-from torchward.findings import Fix
 
 _NOT_STORAGE = (COMMUNICATING, "socket", "NCCL", "gloo", "ibv_", "termios", SHARING, "flock", "to lock")
 

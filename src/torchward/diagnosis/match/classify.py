@@ -117,16 +117,14 @@ def classify(event: FailureEvent, following: Sequence[str] = (), before: str = "
     is_native = not event.is_exception and any(keyword(word) in own for word in _NATIVE_ERRORS)
     crashed = event.is_interrupt or is_native or not _CRASHES.isdisjoint(deaths)
     event.is_secondary = not crashed and (_is_secondary(own) or is_waiting_on_pipe(event.frames))
-    if not event.is_exception and (deaths or _ends_the_job(event)):
+    is_memory_kill = event.has(Trait.MEMORY_KILL) and event.priority is not Priority.LAST_RESORT
+    if not event.is_exception and (deaths or is_memory_kill or event.has(Trait.STOP_REQUEST)):
         if deaths and not report and line_kinds.describes_signal_handling(event.text):
             return False
-        event.impact = (
-            "minor"
-            if line_kinds.is_prose(event.text)
-            else "unknown"
-            if line_kinds.is_survivable_notice(event.text)
-            else "fatal"
-        )
+        if line_kinds.is_prose(event.text):
+            event.impact = "minor"
+        else:
+            event.impact = "unknown" if line_kinds.is_survivable_notice(event.text) else "fatal"
     if event.impact == "caught" and not event.match and event.text.startswith(_FAILED_IMPORTS):
         event.impact = "minor"  # Programs report each optional package that they could not import, and continue.
     if not event.frames and event.text.startswith(_HARMLESS):
@@ -134,12 +132,6 @@ def classify(event: FailureEvent, following: Sequence[str] = (), before: str = "
     if event.rank is None and (rank := _RANK.search(event.text, 0, 400)):
         event.rank = int(rank[rank.lastindex or 0])
     return bool(event.match or crashed or (event.text and (event.is_exception or event.is_secondary)))
-
-
-def _ends_the_job(event: FailureEvent) -> bool:
-    return event.has(Trait.STOP_REQUEST) or (
-        event.has(Trait.MEMORY_KILL) and event.priority is not Priority.LAST_RESORT
-    )
 
 
 def _blank(named: re.Match[str]) -> str:

@@ -88,10 +88,9 @@ def is_code(text: str) -> bool:
     """Return whether a line is source code, a comment or a dump of settings. Its words are then not evidence."""
     if _CODE.match(text, 0, _START):
         return True
-    setting = _SETTING.match(text, 0, _START)
-    return bool(
-        setting and not (setting["key"] or "").lower().endswith("error") and not _REPORT.search(text, 0, 5 * _START)
-    )
+    if not (setting := _SETTING.match(text, 0, _START)):
+        return False
+    return not (setting["key"] or "").lower().endswith("error") and not _REPORT.search(text, 0, 5 * _START)
 
 
 def is_system_message(text: str) -> bool:

@@ -167,9 +167,8 @@ class LogParser:
     def _event(self, line: LogLine, text: str, impact: Impact) -> FailureEvent:
         self._order += 1
         position = LogPosition(self._order, self._progress)
-        event = FailureEvent(
-            self._source, self._number, position, text[:_LONGEST_MESSAGE], impact, line.rank, self._time
-        )
+        text = text[:_LONGEST_MESSAGE]
+        event = FailureEvent(self._source, self._number, position, text, impact, line.rank, self._time)
         event.path, event.sample = self._checkpoint, self._sample
         return event
 
@@ -180,12 +179,11 @@ class LogParser:
         if leading:
             self._message(process, line._replace(text=leading, leading=True))
             process.prefix = leading
-        if not traceback.frames and (
-            line.warning or line_kinds.is_minor(leading) or line_kinds.says_it_continues(line.text)
-        ):
-            impact = "minor"
-        elif not traceback.frames and leading:
-            impact = "caught"
+        if not traceback.frames:
+            if line.warning or line_kinds.is_minor(leading) or line_kinds.says_it_continues(line.text):
+                impact = "minor"
+            elif leading:
+                impact = "caught"
         event = self._event(line, line.text[start:].strip(), impact)
         event.is_exception, event.frames, event.lines = True, tuple(traceback.frames), (event.text,)
         if not traceback.linked:
@@ -194,23 +192,16 @@ class LogParser:
             event.chain = traceback.previous.chain
         event.rank = line.rank if traceback.rank is None else traceback.rank
         event.chain.append(event)
-        process.exception, process.last_message, traceback.previous = (
-            _PendingEvent(event, has_time=bool(line.time)),
-            "",
-            event,
-        )
+        process.exception, process.last_message = _PendingEvent(event, has_time=bool(line.time)), ""
+        traceback.previous = event
         traceback.reset()
 
     def _continues(self, process: _RankState, line: LogLine) -> bool:
         pending = process.exception
         if pending is None or len(pending.following) >= _MOST_MESSAGE_LINES or _TABLE_ROW.search(line.text):
             return False
-        if (
-            line.warning
-            or (line.time and not pending.has_time)
-            or line_kinds.starts_new_entry(line.text)
-            or signal_in_shell_report(line.text)
-        ):
+        has_own_prefix = line.warning or (line.time and not pending.has_time)
+        if has_own_prefix or line_kinds.starts_new_entry(line.text) or signal_in_shell_report(line.text):
             return False
         if not line_kinds.is_code(line.text):
             text = line.text[:_LONGEST_MESSAGE]
@@ -323,11 +314,10 @@ def _number_ranks_globally(events: list[FailureEvent]) -> None:
 
 def _is_wrapped(line: LogLine) -> bool:
     """Return whether a line without a rank prefix may be the wrapped end of the previous line."""
-    if line.leading or line.time or "Traceback" in line.text or parse_frame(line.text):
+    text = line.text
+    if line.leading or line.time or "Traceback" in text or parse_frame(text) or line_kinds.starts_new_entry(text):
         return False
-    return (
-        not line_kinds.starts_new_entry(line.text) and line_kinds.exception_start(line.text, after_frames=False) is None
-    )
+    return line_kinds.exception_start(text, after_frames=False) is None
 
 
 def _has_prefix(text: str, prefix: str) -> bool:

@@ -75,14 +75,11 @@ class TracebackParser:
 
     def _rejoin_frame(self, text: str) -> str:
         """Rejoin a frame's line that was wrapped, either at a space or inside a word."""
-        if not self._partial_frame or line_kinds.exception_start(text, after_frames=False) == 0 or parse_frame(text):
+        partial = self._partial_frame
+        if not partial or line_kinds.exception_start(text, after_frames=False) == 0 or parse_frame(text):
             return text
-        at_space = (
-            self._partial_frame.count('"') != 1
-            and self._partial_frame.endswith(("File", ",", "line", "in"))
-            and text[:1] != " "
-        )
-        return self._partial_frame + " " * at_space + text
+        at_space = partial.count('"') != 1 and partial.endswith(("File", ",", "line", "in")) and text[:1] != " "
+        return partial + " " * at_space + text
 
     def _after_frame(self, text: str) -> str:
         """Store a frame's line of code, so that its words are not taken as evidence. Return any other text."""

@@ -80,9 +80,8 @@ class AttemptRanker:
             self._add(finding)
         elif finding.confidence != "possible":
             was_survived = root.is_handled and not root.has(Trait.FAILED_WRITE | Trait.MEMORY_KILL)
-            self._add(
-                finding, leads=was_survived or not root.is_certain or root.has(Trait.LOST_PEER | Trait.DEAD_WORKER)
-            )
+            is_consequence = root.has(Trait.LOST_PEER | Trait.DEAD_WORKER)
+            self._add(finding, leads=was_survived or is_consequence or not root.is_certain)
 
     def _stop_finding(self, stop: StopSignal) -> Finding:
         """Only a signal that `run` received is known to have come from outside. Any program can exit with 128+N."""
@@ -91,9 +90,8 @@ class AttemptRanker:
         if stop.seen_by == "job":
             return self._stopped(f"The job died of {stop.name}, which was sent to it and not to `run`.", stop.name)
         summary = f"The job exited with code {self._observed.exit_code}, which usually means that it got {stop.name}."
-        return replace(
-            self._stopped(summary, stop.name, "likely" if stop.name == "SIGTERM" else "possible"), evidence=()
-        )
+        confidence: Confidence = "likely" if stop.name == "SIGTERM" else "possible"
+        return replace(self._stopped(summary, stop.name, confidence), evidence=())
 
     def _stopped(self, summary: str, signal_name: str, confidence: Confidence = "likely") -> Finding:
         situation, evidence = Situation(self._platforms, message=signal_name), [Evidence("signal", signal_name)]

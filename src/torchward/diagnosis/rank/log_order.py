@@ -19,36 +19,22 @@ _LAUNCHER_ERRORS = ("ChildFailed", "ProcessExited", "CalledProc")
 
 
 class LogRanking(NamedTuple):
-    """How the events in a job's logs relate to each other.
+    """How the events in a job's logs relate to each other."""
 
-    Attributes:
-        root: The best explanation for the job's end: a cause, an ordinary bug, or failing those a guess.
-        ending: The events that belong to that end, in order.
-        survived: The events after which the job continued.
-        fatal_consequence: If the program caught `root`, the error that it then died of.
-    """
-
-    root: FailureEvent | None
-    ending: tuple[FailureEvent, ...]
-    survived: tuple[FailureEvent, ...]
-    fatal_consequence: FailureEvent | None = None
+    root: FailureEvent | None  # The best explanation of the end: a cause, an ordinary bug, or failing those a guess.
+    ending: tuple[FailureEvent, ...]  # The events that belong to that end, in order.
+    survived: tuple[FailureEvent, ...]  # The events after which the job continued.
+    fatal_consequence: FailureEvent | None = None  # If the program caught `root`, the error that it then died of.
 
 
 @dataclass
 class Ranking:
-    """The result of the ranker.
-
-    Attributes:
-        logs: How the events in the logs relate to each other.
-        errors: What may have ended the job, best first. The first may be an ordinary bug.
-        warnings: Failures that did not end the job.
-        interrupted: Whether a person stopped the job.
-    """
+    """The result of the ranker."""
 
     logs: LogRanking
-    errors: list[FailureEvent]
-    warnings: list[FailureEvent] = field(default_factory=list)
-    interrupted: bool = False
+    errors: list[FailureEvent]  # What may have ended the job, best first. The first may be an ordinary bug.
+    warnings: list[FailureEvent] = field(default_factory=list)  # Failures that did not end the job.
+    interrupted: bool = False  # Whether a person stopped the job.
 
     @property
     def root(self) -> FailureEvent | None:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from torchward import causes
 from torchward.causes import Platform, Situation, Trait
@@ -16,8 +17,7 @@ from torchward.record.gauges import Reading
 _CLEANUP_SECONDS = 60  # A script or a launcher may keep running this long after its child was killed.
 
 
-@dataclass(frozen=True)
-class KillVerdict:
+class KillVerdict(NamedTuple):
     """What the measurements say about a kill. `finding` is None if they rule out memory, and `reason` then says why."""
 
     finding: Finding | None
@@ -39,10 +39,7 @@ def judge_kill(
 ) -> KillVerdict | None:
     """Weigh the measurements against the log. Returns None if they add nothing to it.
 
-    Args:
-        logged: The event that suggests an OOM kill, if there is one.
-        other_cause: The best explanation for the failure other than an OOM kill.
-        got_sigkill: Whether the job's main process died of SIGKILL.
+    `logged` is the event that suggests an OOM kill, and `other_cause` is the best explanation apart from that.
     """
     evidence = [evidence_for(logged)] if logged else []
     proven = logged is not None and logged.is_certain  # The killer itself said so, perhaps on another node.
@@ -91,9 +88,8 @@ def _counted_kill(
     platforms: frozenset[Platform],
 ) -> Finding:
     victim = _victim(kill.gone, logged)
-    count = Evidence(
-        "cgroup" if kill.in_cgroup else "/proc/vmstat", "the kernel's oom_kill count rose as the process ended"
-    )
+    counter = "cgroup" if kill.in_cgroup else "/proc/vmstat"
+    count = Evidence(counter, "the kernel's oom_kill count rose as the process ended")
     summary = f"The kernel killed {victim or 'a process of the job'} because memory ran out."
     size = f"it last held {format_size(victim.resident)}" if victim else _largest(kill.gone)
     return _finding(summary, facts, kill.peak, size, [count, *evidence], platforms)

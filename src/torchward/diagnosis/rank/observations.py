@@ -56,42 +56,27 @@ class CountedKill:
 
 @dataclass(frozen=True)
 class MemoryFacts:
-    """The state of memory when the attempt ended.
-
-    Attributes:
-        counts_kills: Whether this kernel reports a count of OOM kills.
-        any_recent_kill: Whether that count rose recently, possibly for another job.
-        fullest: The reading from the last minute that came closest to a limit.
-        limit_file: The cgroup file that sets that limit.
-    """
+    """The state of memory when the attempt ended."""
 
     kill: CountedKill | None
-    counts_kills: bool
-    any_recent_kill: bool
-    fullest: Reading | None
+    counts_kills: bool  # Whether this kernel reports a count of OOM kills.
+    any_recent_kill: bool  # Whether that count rose recently, possibly for another job.
+    fullest: Reading | None  # The reading from the last minute that came closest to a limit.
     processes: tuple[ProcessMemory, ...] = ()
-    limit_file: str | None = None
+    limit_file: str | None = None  # The cgroup file that sets that limit.
 
 
 @dataclass(frozen=True)
 class RunObservations:
-    """Everything that `run` knows about an attempt apart from its log.
-
-    Attributes:
-        interrupted: Whether a person stopped the job from the keyboard.
-        hang: The finding for a job that `run` ended because it made no progress.
-        reports: The guard's reports, oldest first.
-        fork_hazards: Findings for what was unsafe when a process forked. Most do no harm.
-        memory: None if memory was not measured, or if `run` itself killed the job.
-    """
+    """Everything that `run` knows about an attempt apart from its log."""
 
     exit_code: int
     stop: StopSignal | None = None
-    interrupted: bool = False
-    hang: Finding | None = None
-    reports: tuple[GuardReport, ...] = ()
-    fork_hazards: tuple[Finding, ...] = ()
-    memory: MemoryFacts | None = None
+    interrupted: bool = False  # Whether a person stopped the job from the keyboard.
+    hang: Finding | None = None  # The finding for a job that `run` ended because it made no progress.
+    reports: tuple[GuardReport, ...] = ()  # The guard's reports, oldest first.
+    fork_hazards: tuple[Finding, ...] = ()  # Findings for what was unsafe when a process forked. Most do no harm.
+    memory: MemoryFacts | None = None  # None if memory was not measured, or if `run` itself killed the job.
 
     @property
     def got_sigkill(self) -> bool:

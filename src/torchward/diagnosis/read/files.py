@@ -8,6 +8,7 @@ from typing import IO
 import webencodings
 
 from torchward.findings.patterns import lazy_compile
+from torchward.findings.text import natural_key
 
 _CHUNK = 1 << 18
 _SAMPLE = 1 << 13
@@ -38,17 +39,13 @@ def logs_in(folder: str) -> Iterator[str]:
             raise error
 
     for parent, folders, names in os.walk(folder, onerror=fail):
-        folders[:] = sorted((name for name in folders if not _is_hidden_or_venv(parent, name)), key=_natural_order)
-        paths = (os.path.join(parent, name) for name in sorted(names, key=_natural_order) if LOG_NAME.search(name))
+        folders[:] = sorted((name for name in folders if not _is_hidden_or_venv(parent, name)), key=natural_key)
+        paths = (os.path.join(parent, name) for name in sorted(names, key=natural_key) if LOG_NAME.search(name))
         yield from filter(os.path.isfile, paths)
 
 
 def _is_hidden_or_venv(parent: str, name: str) -> bool:
     return name.startswith(".") or os.path.exists(os.path.join(parent, name, "pyvenv.cfg"))
-
-
-def _natural_order(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def read_chunks(stream: IO[bytes], name: str) -> Iterator[bytes]:

@@ -85,9 +85,8 @@ def clean_line(raw: str) -> Iterator[LogLine]:
         rest = 0
         for bar in _BAR.finditer(line.text) if "it" in text or "%" in text else ():
             if before := line.text[rest : bar.start()].strip():
-                yield from _unflatten(
-                    _without_prefixes(line._replace(text=before, leading=len(before) < _LONGEST_LABEL))
-                )
+                is_label = len(before) < _LONGEST_LABEL
+                yield from _unflatten(_without_prefixes(line._replace(text=before, leading=is_label)))
             yield line._replace(text=bar[0], is_bar=True, leading=True)
             rest = bar.end()
         if not rest:

@@ -119,11 +119,6 @@ def series_of(name: str, placeholder: str = "#") -> str:
     return re.sub(r"\d+(\.\d+)?[kKmM](?![a-zA-Z])|\d+", placeholder, name)
 
 
-def natural_key(name: str) -> list[str]:
-    """Return a key that sorts `model_9` before `model_10`."""
-    return [part.zfill(32) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-
-
 def is_checkpoint_folder_name(name: str) -> bool:
     """Whether a name is like `checkpoint-30`, `step_000030`, `global_step100` or Lightning's folder `last.ckpt`."""
     return name.endswith(".ckpt") or (_matches(_NUMBERED_FOLDER, name) and not _matches(_CUT_AT_A_SLASH, name))

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from torchward.findings.patterns import lazy_compile
 from torchward.record.masking.names import JUDGED_CHARACTERS, SecretKind, is_secret, kind_of_name
 
 _QUOTE = r"""\\{0,7}["']"""  # Text inside a JSON string has its quotes escaped, perhaps several times.
-_NAME = re.compile(
+_NAME = lazy_compile(
     rf"""(?<![\w.-])(?=[\w.-]*?(?i:pass|pw|secret|token|key|auth|cred|cookie|hook|bearer|jwt|psk|pat|sig|sas|sid|sess))
     (?P<name>[\w.-]+)
     (?:
@@ -23,46 +24,48 @@ _NAME = re.compile(
     )""",
     re.VERBOSE,
 )
-_PREVIOUS_WORD = re.compile(r"[A-Za-z]+ $")
-_OPTION = re.compile(r"-[\w.-]{1,200}")
-_ARGUMENT = re.compile(r"(?:-[\w-]{1,64}=|\+\+?)??(?P<name>[\w.-]{1,200})=(?P<value>.*)", re.DOTALL)
-_SCRIPT_OPTION = re.compile(r"-[a-z]{0,3}c|--wrap|--command")  # Its argument is a whole command line.
-_SWITCH = re.compile(r"-+(?:use|no|ask|with|without|skip|enable|disable|require|add)[_-]")
-_NEXT_OPTION = re.compile(r"""["']?(?:--[a-z]|-[A-Za-z](?![^\s"']))""")
+_PREVIOUS_WORD = lazy_compile(r"[A-Za-z]+ $")
+_OPTION = lazy_compile(r"-[\w.-]{1,200}")
+_ARGUMENT = lazy_compile(r"(?:-[\w-]{1,64}=|\+\+?)??(?P<name>[\w.-]{1,200})=(?P<value>.*)", re.DOTALL)
+_SCRIPT_OPTION = lazy_compile(r"-[a-z]{0,3}c|--wrap|--command")  # Its argument is a whole command line.
+_SWITCH = lazy_compile(r"-+(?:use|no|ask|with|without|skip|enable|disable|require|add)[_-]")
+_NEXT_OPTION = lazy_compile(r"""["']?(?:--[a-z]|-[A-Za-z](?![^\s"']))""")
 
 # Each pattern for a value has a group `value`, and matches at the latest at the end of the line.
-_QUOTED = re.compile(
+_QUOTED = lazy_compile(
     rf"""[bruf]?(?P<quote>{_QUOTE})
     (?P<value>(?:\\*'"'"'|'\\''|(?P=quote)\n[ ]+(?P=quote)|\\+.?|.)*?)  # shell quoting, pprint's line breaks
     (?:(?P=quote)(?!\n[ ]+(?P=quote))(?=(?:{_QUOTE})?(?:[\s,;)\]}}>&/.]|\\n|$))|$)""",
     re.VERBOSE | re.MULTILINE,
 )
-_COLLECTION = re.compile(  # ('bob', 'X'), [X, Y], {'a': {'b': 'X'}}, SecretStr('X'), or ODBC's {X}
+_COLLECTION = lazy_compile(  # ('bob', 'X'), [X, Y], {'a': {'b': 'X'}}, SecretStr('X'), or ODBC's {X}
     rf"""(?:(?:[A-Z]\w{{0,40}})?[(\[{{]\s{{0,80}}(?=b?{_QUOTE})|[\[{{](?=[\w:+/= .-]{{1,80}},[ ])
     |(?<==)\{{(?=[^}}\n]{{1,200}}\}};))
     (?P<value>(?:"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|(?<=,)\n
     |[(\[{{][^()\[\]{{}}\n]*[)\]}}]|[^)\]}}\n])*)""",
     re.VERBOSE,
 )
-_YAML_BLOCK = re.compile(r"[|>][+-]?\n(?P<indent> +)(?P<value>.*(?:\n(?P=indent).*)*)")
+_YAML_BLOCK = lazy_compile(r"[|>][+-]?\n(?P<indent> +)(?P<value>.*(?:\n(?P=indent).*)*)")
 
 # An unquoted value may contain any punctuation. It ends where the next field starts or the enclosing text closes.
 _END = (
     r"""(?:[,;&] ?|\\n {0,16})["']?[\w.-]{1,64}["']?(?:=|: )|;[A-Za-z ]{1,32}="""
     r"""|</[\w.-]{1,64}>|\\?["'][,)\]}]|[,;)\]}"']{0,4}\r?$"""
 )
-_WORD = re.compile(rf"""(?P<value>(?:(?i:bearer|basic|token) )?.?(?:\\ |.)*?)(?={_END}|[,;)\]}}"']{{0,4}}\s)""", re.M)
-_SHELL_WORD = re.compile(r"""(?P<value>.?(?:\\ |.)*?)(?=\\?["'][,)\]}]|[;)\]"'`]{0,4}(?:\s|$))""")
-_SHELL_WORDS = re.compile(r"""(?P<value>[^\s"']{1,128}(?: \w{1,32}){1,8})(?= --|$)""", re.M)  # From " ".join(sys.argv).
-_PHRASE = re.compile(
+_WORD = lazy_compile(rf"""(?P<value>(?:(?i:bearer|basic|token) )?.?(?:\\ |.)*?)(?={_END}|[,;)\]}}"']{{0,4}}\s)""", re.M)
+_SHELL_WORD = lazy_compile(r"""(?P<value>.?(?:\\ |.)*?)(?=\\?["'][,)\]}]|[;)\]"'`]{0,4}(?:\s|$))""")
+_SHELL_WORDS = lazy_compile(
+    r"""(?P<value>[^\s"']{1,128}(?: \w{1,32}){1,8})(?= --|$)""", re.M
+)  # From " ".join(sys.argv).
+_PHRASE = lazy_compile(
     rf"""(?P<value>.?.*?)(?={_END}|["';)] |,? (?:["']?[\w.-]{{1,64}}["']?(?:=|: )|--?[A-Za-z]|&& |# |[|│](?: |$)))""",
     re.M,
 )
-_REST_OF_HEADER = re.compile(
+_REST_OF_HEADER = lazy_compile(
     r"""(?P<value>(?:="[^"\n]{0,4096}"|.)*?)(?=\\?["'](?:[\s,)\]}]|$)|\\r\\n|\r?$)""", re.MULTILINE
 )
-_SENTENCE = re.compile(r"[A-Za-z][a-z]{0,14}(?:[.:,]? [A-Za-z]|\.$)|\[Errno |expired\b|invalid\b|missing\b", re.M)
-_LETTERS_AND_DIGITS = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^(]{6,}")
+_SENTENCE = lazy_compile(r"[A-Za-z][a-z]{0,14}(?:[.:,]? [A-Za-z]|\.$)|\[Errno |expired\b|invalid\b|missing\b", re.M)
+_LETTERS_AND_DIGITS = lazy_compile(r"(?=.*\d)(?=.*[A-Za-z])[^(]{6,}")
 
 
 def assigned_secrets(text: str) -> Iterator[tuple[int, int]]:

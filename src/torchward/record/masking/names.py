@@ -4,6 +4,8 @@ import re
 from enum import Enum, auto
 from functools import lru_cache
 
+from torchward.findings.patterns import lazy_compile
+
 JUDGED_CHARACTERS = 200
 """Only the start of a value is judged, so that many names on one long line cost linear time."""
 
@@ -21,11 +23,11 @@ class SecretKind(Enum):
     """The name has ordinary uses too, so the value is secret only if it looks random."""
 
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_WORD = lazy_compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
 # The first rule that matches decides. A rule sees the name's words in lower case, each with a space on both sides.
 _RULES = [
-    (re.compile(pattern), kind)
+    (lazy_compile(pattern), kind)
     for pattern, kind in (
         (r"(?:access ?key|secret) id $", SecretKind.TOKEN),
         # The name of something that only describes or locates a secret.
@@ -63,28 +65,28 @@ _RULES = [
         (r" (?:token|key|auth|credentials?) | (?:pat|sig|signature|sas|session|sessionid|sid) $", SecretKind.AMBIGUOUS),
     )
 ]
-_KEY_VARIABLE = re.compile(r"[A-Z\d_]+_(?:KEY|PAT)")
+_KEY_VARIABLE = lazy_compile(r"[A-Z\d_]+_(?:KEY|PAT)")
 _ORDINARY_KEY = _RULES[2][0]
 
 # A placeholder, a constant, or source code that fetches the secret from elsewhere.
-_NO_VALUE = re.compile(
+_NO_VALUE = lazy_compile(
     r"(?i:true|false|none|null|nil|yes|no|on|off|str|bool|<?(?:redacted|hidden|not set|unset)>?)|\W{0,3}|\*+"
     r"|\w*[(\[{]\*\*\*(?:[)\]}].*)?"
     r"|\$\{[\w.:]+\}?|\$[A-Z]+_[A-Z_]+|\$\([a-z]+(?: .*)?|(?:Optional|Union)\[.*"
     r"|(?:self|args|cfg|config|os|kwargs|settings|getpass)(?:\.[a-z_]+|(?=\[))[A-Za-z_.]*(?:[(\[].*)?"
 )
-_NUMBER_OR_PATH = re.compile(
+_NUMBER_OR_PATH = lazy_compile(
     r"-?\d{1,5}(?:\.\d+)?(?:e-?\d+)?(?: ?(?:[mun]?s|%)(?: .*)?)?"
     r"|(?:~|\.\.?|[A-Z]:|/[\w.-]+)[/\\][\w./\\ @-]*|/[a-z\d_-]+"
     r"|[\w./-]+\.(?:json|ya?ml|txt|pem|key|env|ini|toml|cfg|py)"
 )
-_NOT_A_TOKEN = re.compile(
+_NOT_A_TOKEN = lazy_compile(
     r"<[^<>]*>|\[[A-Z_]+\]?|\{\w+\}?|[a-z_][a-z_.]*[(\[][^\"']*|torch\..*|(?:\w+_)?(?:token|key|auth|credentials)"
     r"|copying"  # "size mismatch for dist_token: copying a param"
     r"|(?i:basic|bearer|digest|oauth2?|kerberos|ldap|iam|default|anonymous|disabled|enabled|required|auto)"
 )
-_HEXADECIMAL = re.compile(r"(?i)(?=.*\d)(?=.*[a-f])[\da-f-]{16,}")
-_LONG_WORD_WITH_DIGITS = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d+=]{16,}")
+_HEXADECIMAL = lazy_compile(r"(?i)(?=.*\d)(?=.*[a-f])[\da-f-]{16,}")
+_LONG_WORD_WITH_DIGITS = lazy_compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d+=]{16,}")
 
 
 @lru_cache(maxsize=4096)

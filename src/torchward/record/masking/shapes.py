@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from torchward.findings.patterns import lazy_compile
+
 _TOKENS = (
     r"(?:hf_|api_org_|gh[pousr]_|gsk_|r8_|npm_|rpa_|xai-|pplx-|[sr]k_(?:live|test)_|whsec_|do[por]_v1_)[A-Za-z\d]{20,}",
     r"(?:github_pat_|gl(?:pat|rt|dt|ptt)-|wandb_v1_|nvapi-|sk-|dckr_pat_|lsv2_|pypi-AgE|GOCSPX-|AIza|tskey-)[\w-]{20,}",
@@ -18,7 +20,7 @@ _BASE64 = r"[A-Za-z\d+/]"
 
 # The last group that matched is the secret.
 _PATTERNS = [
-    re.compile(pattern, re.MULTILINE)
+    lazy_compile(pattern, re.MULTILINE)
     for pattern in (
         rf"(?:(?<![A-Za-z\d])|(?<=\\n)|(?<=%3D|%20))({'|'.join(_TOKENS)})",
         r"(?i:bearer)(?: +|%20)(?![a-z]{1,15}\b(?![\w.~+/=-]\w))([\w.~+/=-]{6,})",
