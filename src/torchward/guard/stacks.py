@@ -5,10 +5,12 @@ import functools
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from torchward.guard import internals
 from torchward.guard.safety import contained
 from torchward.record import channel, events
 
@@ -31,16 +33,15 @@ def install(torch: ModuleType) -> None:
 
 def guard_workers(signal_handling: Any) -> None:
     """Enable faulthandler after torch's own handlers in a DataLoader worker, so that it prints and then calls them."""
-    original = signal_handling._set_worker_signal_handlers
 
-    def set_handlers() -> None:
+    def set_handlers(original: Callable[[], None]) -> None:
         faulthandler.disable()
         original()
         with contained("the stacks of dead workers"):
             faulthandler.enable(_STDERR)
 
     if sys.platform != "win32":
-        signal_handling._set_worker_signal_handlers = set_handlers
+        internals.wrap_worker_signal_setup(signal_handling, lambda original: functools.partial(set_handlers, original))
 
 
 def _register_dump_signal(number: int) -> bool:

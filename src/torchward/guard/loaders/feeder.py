@@ -5,37 +5,37 @@ then waits for the lost batch for ever.
 """
 
 import functools
-import sys
 import traceback
 import weakref
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from torchward.guard import protect
-from torchward.guard.safety import contained, require_parameters
+from torchward.guard import internals, protect
+from torchward.guard.safety import contained
 
 _PROTECTS = "errors in a DataLoader's queue"
 
 
 def guard_workers(worker: Any) -> None:
-    require_parameters(worker._worker_loop, "dataset_kind", ..., "index_queue", "data_queue")
-    worker._worker_loop = _GuardedWorkerLoop(worker.__name__, worker._worker_loop)
+    internals.wrap_worker_loop(worker, functools.partial(_GuardedWorkerLoop, worker.__name__))
 
 
 def guard_indices(dataloader: Any) -> None:
     """Guard the queues to the workers, because a sampler's indices may fail to pickle too."""
-    iterator = dataloader._MultiProcessingDataLoaderIter
-    original = iterator._reset
+    internals.wrap_epoch_start(dataloader, _with_guarded_queues)
 
+
+def _with_guarded_queues(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def reset(self: Any, *args: Any, **options: Any) -> Any:
         with contained(_PROTECTS):
-            for queue in self._index_queues:
-                _report_errors(queue, self._worker_result_queue, "while sending indices to a DataLoader worker")
+            index_queues, results = internals.loader_queues(self)
+            for queue in index_queues:
+                _report_errors(queue, results, "while sending indices to a DataLoader worker")
         return original(self, *args, **options)
 
-    iterator._reset = reset
+    return reset
 
 
 class _GuardedWorkerLoop:
@@ -61,7 +61,7 @@ class _GuardedWorkerLoop:
 def _restore_worker_loop(module: str) -> Any:
     with contained(_PROTECTS):
         protect()
-    return import_module(module)._worker_loop
+    return internals.worker_loop(import_module(module))
 
 
 class _FailedBatch(tuple[int, object]):
@@ -79,12 +79,11 @@ def _report_errors(queue: Any, results: Any, where: str, *, with_state: bool = F
     reference = weakref.ref(results)  # A queue that its own feeder thread refers to is never closed.
 
     def on_error(error: Exception, item: Any) -> None:
-        wrapper = sys.modules["torch._utils"].ExceptionWrapper
         has_batch_index = type(item) is tuple and type(item[0]) is int
         if not has_batch_index or (results := reference()) is None:
             traceback.print_exc()
             return
-        failure = wrapper(where=where)
+        failure = internals.wrapped_exception(where)
         if "<locals>" in type(error).__qualname__:
             failure.exc_type = RuntimeError  # A local class cannot be pickled.
         results.put(_FailedBatch((item[0], (failure, item[1][1], None) if with_state else failure)))

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from torchward.findings import Confidence
+from torchward.guard import internals
 from torchward.guard.safety import contained
 from torchward.record import channel, events
 
@@ -29,10 +30,9 @@ def find_hazards(modules: Mapping[str, Any], platform: str) -> list[ForkHazard]:
         return getattr(modules.get(module), "__dict__", {}).get(name)
 
     found = []
-    if lookup("torch.cuda", "_initialized"):
-        found.append(
-            ForkHazard("cuda-after-fork", "possible", "CUDA had been started", "A forked child cannot use it.")
-        )
+    if internals.is_cuda_started(modules):
+        consequence = "A forked child cannot use it."
+        found.append(ForkHazard("cuda-after-fork", "possible", "CUDA had been started", consequence))
     # https://github.com/matplotlib/matplotlib/issues/15410
     matplotlib = str(lookup("matplotlib", "__version__"))
     fonts = lookup("matplotlib.font_manager", "_get_font")

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from torchward.findings import notes, printable
 from torchward.findings.interruptions import is_interruption
+from torchward.guard import internals
 from torchward.guard.messages import add_note
 from torchward.guard.safety import contained
 
@@ -27,8 +28,8 @@ _short_repr.maxstring = _short_repr.maxother = 200
 
 
 def install(fetch: Any) -> None:
-    original = fetch._MapDatasetFetcher.fetch
-    labeller = _SampleLabeller()
+    fetcher_class = internals.map_fetcher_class(fetch)
+    original, labeller = fetcher_class.fetch, _SampleLabeller()
 
     @functools.wraps(original)
     def guarded_fetch(self: Any, possibly_batched_index: Any) -> Any:
@@ -42,7 +43,7 @@ def install(fetch: Any) -> None:
                     add_note(error, _describe_failure(error, original, self, possibly_batched_index))
             raise
 
-    fetch._MapDatasetFetcher.fetch = guarded_fetch
+    fetcher_class.fetch = guarded_fetch
 
 
 class _SampleLabeller:

@@ -9,11 +9,13 @@ import functools
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import context, reduction
 from typing import Any
 
 from torchward.findings.debug import debug
+from torchward.guard import internals
 from torchward.guard.memory_files import has_memory_files, memory_file
 from torchward.guard.safety import contained, require_parameters
 from torchward.record.messages import notice
@@ -23,9 +25,8 @@ SHM = "/dev/shm"
 _PROTECTS = "tensors in a small /dev/shm"
 # Room counts as short below this many segments of the requested size, because other workers allocate at the same time.
 _PLENTY = 64
-_PLENTY_FOR_FILE_SYSTEM = (
-    4  # Users choose that strategy to save descriptors, so it is overridden only as a last resort.
-)
+# Users choose that strategy to save descriptors, so it is overridden only as a last resort.
+_PLENTY_FOR_FILE_SYSTEM = 4
 _SPARE_BYTES = 256 << 10  # Left for semaphores.
 
 
@@ -35,16 +36,8 @@ def install(torch: Any) -> None:
         return
     storage_type, reductions = torch.UntypedStorage, torch.multiprocessing.reductions
     require_parameters(reductions.rebuild_storage_fd, "cls", "df", "size")
-    original_new, original_share = storage_type._new_shared.__func__, storage_type.share_memory_
-    original_reduce = reductions.reduce_storage
+    original_share, original_reduce = storage_type.share_memory_, reductions.reduce_storage
     allocator = _SegmentAllocator(torch)
-
-    def new_shared(cls: Any, /, size: int, **options: Any) -> Any:
-        if str(options.get("device", "cpu")) == "cpu" and allocator.is_room_short(size):
-            with contained(_PROTECTS):
-                if (segment := allocator.new_segment(size)) is not None:
-                    return segment
-        return original_new(cls, size, **options)
 
     @functools.wraps(original_share)
     def share_memory_(self: Any, *args: Any, **options: Any) -> Any:
@@ -67,8 +60,7 @@ def install(torch: Any) -> None:
         reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
         return reductions.rebuild_storage_fd, (type(storage), reduction.DupFd(fd), storage.nbytes())
 
-    functools.update_wrapper(new_shared, original_new)
-    storage_type._new_shared = classmethod(new_shared)
+    internals.wrap_new_shared(storage_type, functools.partial(_with_fallback, allocator))
     storage_type.share_memory_ = share_memory_
     reduction.register(storage_type, reduce_storage)
 
@@ -78,8 +70,8 @@ class _SegmentAllocator:
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._can_move = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
-        self.move = torch.storage._share_memory_lock_protected(self._move)
+        self._swap_memory = internals.memory_swapper(torch)
+        self.move = internals.with_sharing_lock(torch, self._move)
 
     def uses_file_system_strategy(self) -> bool:
         return bool(self._torch.multiprocessing.get_sharing_strategy() == "file_system")
@@ -96,7 +88,7 @@ class _SegmentAllocator:
         """Return the descriptor of a segment that torch's `file_system` strategy would copy back into `/dev/shm`."""
         if self.uses_file_system_strategy() and storage.device.type == "cpu" and storage.is_shared():
             with suppress(RuntimeError):
-                return fd if (fd := int(storage._get_shared_fd())) >= 0 else None
+                return fd if (fd := internals.shared_descriptor(storage)) >= 0 else None
         return None
 
     def new_segment(self, size: int) -> Any:
@@ -105,7 +97,7 @@ class _SegmentAllocator:
             fd = _reserved_in_shm(size)
             fd = _reserved_in_memory(size) if fd is None else fd
             try:
-                return self._torch.UntypedStorage._new_shared_fd_cpu(fd, size)
+                return internals.storage_in_file(self._torch, fd, size)
             finally:
                 os.close(fd)
         except (OSError, RuntimeError) as error:
@@ -113,13 +105,17 @@ class _SegmentAllocator:
             return None
 
     def _move(self, storage: Any) -> None:
-        if self._can_move and not storage.is_shared() and (segment := self.new_segment(storage.nbytes())) is not None:
+        if (
+            self._swap_memory
+            and not storage.is_shared()
+            and (segment := self.new_segment(storage.nbytes())) is not None
+        ):
             segment.copy_(storage)
-            storage._swap_data_ptr_(segment)
+            self._swap_memory(storage, segment)
 
     def move_or_copy(self, storage: Any) -> Any:
         """torch 2.9 and older cannot move a storage. A DataLoader can use a copy, but other code may share writes."""
-        if self._can_move or not self._is_for_a_loader(storage.nbytes()):
+        if self._swap_memory or not self._is_for_a_loader(storage.nbytes()):
             self.move(storage)
             return storage
         if (segment := self.new_segment(storage.nbytes())) is None:
@@ -135,6 +131,20 @@ class _SegmentAllocator:
             return True
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         return not _has_room(size) and any(name.endswith("dataloader") for name in callers)
+
+
+def _with_fallback(allocator: _SegmentAllocator, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap torch's allocator of shared storages, so that `allocator` takes over when room is short."""
+
+    @functools.wraps(original)
+    def new_shared(cls: Any, /, size: int, **options: Any) -> Any:
+        if str(options.get("device", "cpu")) == "cpu" and allocator.is_room_short(size):
+            with contained(_PROTECTS):
+                if (segment := allocator.new_segment(size)) is not None:
+                    return segment
+        return original(cls, size, **options)
+
+    return new_shared
 
 
 def _has_room(size: int) -> bool:
