@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from torchward.findings.debug import debug
 from torchward.findings.text import shell_path
 from torchward.host.writers import any_open_for_writing
-from torchward.storage import backup, journal, quarantine
+from torchward.storage import backup, folder_recovery, journal, quarantine
 from torchward.storage.commit import COPY_IN
 from torchward.storage.journal import JournalEntry
 from torchward.storage.sync import COPY_CHUNK
@@ -39,13 +39,15 @@ def recover(folders: Iterable[str] = ()) -> list[str]:
     Args:
         folders: Where to look besides the journal's index.
     """
-    sentences = []
+    sentences, folder_saves = [], []
     for entry in journal.abandoned(folders):
-        if os.path.isfile(entry.write.target) and any_open_for_writing([entry.write.target]):
+        if entry.write.kind == folder_recovery.KIND:
+            folder_saves.append(entry)
+        elif os.path.isfile(entry.write.target) and any_open_for_writing([entry.write.target]):
             entry.release()
         elif sentence := settle(entry):
             sentences.append(sentence)
-    return sentences
+    return sentences + folder_recovery.recover(folder_saves)
 
 
 def settle(entry: JournalEntry, ending: Ending = "killed") -> str | None:

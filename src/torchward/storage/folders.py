@@ -10,8 +10,12 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from torchward.storage import locations, quarantine, remote, syscalls
+from torchward.findings.debug import debug
+from torchward.storage import locations, quarantine, remote, syscalls, tempfiles
+from torchward.storage.commit import copy_file
+from torchward.storage.full_disk import spill
 from torchward.storage.sync import sync_folder
+from torchward.storage.target import Target, find_target
 
 UNFINISHED = ".torchward-unfinished"
 
@@ -91,7 +95,7 @@ def discard(staging: Staging) -> None:
     """Give back the space of a folder that was not published. What this cannot do, `sweep` will."""
     with suppress(OSError):
         if not locations.is_url(staging.folder):
-            _delete(staging.folder)
+            delete_tree(staging.folder)
         elif is_unfinished(staging.folder):
             remove(staging.folder)
 
@@ -114,9 +118,9 @@ def remove(path: str) -> None:
         doomed = _beside(path, _REMOVED)
         syscalls.rename(path, doomed)
         sync_folder(os.path.dirname(path))
-        _delete(doomed)
+        delete_tree(doomed)
     else:
-        syscalls.unlink(path)
+        delete_tree(path)
 
 
 def set_aside(path: str) -> str:
@@ -145,21 +149,57 @@ def sweep(folder: str) -> None:
                 syscalls.rename(path, original)
         elif name.startswith((_NEW, _REMOVED)):
             with suppress(OSError):
-                _delete(path)
+                delete_tree(path)
 
 
 def _beside(path: str, prefix: str) -> str:
     return os.path.join(os.path.dirname(path), f"{prefix}{os.urandom(8).hex()}")
 
 
-def _delete(folder: str) -> None:
-    for name in os.listdir(folder):
-        path = os.path.join(folder, name)
-        if os.path.isdir(path) and not os.path.islink(path):
-            _delete(path)
-        else:
-            syscalls.unlink(path)
-    syscalls.rmdir(folder)
+def files_under(folder: str) -> list[str]:
+    """Return the relative path of every file and symlink under `folder`, which need not exist."""
+    paths = (os.path.join(parent, name) for parent, folders, files in os.walk(folder) for name in (*files, *folders))
+    return sorted(os.path.relpath(path, folder) for path in paths if os.path.islink(path) or not os.path.isdir(path))
+
+
+def move_file(source: str, path: str, *, keep_source: bool = False) -> None:
+    """Rename a file or a symlink to `path`. Where that fails, copy it, and delete `source` unless `keep_source`."""
+    make_folder(os.path.dirname(path))
+    try:
+        syscalls.replace(source, path)
+        return
+    except OSError as error:
+        debug("%s is copied, because it cannot be renamed: %s", source, error)
+    if os.path.islink(source):
+        spill.link(os.readlink(source), path)
+    elif os.path.isfile(path) and not os.path.islink(path):
+        copy_file(source, find_target(path))
+    else:
+        copy_file(source, Target(path, None, template=find_target(source)))
+    if not keep_source:
+        syscalls.unlink(source)
+
+
+def sweep_temporary(folder: str) -> None:
+    """Delete the temporary files of dead writers, and the private folder `NAME~` that such a file `NAME` may have."""
+    tempfiles.sweep(folder)
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            owner = os.path.join(folder, name[:-1])
+            if name.endswith("~") and tempfiles.is_temporary(name[:-1]) and not os.path.lexists(owner):
+                syscalls.rmtree(f"{owner}~", True)
+
+
+def delete_tree(path: str) -> None:
+    """Delete a file or a folder, along with the spilled copies that its symlinks lead to."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        for name in os.listdir(path):
+            delete_tree(os.path.join(path, name))
+        syscalls.rmdir(path)
+    else:
+        spilled = spill.copy_behind(path)
+        syscalls.unlink(path)
+        spill.release(spilled)
 
 
 def _names(url: str) -> frozenset[str]:

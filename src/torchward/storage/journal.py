@@ -182,11 +182,14 @@ def _take_over(path: str) -> JournalEntry | None:
 
 
 def _read(fd: int, path: str) -> PendingWrite:
-    """Outside a private folder an entry may name only its neighbours, wherever that folder is mounted now."""
+    """Outside a private folder an entry may name only paths under its own folder, wherever that is mounted now."""
     write, folder = PendingWrite(**json.loads(os.read(fd, _LARGEST_ENTRY))), os.path.dirname(path)
     if os.path.dirname(folder) in map(os.path.realpath, places.for_safety()):
         return write
-    target = os.path.join(folder, os.path.basename(write.target))
+    name = os.path.relpath(write.target, os.path.dirname(write.copy))
+    if name.split(os.sep)[0] == os.pardir:
+        name = os.path.basename(write.target)
+    target = os.path.normpath(os.path.join(folder, name))
     return replace(write, target=target, copy=path.removesuffix(tempfiles.JOURNAL_SUFFIX))
 
 

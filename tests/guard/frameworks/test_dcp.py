@@ -1,8 +1,7 @@
-import contextlib
+import errno
 import itertools
-import multiprocessing
 import os
-import signal
+import subprocess
 import threading
 import time
 
@@ -10,10 +9,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from tests.guard.jobs import MB, Listener, dies_in_child, files_in, fill, forked, kill_self, printed, protect, tmpfs
+from tests.guard.frameworks.kills import kill_points, launch, recover, rescue_command
+from tests.guard.jobs import MB, Listener, files_in, fill, forked, leave_no_room_elsewhere, printed, protect, tmpfs
 from torchward.storage import syscalls
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Subclass(dcp.FileSystemWriter):
+    def finish(self, metadata, results):
+        assert (self.path / "__0_0.distcp").exists()
+        super().finish(metadata, results)
 
 
 def state(value, megabytes=2):
@@ -25,8 +31,8 @@ def values_in(folder, megabytes=2):
     return {tensor[-1].item() for tensor in loaded.values()}
 
 
-def save(value, folder, megabytes=2, threads=2):
-    dcp.save(state(value, megabytes), storage_writer=dcp.FileSystemWriter(folder, thread_count=threads))
+def save(value, folder, megabytes=2, threads=2, writer=dcp.FileSystemWriter, **options):
+    dcp.save(state(value, megabytes), storage_writer=writer(folder, thread_count=threads), **options)
 
 
 def shards_in(folder):
@@ -46,38 +52,51 @@ def test_an_overwritten_checkpoint_has_torchs_files(tmp_path):
     assert [event["path"] for event in run.events("save-finished")] == [str(tmp_path / "guarded")] * 2
 
 
+@pytest.mark.parametrize("writer", [dcp.FileSystemWriter, Subclass])
 @forked
-def test_a_full_disk_keeps_the_checkpoint_that_was_being_overwritten(tmp_path):
-    folder = tmpfs(tmp_path / "disk", "size=4m") / "latest"
+def test_a_full_disk_keeps_the_checkpoint_that_was_being_overwritten_and_rescues_the_new_one(tmp_path, writer):
+    folder, run = tmpfs(tmp_path / "disk", "size=4m") / "latest", Listener()
     protect()
     save(1, folder)
     old = files_in(folder)
-    with pytest.raises(dcp.CheckpointException) as caught:
-        save(2, folder, megabytes=6)
-    assert "disk-full (certain)" in printed(caught.value)
-    assert files_in(folder) == old
+    with pytest.raises(dcp.CheckpointException, match="No space left on device") as caught:
+        save(2, folder, megabytes=6, writer=writer)
+    [failed] = run.events("save-failed")
+    assert failed["finding"]["cause"] == "disk-full" and "torchward: " in printed(caught.value)
+    assert files_in(folder) == old and os.listdir(folder.parent) == ["latest"]
+    subprocess.run(["mount", "-o", "remount,size=16m", folder.parent], check=True)
+    subprocess.run(rescue_command(failed["finding"]), shell=True, check=True)
+    assert values_in(folder, megabytes=6) == {2}
 
 
+@pytest.mark.parametrize(
+    "how", ["plain", "without hard links", "a subclass", "no collectives", "room for one", "two ranks"]
+)
 @forked
-def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_checkpoint(tmp_path):
-    def overwrite(fatal_call):
-        calls = itertools.count()
+def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_checkpoint(tmp_path, how):
+    def refuse(*_):
+        raise OSError(errno.ENOTSUP, "as on FAT or CIFS")
 
-        def fatally(call):
-            return lambda *args, **options: kill_self() if next(calls) == fatal_call else call(*args, **options)
+    def overwrite(arm):
+        if how == "without hard links":
+            syscalls.hard_link = syscalls.exchange = refuse
+        arm()
+        save(2, folder, **options)
 
-        for module, name in [(syscalls, "replace"), (syscalls, "unlink"), (os, "link"), (os, "fsync")]:
-            setattr(module, name, fatally(getattr(module, name)))
-        save(2, tmp_path)
-
+    disk, ranks = tmpfs(tmp_path / "disk", "size=3m" if how == "room for one" else "size=8m"), 1 + (how == "two ranks")
+    options = {"a subclass": {"writer": Subclass}, "no collectives": {"use_collectives": False}}.get(how, {})
+    options["threads"] = 2 if how == "a subclass" else 1
+    folder, outcomes = disk / "latest", []
     protect()
-    outcomes = []
-    for fatal_call in itertools.count():
-        save(1, tmp_path)
-        assert sorted(os.listdir(tmp_path)) == [".metadata", "__0_0.distcp", "__0_1.distcp"]
-        if dies_in_child(lambda: overwrite(fatal_call)) != signal.SIGKILL:  # noqa: B023
-            break
-        outcomes.append(values_in(tmp_path))
+    save(0, tmp_path / "imports", threads=1)
+    launch(lambda: save(1, folder, **options), ranks)
+    names = sorted(os.listdir(folder))
+    for _ in kill_points(disk, overwrite, ranks):
+        if how in ("plain", "no collectives", "two ranks"):
+            outcomes.append(values_in(folder))
+        recover(disk)
+        outcomes.append(values_in(folder))
+        assert (os.listdir(disk), sorted(os.listdir(folder))) == (["latest"], names)
     assert [values for values, _ in itertools.groupby(outcomes)] == [{1}, {2}]
 
 
@@ -98,15 +117,18 @@ def test_a_failure_in_a_writer_thread_is_not_taken_for_a_success(tmp_path, monke
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize("elsewhere", [True, False], ids=["with a safety copy", "with no room anywhere"])
 @forked
-def test_a_checkpoint_that_fits_only_in_the_old_ones_place_is_overwritten(tmp_path, capfd):
+def test_a_checkpoint_that_fits_only_in_the_old_ones_place_is_overwritten(tmp_path, capfd, elsewhere):
     disk = tmpfs(tmp_path / "disk", "size=4m")
+    if not elsewhere:
+        leave_no_room_elsewhere(tmp_path)
     protect()
     save(1, disk / "latest")
     fill(disk)
     save(2, disk / "latest")
-    assert values_in(disk / "latest") == {2}
-    assert "no room for a second copy" in capfd.readouterr().err
+    assert values_in(disk / "latest") == {2} and not any(path.is_symlink() for path in disk.rglob("*"))
+    assert ("no room for a second copy" in capfd.readouterr().err) != elsewhere
 
 
 @forked
@@ -129,31 +151,30 @@ def test_a_background_save_that_nobody_checks_is_reported(tmp_path):
 
 
 @forked
-def test_only_the_rank_that_ran_out_of_room_is_blamed_and_the_folder_is_set_aside(tmp_path):
+def test_only_the_rank_that_ran_out_of_room_is_blamed_and_every_ranks_shard_is_rescued(tmp_path):
+    def job():
+        rank = torch.distributed.get_rank()
+        for _ in range(2):
+            dcp.save({f"rank{rank}": torch.zeros(10)}, checkpoint_id=disk / "step_1")
+        with pytest.raises(dcp.CheckpointException):
+            planner = AfterRankZero() if rank else None
+            dcp.save({f"rank{rank}": torch.ones(MB if rank else 10)}, checkpoint_id=disk / "step_2", planner=planner)
+
     class AfterRankZero(dcp.DefaultSavePlanner):
         """Or rank 0 might find the disk full too."""
 
         def resolve_data(self, item):
-            while not ((first := disk / "step_2/__0_0.distcp").exists() and first.stat().st_size):
+            while not any(path.stat().st_size for path in disk.glob(".torchward-*/new/__0_0.distcp")):
                 time.sleep(0.01)
             return super().resolve_data(item)
 
-    def rank(number):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=2, rank=number)
-        for name, size in (("step_1", 1000), ("step_1", 1000), ("step_2", MB)):
-            with contextlib.suppress(dcp.CheckpointException):
-                own = {f"rank{number}": torch.zeros(size if number else 10)}
-                dcp.save(own, checkpoint_id=disk / name, planner=AfterRankZero() if number and size == MB else None)
-        torch.distributed.barrier()
-
     disk, run = tmpfs(tmp_path / "disk", "size=1m"), Listener()
     protect()
-    ranks = [multiprocessing.get_context("fork").Process(target=rank, args=[number]) for number in range(2)]
-    for act in ("start", "join"):
-        for process in ranks:
-            getattr(process, act)()
-    findings = [event["finding"] for event in run.events("save-failed") if event["finding"]]
-    assert [(finding["cause"], finding["evidence"][0]["rank"]) for finding in findings] == [("disk-full", 1)]
-    assert sorted(os.listdir(disk)) == [".step_2.set-aside", "step_1"]
+    launch(job, ranks=2)
+    [finding] = [event["finding"] for event in run.events("save-failed") if event["finding"]]
+    assert (finding["cause"], finding["evidence"][0]["rank"]) == ("disk-full", 1)
+    assert os.listdir(disk) == ["step_1"]
     assert sorted(os.listdir(disk / "step_1")) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
+    rescued = rescue_command(finding).split()[1]
+    dcp.load(loaded := {"rank0": torch.zeros(10), "rank1": torch.zeros(MB)}, checkpoint_id=rescued, no_dist=True)
+    assert all(tensor.all() for tensor in loaded.values())

@@ -1,1 +1,1 @@
-"""Each framework's own way of saving, led through `guard.saves`. One file a framework."""
+"""Adapters that route each framework's saves through `guard.saves`."""

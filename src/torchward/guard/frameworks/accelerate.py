@@ -1,115 +1,127 @@
 """accelerate's `save_state`. Tested on 1.15 and 1.16.
 
-Left alone, it deletes old checkpoints before it writes the new one, and overwrites a folder one file at a time.
+Without the guard, it deletes old checkpoints before it writes the new one, and overwrites a folder file by file.
 """
 
 import functools
 import os
 import shutil
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
-import torch
-
+from torchward.guard.frameworks.sizes import tensor_bytes
 from torchward.guard.safety import contained, require_parameters
 from torchward.guard.saves import folders
-from torchward.guard.saves.folders import Folder
-from torchward.host.mounts import space_at
-from torchward.record.save_report import SaveReport
-from torchward.storage.save import warn_of_overwrite
+from torchward.guard.saves.ranks import world_size
+from torchward.storage.folders import files_under
 
 _WRITER = "accelerate's checkpoints"
-# The other engines write files of their own and meet at barriers, after which a rank may read what another wrote.
-_PLAIN_ENGINES = ("NO", "MULTI_")
+_PLAIN_ENGINES = ("NO", "MULTI_")  # FSDP, DeepSpeed and the others write files of their own, at the real path.
 
 
-class _Shutil(threading.local):
-    """Stands in for `shutil` in accelerate's module, to put off deleting the last checkpoint until there is another."""
+class _DeferringShutil(threading.local):
+    """Replaces `shutil` in accelerate's module, so that the only checkpoint is not deleted before there is another."""
 
-    making: str | None = None
-    spared: str | None = None
+    deferred: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(shutil, name)
 
     def rmtree(self, path: str, *args: Any, **options: Any) -> None:
-        if self.making not in (None, path) and os.listdir(os.path.dirname(path)) == [os.path.basename(path)]:
-            self.spared = path
+        folder, (parent, name) = folders.current(), os.path.split(path)
+        if folder is not None and folder.path != os.path.realpath(path) and os.listdir(parent) == [name]:
+            self.deferred = path
+            folder.superseded = [os.path.join(path, file) for file in files_under(path)]
         else:
             shutil.rmtree(path, *args, **options)
 
-    def delete_spared(self) -> None:
-        path, self.spared = self.spared, None
-        if path is not None:
-            shutil.rmtree(path)
 
+class _RedirectingOs:
+    """Replaces `os` in accelerate's module, so that an empty folder does not appear while its files are staged."""
 
-_shutil = _Shutil()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(os, name)
+
+    def makedirs(self, path: Any, *args: Any, **options: Any) -> None:
+        if (folder := folders.current()) is not None and folder.path == os.path.realpath(path):
+            folder.make()
+        os.makedirs(folders.locate(path), *args, **options)
 
 
 def install(module: Any) -> None:
-    stock, stock_files = module.Accelerator.save_state, module.save_accelerator_state
-    require_parameters(stock, "self", "output_dir")
-    require_parameters(stock_files, "output_dir")
+    accelerator, original = module.Accelerator, module.Accelerator.save_state
+    require_parameters(original, "self", "output_dir")
+    require_parameters(accelerator.load_state, "self", "input_dir")
+    require_parameters(module.save_accelerator_state, "output_dir")
+    require_parameters(module.save_custom_state, "obj", "path")
+    deferring = _DeferringShutil()
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def save_state(self: Any, output_dir: Any = None, *args: Any, **options: Any) -> Any:
-        saving: AbstractContextManager[Folder | None] = nullcontext()
+        saving: AbstractContextManager[folders.GuardedFolder | None] = nullcontext()
         with contained(_WRITER):
             saving = _saving(self, output_dir)
+        deferring.deferred, iteration = None, self.project_configuration.iteration
         try:
             with saving as folder:
                 if folder is not None:
-                    folder.make_room = lambda: _make_room(self, folder)
-                location = stock(self, output_dir, *args, **options)
-            _shutil.delete_spared()
-            return location
-        finally:
-            _shutil.making = _shutil.spared = None
+                    folder.size = lambda: tensor_bytes(self._models, self._optimizers)
+                location = original(self, output_dir, *args, **options)
+        except BaseException:
+            self.project_configuration.iteration = iteration  # It counts only the saves that succeed.
+            raise
+        if deferring.deferred is not None:
+            shutil.rmtree(deferring.deferred)
+        return location if folder is None or not folder.is_staged else Path(folder.with_real_paths(str(location)))
 
-    @functools.wraps(stock_files)
-    def save_accelerator_state(output_dir: Any, *args: Any, **options: Any) -> Any:
-        """The job's own hooks have run by now, so nothing reads a file back before the end."""
-        with contained(_WRITER):
-            if (folder := folders.holding(os.fspath(output_dir))) is not None:
-                folder.together = module.PartialState().distributed_type.value.startswith(_PLAIN_ENGINES)
-        return stock_files(output_dir, *args, **options)
-
-    module.shutil = _shutil
-    module.save_accelerator_state = save_accelerator_state
-    module.Accelerator.save_state = save_state
+    module.shutil, module.os = deferring, _RedirectingOs()
+    module.save_accelerator_state = _redirected(module.save_accelerator_state, 0)
+    module.save_custom_state = _redirected(module.save_custom_state, 1)
+    accelerator.save_state = save_state
+    accelerator.load_state = _recovering(accelerator.load_state)
 
 
-def _saving(accelerator: Any, output_dir: Any) -> AbstractContextManager[Folder | None]:
-    alone = accelerator.num_processes == 1
+def _saving(accelerator: Any, output_dir: Any) -> AbstractContextManager[folders.GuardedFolder | None]:
+    home = None
     if accelerator.project_configuration.automatic_checkpoint_naming:
-        parent = os.path.join(accelerator.project_dir, "checkpoints")
-        _shutil.making = path = os.path.join(parent, f"checkpoint_{accelerator.save_iteration}")
-        # It refuses a folder that is there already, and takes every name in the parent for a checkpoint.
-        return folders.saving(path, make=False, is_unfinished=lambda: alone, out_of=parent)
-    if output_dir is None:
+        home = os.fspath(accelerator.project_dir)  # It takes every name in `checkpoints` for a checkpoint.
+        output_dir = os.path.join(home, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
+    if not output_dir:
         return nullcontext()
-    return folders.saving(os.fsdecode(output_dir), make=True, is_unfinished=lambda: alone)
+    ranks_can_meet = accelerator.num_processes in (1, world_size())
+    # A hook may compute the folder's path, record it, or read files back.
+    is_plain = (
+        accelerator.distributed_type.value.startswith(_PLAIN_ENGINES) and not accelerator._save_model_state_pre_hook
+    )
+    return folders.saving(
+        os.fsdecode(output_dir),
+        with_other_ranks=ranks_can_meet and accelerator.num_processes > 1,
+        staged=ranks_can_meet and is_plain,
+        dedicated=ranks_can_meet,
+        home=home,
+    )
 
 
-def _make_room(accelerator: Any, folder: Folder) -> bool:
-    """Delete the spared checkpoint after all, if the new one fits only in its place."""
-    if (old := _shutil.spared) is None:
-        return False
-    if space_at(old).free + _size_of(old) + _size_of(folder.path) < _tensor_bytes(accelerator):
-        return False
-    warn_of_overwrite(old, SaveReport(old))
-    _shutil.delete_spared()
-    return True
+def _redirected(original: Callable[..., Any], position: int) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def save(*args: Any, **options: Any) -> Any:
+        return original(*(folders.locate(arg) if n == position else arg for n, arg in enumerate(args)), **options)
+
+    return save
 
 
-def _size_of(folder: str) -> int:
-    return sum(os.lstat(os.path.join(parent, name)).st_size for parent, _, names in os.walk(folder) for name in names)
+def _recovering(original: Callable[..., Any]) -> Callable[..., Any]:
+    """On another machine, `run` did not know where to look for a killed save."""
 
+    @functools.wraps(original)
+    def load_state(self: Any, input_dir: Any = None, *args: Any, **options: Any) -> Any:
+        with contained(_WRITER):
+            path = input_dir and os.path.realpath(os.path.expanduser(input_dir))
+            for folder in filter(None, {self.project_dir, path, path and os.path.dirname(path)}):
+                folders.recover_in(os.fspath(folder))
+        return original(self, input_dir, *args, **options)
 
-def _tensor_bytes(accelerator: Any) -> int:
-    tensors = [tensor for model in accelerator._models for tensor in (*model.parameters(), *model.buffers())]
-    for optimizer in accelerator._optimizers:
-        tensors += [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    return load_state

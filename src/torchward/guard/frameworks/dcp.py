@@ -1,22 +1,19 @@
 """`torch.distributed.checkpoint`, saved to a local folder. Tested on torch 2.9, 2.13 and 2.14.
 
-Left alone, it overwrites a checkpoint's shards in place, and overlooks an error in any writer thread but the first.
-Here new shards are written beside the old ones under other names. `.metadata` says which files are the checkpoint,
-so one rename of it switches over; then the shards get their usual names, and it is written once more.
+Without the guard, torch 2.9 to 2.14 overwrite a checkpoint's shards in place, and overlook an error in any writer
+thread but the first. The private names used here are checked in `install`, which otherwise leaves torch as it is.
 """
 
-import dataclasses
 import functools
+import glob
 import inspect
 import io
 import os
-import re
 import threading
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import distributed
 from torch.distributed.checkpoint import filesystem
@@ -24,212 +21,139 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from torchward.guard.safety import contained, require_parameters
 from torchward.guard.saves import folders
-from torchward.guard.saves.faults import errno_under
-from torchward.host.mounts import space_at
-from torchward.record.save_report import SaveReport
 from torchward.storage import syscalls
-from torchward.storage.failure import NO_SPACE
-from torchward.storage.full_disk import spill
-from torchward.storage.save import warn_of_overwrite
-from torchward.storage.sync import sync_folder
 
 _WRITER = "distributed checkpoints"
 _METADATA = ".metadata"
-_STAGED = re.compile(r"\.torchward-[0-9a-f]{8}-(?=__\d+_\d+\.distcp$)")
-# Other ranks may be holding the free space with new shards that they are about to find too large.
-_OVERWRITE_TRIES = 3
-_OVERWRITE_PAUSE_SECONDS = 1.0
+
+T = TypeVar("T")
 
 
 def install(saver: Any) -> None:
-    stock = saver._save_state_dict
-    require_parameters(stock, "state_dict", "storage_writer", "process_group", "coordinator_rank", "no_dist")
+    original = saver._save_state_dict
+    require_parameters(original, "state_dict", "storage_writer", "process_group", "coordinator_rank", "no_dist")
     require_parameters(filesystem.FileSystemWriter.write_data, "self", "plan", "planner")
     require_parameters(filesystem.FileSystemWriter.finish, "self", "metadata", "results")
-    signature = inspect.signature(stock)
+    require_parameters(filesystem._item_size, "item")
+    signature = inspect.signature(original)
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def save_state_dict(*args: Any, **options: Any) -> Any:
         saving: AbstractContextManager[object] = nullcontext()
         with contained(_WRITER):
             call = signature.bind(*args, **options)
             call.apply_defaults()
-            saving = _prepare(call.arguments)
+            if type(getattr(call.arguments["storage_writer"], "fs", None)) is filesystem.FileSystem:
+                saving = _saving(call.arguments)
         with saving:
-            return stock(*args, **options)
+            return original(*args, **options)
 
     saver._save_state_dict = save_state_dict
 
 
-def _prepare(arguments: Mapping[str, Any]) -> AbstractContextManager[object]:
-    writer = arguments["storage_writer"]
-    if type(getattr(writer, "fs", None)) is not filesystem.FileSystem:
-        return nullcontext()
-    if type(writer) is not filesystem.FileSystemWriter or not arguments.get("use_collectives", True):
-        return folders.saving(os.fspath(writer.path), make=False)
-    alone = arguments["no_dist"]
-    coordinates = alone or distributed.get_rank(arguments["process_group"]) == arguments["coordinator_rank"]
-    return _saving(writer, coordinates, alone)
-
-
 @contextmanager
-def _saving(writer: Any, coordinates: bool, alone: bool) -> Iterator[None]:
-    path = os.fspath(writer.path)
-    guarded = _Writer(writer, path)
-    all_stopped = alone
+def _saving(arguments: Mapping[str, Any]) -> Iterator[None]:
+    writer, group, is_alone = arguments["storage_writer"], arguments["process_group"], arguments["no_dist"]
+    rank = 0 if is_alone else distributed.get_rank(group)
 
-    def is_unfinished() -> bool:
-        return coordinates and all_stopped and not os.path.lexists(os.path.join(path, _METADATA))
-
-    with folders.saving(path, make=True, is_unfinished=is_unfinished):
-        if coordinates:  # No rank writes until the coordinator has sent the plan.
-            _sweep(path)
-        writer.write_data, writer.finish, writer.fs = guarded.write_data, guarded.finish, guarded.files
-        try:
+    # A subclass may use the real path, or read the other ranks' files, as `HuggingFaceStorageWriter` does.
+    path, is_plain = os.fspath(writer.path), type(writer) is filesystem.FileSystemWriter
+    is_part = folders.holding(path) is not None
+    with folders.saving(
+        path, with_other_ranks=not is_alone, synchronized=True, staged=is_plain, dedicated=True
+    ) as folder:
+        if folder is None:
             yield
-        except CheckpointException:  # Every rank has come back from the collective that raised it.
-            all_stopped = True
-            if coordinates:
-                _sweep(path)
-            raise
+            return
+        if not is_part:
+            folder.as_raised = lambda error: CheckpointException("write", {rank: (error, [])})  # type: ignore[dict-item]
+            if rank == 0:
+                folder.make()
+        files = _GuardedFileSystem(folder, path)
+        replacements = {
+            "fs": files,
+            "write_data": functools.partial(files.write_data, writer.write_data),
+            "finish": functools.partial(files.finish, writer.finish),
+        }
+        own = {name: vars(writer)[name] for name in replacements if name in vars(writer)}
+        vars(writer).update(replacements)
+        try:
+            with folders.guarding_new_files(False):  # A shard is written from several threads, and is retried whole.
+                yield
         finally:
-            del writer.write_data, writer.finish
-            writer.fs = guarded.stock_files
+            for name in replacements:
+                delattr(writer, name)
+            vars(writer).update(own)
 
 
-class _Files(filesystem.FileSystem):
-    """Remembers what one attempt wrote and what went wrong, in whichever thread."""
+class _GuardedFileSystem(filesystem.FileSystem):
+    """Sends the writer's files where the transaction wants them, and notes the errors of every writer thread."""
 
-    def __init__(self) -> None:
-        self.written: list[str] = []
-        self.errors: list[Exception] = []
+    def __init__(self, folder: folders.GuardedFolder, path: str) -> None:
+        self._folder, self._path = folder, path
+        self._home = self._destination = folder.locate(path)
+        self._written: list[str] = []
+        self._errors: list[Exception] = []
+        self._lock = threading.Lock()
+
+    def write_data(self, original: Callable[..., T], plan: Any, planner: Any) -> T:
+        needed = None
+        with contained(_WRITER):
+            needed = sum(filesystem._item_size(item) for item in plan.items if item.tensor_data is not None)
+            if prefix := getattr(plan.storage_data, "prefix", None):
+                self._folder.superseded += glob.glob(glob.escape(os.path.join(self._path, prefix)) + "*.distcp")
+        return folders.save_files(self._home, lambda to: self._attempt(to, original, plan, planner), needed=needed)
+
+    def finish(self, original: Callable[..., T], metadata: Any, results: Any) -> T:
+        self._folder.superseded.append(os.path.join(self._path, _METADATA))
+        return folders.save_files(self._home, lambda to: self._attempt(to, original, metadata, results))
+
+    def mkdir(self, path: Any) -> None:
+        super().mkdir(self._locate(path))
 
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Generator[io.IOBase, None, None]:
         try:
-            with super().create_stream(path, mode) as stream:
-                self.written.append(os.fspath(path))
+            with super().create_stream(self._prepare(path) if "w" in mode else path, mode) as stream:
                 yield stream
         except Exception as error:
-            self.errors.append(error)
+            self._errors.append(error)
             raise
 
     def rm_file(self, path: Any) -> None:
-        """Only asked of the old `.metadata`, which the rename replaces without a moment between."""
+        """torch removes the old `.metadata` just before it renames the new one over it."""
+        if not os.fspath(path).endswith(_METADATA):
+            super().rm_file(path)
 
     def rename(self, path: Any, new_path: Any) -> None:
-        _replace(os.fspath(path), os.fspath(new_path))
+        syscalls.replace(self._locate(path), self._prepare(new_path))
 
+    def _locate(self, path: Any) -> str:
+        if not Path(path).is_relative_to(self._path):
+            return str(path)
+        return os.fspath(Path(self._destination, Path(path).relative_to(self._path)))
 
-class _Writer:
-    def __init__(self, writer: Any, path: str) -> None:
-        self._writer = writer
-        self._path = path
-        self._write_data, self._finish, self.stock_files = writer.write_data, writer.finish, writer.fs
-        self.files = _Files()
+    def _prepare(self, path: Any) -> str:
+        with self._lock:
+            self._folder.before_write(self._folder.locate(os.fspath(path)))
+            self._written.append(located := self._locate(path))
+        return located
 
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        needed, staged = None, plan
-        with contained(_WRITER):
-            needed = sum(filesystem._item_size(item) for item in plan.items if item.tensor_data is not None)
-            if os.path.exists(os.path.join(self._path, _METADATA)):
-                prefix = _staged(plan.storage_data.prefix)
-                staged = dataclasses.replace(plan, storage_data=dataclasses.replace(plan.storage_data, prefix=prefix))
-        return folders.save_files(
-            self._path,
-            lambda folder: self._attempt(folder, lambda: self._write_data(staged, planner)),
-            needed=needed,
-            overwrite=lambda: None if staged is plan else self._overwrite(plan, planner, needed or 0),
-        )
-
-    def _overwrite(self, plan: Any, planner: Any, needed: int) -> Any:
-        own = [entry for entry in list(os.scandir(self._path)) if entry.name.startswith(plan.storage_data.prefix)]
-        if not own or any(entry.is_symlink() for entry in own):
-            return None
-        if needed > space_at(self._path).free + sum(entry.stat().st_size for entry in own):
-            return None
-        warn_of_overwrite(self._path, SaveReport(self._path))
-        with suppress(FileNotFoundError):  # Without it, a mixture of old and new shards cannot pass for a checkpoint.
-            syscalls.unlink(os.path.join(self._path, _METADATA))
-        for tries_left in reversed(range(_OVERWRITE_TRIES)):
-            try:
-                return self._attempt(self._path, lambda: self._write_data(plan, planner))
-            except Exception as error:
-                if not tries_left or errno_under(error) not in NO_SPACE:
-                    raise
-            time.sleep(_OVERWRITE_PAUSE_SECONDS)
-        return None
-
-    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        self._write_metadata(metadata, results)
-        staged = {name for part in results for result in part if _STAGED.match(name := _file_of(result))}
-        if not staged:
-            return
-        for name in sorted(staged):
-            _give_usual_name(self._path, name)
-        self._write_metadata(metadata, [[_renamed(result) for result in part] for part in results])
-        _sweep(self._path)
-
-    def _write_metadata(self, metadata: Any, results: list[list[Any]]) -> None:
-        folders.save_files(self._path, lambda folder: self._attempt(folder, lambda: self._finish(metadata, results)))
-
-    def _attempt(self, folder: str, step: Callable[[], Any]) -> Any:
-        """Run one of the writer's steps in `folder`. If it fails, what it wrote is removed."""
-        files, home = self.files, self._writer.path
-        files.written, files.errors, self._writer.path = [], [], Path(folder)
+    def _attempt(self, destination: str, step: Callable[..., T], *args: Any) -> T:
+        """Run one of the writer's steps into `destination`. If it fails, remove what it wrote."""
+        self._written, self._errors, self._destination = [], [], destination
         try:
-            result = step()
-            if files.errors:
-                raise files.errors[0]
+            result = step(*args)
+            if self._errors:
+                raise self._errors[0]
             return result
         except Exception:
             for thread in threading.enumerate():  # torch leaves them running if its own thread fails first.
-                if getattr(thread, "_target", None) is filesystem._write_files_from_queue:
+                if getattr(thread, "_target", None) is getattr(filesystem, "_write_files_from_queue", False):
                     thread.join()
-            for path in files.written:
+            for path in self._written:
                 with suppress(OSError):
                     syscalls.unlink(path)
             raise
         finally:
-            self._writer.path = home
-
-
-def _staged(name: str) -> str:
-    return f".torchward-{os.urandom(4).hex()}-{name}"
-
-
-def _file_of(result: Any) -> str:
-    return str(result.storage_data.relative_path)
-
-
-def _renamed(result: Any) -> Any:
-    place = dataclasses.replace(result.storage_data, relative_path=_STAGED.sub("", _file_of(result)))
-    return dataclasses.replace(result, storage_data=place)
-
-
-def _give_usual_name(folder: str, name: str) -> None:
-    """As a second name, so that the checkpoint stays whole until `.metadata` is written again."""
-    staged, usual = os.path.join(folder, name), os.path.join(folder, _STAGED.sub("", name))
-    try:
-        os.link(staged, second := os.path.join(folder, _staged(os.path.basename(usual))), follow_symlinks=False)
-    except OSError:  # No hard links here.
-        second = staged
-    _replace(second, usual)
-
-
-def _replace(source: str, path: str) -> None:
-    earlier = spill.copy_behind(path)
-    syscalls.replace(source, path)
-    sync_folder(os.path.dirname(path))
-    spill.release(earlier)
-
-
-def _sweep(folder: str) -> None:
-    """Remove the shards under temporary names, this save's or a killed one's, but none that `.metadata` refers to."""
-    with contained(_WRITER), suppress(OSError):
-        if staged := [name for name in os.listdir(folder) if _STAGED.match(name)]:
-            metadata = Path(folder, _METADATA)
-            in_use = metadata.read_bytes() if metadata.exists() else b""
-            for name in staged:
-                if name.encode() not in in_use:
-                    syscalls.unlink(os.path.join(folder, name))
+            self._destination = self._home

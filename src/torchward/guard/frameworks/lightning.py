@@ -1,6 +1,7 @@
 """Lightning, under both of its package names. Tested on 2.5 and 2.6.
 
-Its own save goes by way of `TMPDIR`, which is not atomic across file systems, and it swallows `PermissionError`.
+Without the guard, it writes to `TMPDIR` and then moves the file, which is not atomic across file systems. It also
+swallows `PermissionError`.
 """
 
 import functools
@@ -20,19 +21,19 @@ _WRITER = "Lightning's checkpoints"
 
 
 def install(torch_io: Any) -> None:
-    stock = torch_io._atomic_save
-    require_parameters(stock, "checkpoint", "filepath")
-    cloud_io: Any = sys.modules[stock.__module__]
-    swallows = "PermissionError" in stock.__code__.co_names
+    original = torch_io._atomic_save
+    require_parameters(original, "checkpoint", "filepath")
+    cloud_io: Any = sys.modules[original.__module__]
+    swallows = "PermissionError" in original.__code__.co_names
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def atomic_save(checkpoint: object, filepath: Any, *args: Any, **options: Any) -> None:
         path = None
         if not args and not options:
             with contained(_WRITER):
                 path = _local_path(cloud_io.fsspec, filepath)
         if path is None:
-            stock(checkpoint, filepath, *args, **options)
+            original(checkpoint, filepath, *args, **options)
             return
         buffer = io.BytesIO()
         torch.save(checkpoint, buffer)
@@ -55,9 +56,9 @@ def _local_path(fsspec: Any, filepath: object) -> str | None:
 
 
 def _report_swallowed(path: str, error: PermissionError) -> None:
-    """The job goes on, as Lightning has it, but not in silence."""
+    """Let the job go on, as Lightning does, but warn that nothing was saved."""
     with contained(_WRITER):
-        fault = WriteError.of(error)
-        fault.details.append("Lightning hides this error: the job goes on, and saves nothing.")
-        if (finding := fault.describe(path)) is not None:
+        failure = WriteError.of(error)
+        failure.details.append("Lightning hides this error: the job goes on, and saves nothing.")
+        if (finding := failure.describe(path)) is not None:
             warn(finding, f"swallowed in {os.path.dirname(path)}")

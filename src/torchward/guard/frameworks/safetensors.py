@@ -1,8 +1,10 @@
-"""safetensors. Tested on 0.6 and 0.8. Up to 0.7 it writes over the old file; since then it renames, but never syncs."""
+"""safetensors' `save_file`. Tested on 0.6 and 0.8.
+
+Without the guard, 0.7 and older overwrite the old file, and 0.8 renames a new file into place but never syncs it.
+"""
 
 import functools
 import os
-import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,19 +18,19 @@ if TYPE_CHECKING:
 
 _WRITER = "safetensors' files"
 _FIRST_TO_RENAME = (0, 8)
-_HEADER_BYTES_A_TENSOR = 60  # Beside its name: dtype, shape and offsets.
+_HEADER_BYTES_PER_TENSOR = 60  # Besides its name: dtype, shape and offsets.
 
 
 def install(module: Any) -> None:
-    """`save_file` is imported by name all over, but it looks `serialize_file` up each time."""
+    """Wrap `serialize_file`, since other modules have already imported `save_file` by name."""
     if sys.platform == "win32":
         raise Unsupported("that needs a file to be replaced while it is open, which Windows refuses")
-    stock = module.serialize_file
+    original = module.serialize_file
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **options: Any) -> Any:
         def save_to(destination: object) -> Any:
-            return stock(tensor_dict, destination, *args, **options)
+            return original(tensor_dict, destination, *args, **options)
 
         guarded = None
         with contained(_WRITER):
@@ -56,11 +58,11 @@ def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object
             code = errno_under(error)
             raise (JobError(error) if code is None else WriteError(code, error)) from None
 
-    def write(draft: "TempFile") -> None:
+    def write(temp: "TempFile") -> None:
         if renames:
-            _replace_draft(draft, write_at)
+            _write_and_rename(temp, write_at)
         else:
-            write_at(draft.path)
+            write_at(temp.path)
 
     save = LibrarySave(
         _WRITER,
@@ -71,33 +73,28 @@ def _prepare(save_to: Callable[[object], object], tensors: Any, filename: object
     return functools.partial(save_guarded, path, save)
 
 
-def _replace_draft(draft: "TempFile", write_at: Callable[[str], None]) -> None:
-    """A kill leaves the library's `.tmp*` file, which nothing shows to be ours, so it gets a folder of our own."""
-    from torchward.storage import tempfiles
+def _write_and_rename(temp: "TempFile", write_at: Callable[[str], None]) -> None:
+    """A kill leaves the library's own `.tmp*` file, which cannot be recognised later, so give it a private folder."""
+    from torchward.storage import syscalls, tempfiles
 
-    _sweep(draft.target.folder)
-    os.mkdir(private := f"{draft.path}~")
+    _sweep_once(temp.folder)
+    syscalls.mkdir(private := f"{temp.path}~")
     try:
-        write_at(path := os.path.join(private, "draft"))
+        write_at(path := os.path.join(private, "new"))
         with open(path, "r+b", buffering=0) as file:
             with suppress(OSError):
                 tempfiles.claim(file.fileno())
-            os.replace(path, draft.path)
-            os.dup2(file.fileno(), draft.fd, inheritable=False)  # This is now the file to sync.
+            syscalls.replace(path, temp.path)
+            os.dup2(file.fileno(), temp.fd, inheritable=False)  # This is now the file to sync.
     finally:
-        shutil.rmtree(private, ignore_errors=True)
+        syscalls.rmtree(private, True)
 
 
 @functools.lru_cache(maxsize=1024)
-def _sweep(folder: str) -> None:
-    """Once in a process: delete the private folders whose drafts have been swept."""
-    from torchward.storage import tempfiles
+def _sweep_once(folder: str) -> None:
+    from torchward.storage.folders import sweep_temporary
 
-    with suppress(OSError):
-        for name in os.listdir(folder):
-            draft = os.path.join(folder, name[:-1])
-            if name.endswith("~") and tempfiles.is_temporary(name[:-1]) and not os.path.lexists(draft):
-                shutil.rmtree(f"{draft}~", ignore_errors=True)
+    sweep_temporary(folder)
 
 
 def _size_of(tensors: Mapping[str, Any]) -> int:
@@ -106,4 +103,4 @@ def _size_of(tensors: Mapping[str, Any]) -> int:
             return int(tensor.data_len)
         return len(tensor["data"]) if "data" in tensor else int(tensor["data_len"])
 
-    return sum(len(name) + _HEADER_BYTES_A_TENSOR + data_bytes(tensor) for name, tensor in tensors.items())
+    return sum(len(name) + _HEADER_BYTES_PER_TENSOR + data_bytes(tensor) for name, tensor in tensors.items())

@@ -67,7 +67,8 @@ def save_guarded(path: str, save: LibrarySave | Callable[[], LibrarySave]) -> No
         try:
             warn_of_collective_timeout()
             if not _is_special(path, save.content):
-                report.size = save_file(path, save.content, report)
+                with folders.failing_as(save.as_raised, path):
+                    report.size = save_file(path, save.content, report)
                 return
         except JobError as carrier:
             failure = carrier.original

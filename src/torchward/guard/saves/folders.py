@@ -1,181 +1,231 @@
-"""A checkpoint that is a folder: one save as `run` sees it, marked while it is written, and never left half made."""
+"""Running a library's folder save inside a `FolderTransaction`, while the job sees its usual paths and exceptions."""
 
-import functools
+import logging
 import os
-import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
-from torchward.findings.text import shell_path
+from torchward.guard import open_hook
 from torchward.guard.safety import contained
 from torchward.guard.saves import faults
-from torchward.host.mounts import is_within
-from torchward.host.writers import writing
 from torchward.record.messages import notice
 from torchward.record.save_report import SaveReport
+from torchward.storage import folder_recovery
 from torchward.storage.failure import JobError, WriteError
-from torchward.storage.full_disk.fallbacks import SaveSteps, persist
-from torchward.storage.quarantine import set_aside
+from torchward.storage.folder_transaction import AllGather, FolderTransaction, OtherRankError, RankStatus, alone
+from torchward.storage.full_disk import fallbacks
 
 _PROTECTS = "checkpoint folders"
+_RECOVERY_SECONDS = 90  # Longer than the journal waits before it takes another machine's save for dead.
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
-class Folder:
-    """While `together` is set, files that replace older ones are held back, and all take their places at the end."""
+class GuardedFolder(FolderTransaction):
+    """A transaction that `run` sees as one save.
 
-    def __init__(self, path: str) -> None:
-        self.path = os.path.abspath(path)
-        self.report = SaveReport(self.path)
-        self.together = False
-        self.make_room: Callable[[], bool] = lambda: False
-        self._held: list[ExitStack] = []
-        self._mark: ExitStack | None = None
+    Attributes:
+        all_gather: Reaches the other ranks that take part.
+        as_raised: Makes the library's exception for an error that is raised only at the commit.
+    """
 
-    def mark(self) -> None:
-        if self._mark is None and os.path.isdir(self.path):
-            self._mark = ExitStack()
-            self._mark.enter_context(writing(self.path))
-
-    def hold(self, commit: ExitStack) -> None:
-        self._held.append(commit)
+    def __init__(self, path: str, report: SaveReport, **options: Any) -> None:
+        super().__init__(path, report, **options)
+        self.report = report
+        self.name = path
+        self.all_gather: AllGather = alone
+        self.as_raised: Callable[[OSError], BaseException] = lambda error: error
 
     def publish(self) -> None:
-        while self._held:
-            self._held.pop(0).close()
+        """Commit, unless that has been done. Call it early where the library goes on to use the saved folder."""
+        if not self.is_open:
+            return
+        try:
+            self.commit(self.all_gather)
+        except (WriteError, OtherRankError) as error:
+            cause = error
+        else:
+            with suppress(OSError):
+                self.report.size = sum(entry.stat().st_size for entry in list(os.scandir(self.path)) if entry.is_file())
+            return
+        self.abort()
+        if isinstance(cause, OtherRankError):
+            recover_in(self.home, wait=False)
+            raise self.as_raised(cause)
+        failure = self.as_raised(cause.original or OSError(cause.code, cause.strerror, self.name))  # type: ignore[arg-type]
+        self.report.finding = faults.explain(failure, cause, self.name)
+        raise failure
 
-    def release(self) -> None:
-        """Drop what is still held, and the mark."""
-        while self._held:
-            self._held.pop().__exit__(InterruptedError, InterruptedError(), None)
-        if self._mark is not None:
-            self._mark.close()
+    def with_real_paths(self, value: Any) -> Any:
+        """Replace the staging folder by the target, if `value` is text."""
+        return value.replace(self.folder, self.name) if self.is_staged and type(value) is str else value
 
 
-class _Thread(threading.local):
-    folder: Folder | None = None
+def current() -> GuardedFolder | None:
+    """Return the folder that this thread is saving."""
+    folder = fallbacks.this_thread.folder
+    return folder if isinstance(folder, GuardedFolder) and folder.is_open else None
 
 
-_thread = _Thread()
+def holding(path: str) -> GuardedFolder | None:
+    """Return the folder that this thread is saving, if `path` is a part of it."""
+    folder = current()
+    return folder if folder is not None and folder.covers(path) else None
 
 
-def holding(path: str) -> Folder | None:
-    """The folder checkpoint that this thread is saving, if `path` is a part of it."""
-    folder = _thread.folder
-    if folder is None or not f"{os.path.abspath(path)}{os.sep}".startswith(os.path.join(folder.path, "")):
-        return None
-    return folder
+def locate(path: Any) -> Any:
+    """Return where the folder that this thread is saving wants `path` written. Other paths are returned as given."""
+    if (folder := current()) is None or not isinstance(path, str | os.PathLike):
+        return path
+    return path if (located := folder.locate(name := os.fsdecode(path))) == name else located
 
 
 @contextmanager
 def saving(
-    path: str, *, make: bool, is_unfinished: Callable[[], bool] = lambda: False, out_of: str | None = None
-) -> Iterator[Folder]:
-    """The block saves the folder `path`. It is made first if `make`. One inside another is a part of that one.
+    path: str, *, with_other_ranks: bool = False, synchronized: bool = False, **options: Any
+) -> Iterator[GuardedFolder | None]:
+    """Commit what the block writes to `locate(path)` when it ends, or undo it if the block fails.
 
-    If the block fails, a folder that it began and that `is_unfinished` is set aside, so that no restart trips over it.
+    A save inside another is a part of that one. Yields None if the folder cannot be protected.
+
+    Args:
+        path: The folder that the library was asked to save.
+        with_other_ranks: Whether other ranks are expected to save the same folder now.
+        synchronized: Whether the library keeps those ranks in step, so that they begin and fail together.
+        options: Those of `FolderTransaction`.
     """
     if (outer := holding(path)) is not None:
         yield outer
         return
-    folder, before, is_new = Folder(path), _thread.folder, not _names(path)
-    with folder.report as report:
-        _thread.folder = folder
+    with SaveReport(path) as report:
+        folder = ranks = None
+        with contained(_PROTECTS):
+            from torchward.guard.saves.files import warn_of_collective_timeout
+            from torchward.guard.saves.ranks import SavingRanks
+
+            warn_of_collective_timeout()
+            ranks = SavingRanks(os.path.abspath(path), synchronized=synchronized) if with_other_ranks else None
+            folder = GuardedFolder(path, report, **options)
+            folder.all_gather = alone if ranks is None else ranks.all_gather
+        if folder is None:
+            if ranks is not None:
+                ranks.leave(RankStatus(failed=True))
+            yield None
+            return
         try:
-            with contained(_PROTECTS):
-                _begin(folder, make)
-            yield folder
-            folder.publish()
+            with folder.receiving_files(), guarding_new_files(True), _logging_real_paths(folder):
+                yield folder
+                folder.publish()
         except BaseException as error:
             with contained(_PROTECTS):
-                if report.finding is None and (code := _write_fault(error, folder.path)) is not None:
-                    report.finding = faults.explain(error, WriteError(code), path)
-                if is_new and is_unfinished() and not is_within(os.getcwd(), os.path.realpath(path)):
-                    _clear_away(folder.path, out_of)
+                folder.abort(others_may_write=ranks is not None and not synchronized)
+                _explain(error, folder)
+            with suppress(RuntimeError):  # The store is gone if rank 0 is.
+                if ranks is not None:
+                    ranks.leave(RankStatus(failed=True))
             raise
-        finally:
-            _thread.folder = before
-            with contained(_PROTECTS):
-                folder.release()
-        with suppress(OSError):
-            report.size = sum(entry.stat().st_size for entry in list(os.scandir(path)) if entry.is_file())
 
 
-def save_files(
-    path: str,
-    write_into: Callable[[str], Result],
-    *,
-    needed: int | None = None,
-    overwrite: Callable[[], Result | None] = lambda: None,
-) -> Result:
-    """Have a library write some files of the folder `path`, again and elsewhere if the disk is full."""
-    results: list[Result | None] = []
-
-    def run(step: Callable[[], Result | None]) -> bool:
-        try:
-            results.append(step())
-        except Exception as error:
-            code = _write_fault(error, path)
-            raise (JobError(error) if code is None else WriteError(code, error)) from None
-        return results[-1] is not None
-
-    save = SaveSteps(
-        path,
-        path,
-        write=lambda: run(lambda: write_into(path)),
-        write_elsewhere=lambda folder: run(lambda: write_into(folder)),
-        needed=lambda: needed,
-        overwrite=lambda: run(overwrite),
-        can_rescue=False,
-    )
+@contextmanager
+def guarding_new_files(enabled: bool) -> Iterator[None]:
+    """Set whether new files that this thread opens spill and wait by themselves."""
+    before, open_hook.thread.guard_new_files = open_hook.thread.guard_new_files, enabled
     try:
-        persist(save, SaveReport(path))
+        yield
+    finally:
+        open_hook.thread.guard_new_files = before
+
+
+@contextmanager
+def failing_as(as_raised: Callable[[OSError], BaseException], path: str) -> Iterator[None]:
+    """If the file that the block saves is the first that does not fit, the commit raises its library's exception."""
+    folder = holding(path)
+    had_failed = folder is None or folder.error is not None
+    yield
+    if not had_failed and folder is not None and (error := folder.error) is not None and error.original is None:
+        error.original = as_raised(OSError(error.code, error.strerror, folder.real_path(path)))
+
+
+def save_files(path: str, write_into: Callable[[str], T], *, needed: int | None = None) -> T:
+    """Have a library write several files into the folder `path`, and again, maybe elsewhere, if the disk is full."""
+    results: list[T] = []
+
+    def write(folder: str) -> None:
+        try:
+            results.append(write_into(folder))
+        except Exception as error:
+            code = _disk_errno(error, path)
+            raise (JobError(error) if code is None else WriteError(code, error)) from None
+
+    folder = holding(path)
+    steps = fallbacks.SaveSteps(path, path, lambda: write(path), write, needed=lambda: needed, can_rescue=False)
+    try:
+        fallbacks.persist(steps, SaveReport(path))
     except JobError as carrier:
         failure = carrier.original
-    except WriteError as fault:
-        failure = fault.original or OSError(fault.code, fault.strerror, path)
-        finding = faults.explain(failure, fault, path)
-        if (folder := holding(path)) is not None:
+    except WriteError as cause:
+        failure = cause.original or OSError(cause.code, cause.strerror, path)
+        finding = faults.explain(failure, cause, path if folder is None else folder.name)
+        if folder is not None:
             folder.report.finding = finding
     else:
-        return results[-1]  # type: ignore[return-value]
+        return results[-1]
     raise failure
 
 
-def _begin(folder: Folder, make: bool) -> None:
-    if make:
-        parent, name = os.path.split(folder.path)
-        with suppress(OSError):  # The library is about to meet the same error, and to raise it in its own way.
-            here = functools.partial(os.makedirs, folder.path, exist_ok=True)
-            steps = SaveSteps(folder.path, parent, here, lambda to: os.mkdir(os.path.join(to, name)), can_rescue=False)
-            persist(steps, folder.report)
-    folder.mark()
+def recover_in(folder: str, *, wait: bool = True) -> None:
+    """Finish or undo the killed saves that are recorded in `folder`, even those of another machine.
+
+    With `wait`, give another rank that is doing the same, or a save that may be alive, time to end.
+    """
+    deadline = time.monotonic() + _RECOVERY_SECONDS
+    with contained(_PROTECTS):
+        while True:
+            for message in folder_recovery.recover_in(folder):
+                notice(message)
+            if not (wait and folder_recovery.is_pending_in(folder)) or time.monotonic() > deadline:
+                return
+            time.sleep(0.2)
 
 
-def _write_fault(error: BaseException, folder: str) -> int | None:
+@contextmanager
+def _logging_real_paths(folder: GuardedFolder) -> Iterator[None]:
+    """Libraries log the paths that they write, and those should not name the staging folder."""
+    original = logging.getLogRecordFactory()
+
+    def make_record(*args: Any, **options: Any) -> logging.LogRecord:
+        record = original(*args, **options)
+        record.msg = folder.with_real_paths(record.msg)
+        return record
+
+    if folder.is_staged:
+        logging.setLogRecordFactory(make_record)
+    try:
+        yield
+    finally:
+        if logging.getLogRecordFactory() is make_record:
+            logging.setLogRecordFactory(original)
+
+
+def _explain(error: BaseException, folder: GuardedFolder) -> None:
+    is_news = folder.report.finding is None and not isinstance(error, OtherRankError)
+    if is_news and (code := _disk_errno(error, folder.path)) is not None:
+        folder.report.finding = faults.explain(error, WriteError(code), folder.name)
+    error.args = tuple(map(folder.with_real_paths, error.args))
+    if isinstance(error, OSError) and error.filename is not None:
+        error.filename = folder.with_real_paths(error.filename)
+    if hasattr(error, "__notes__"):
+        error.__notes__ = list(map(folder.with_real_paths, error.__notes__))
+
+
+def _disk_errno(error: BaseException, folder: str) -> int | None:
+    """Return the errno of `error` if the disk caused it. A forbidden file counts only if it is part of the save."""
     if (code := faults.errno_under(error)) in faults.WRITE_FAULTS:
         return code
     if isinstance(error, PermissionError) and isinstance(error.filename, str | os.PathLike):
-        paths = [os.path.abspath(error.filename), os.path.abspath(folder)]
+        paths = [os.path.realpath(error.filename), os.path.realpath(folder)]
         if os.path.commonpath(paths) in paths:
             return code
     return None
-
-
-def _names(path: str) -> list[str]:
-    try:
-        return os.listdir(path)
-    except OSError:
-        return []
-
-
-def _clear_away(path: str, out_of: str | None) -> None:
-    with suppress(OSError):
-        if not _names(path):
-            os.rmdir(path)
-            return
-        aside = set_aside(path, out_of=out_of)
-        undo = f"mv {shell_path(aside)} {shell_path(path)}"
-        notice(f"{path} was left unfinished, and is set aside so that no restart resumes from it. To undo: {undo}")

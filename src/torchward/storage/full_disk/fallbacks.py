@@ -41,6 +41,9 @@ class SaveObserver(Protocol):
 class FolderSave(Protocol):
     """A checkpoint folder that is being saved, which decides for its files what they cannot decide alone."""
 
+    error: WriteError | None
+    """Set once a file has gone to the overflow folder. The save is then bound to fail, and waits no more."""
+
     def covers(self, path: str) -> bool: ...
 
     def before_write(self, path: str) -> None:
@@ -132,6 +135,7 @@ def _attempt(write: Callable[[], object]) -> WriteError | None:
 
 def _fall_back(steps: SaveSteps, error: WriteError, observer: SaveObserver) -> bool:
     asked, folder, is_full = policy.current(), folder_holding(steps.path), error.code in NO_SPACE
+    is_full = is_full and (folder is None or folder.error is None)
     if is_full and asked.spill_dir is not None and _spill(steps, error, asked.spill_dir, observer):
         return True
     if is_full and _overwrite(steps, folder):

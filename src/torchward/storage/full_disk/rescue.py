@@ -9,15 +9,22 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from torchward.findings.debug import debug
 from torchward.storage import places, syscalls, tempfiles
 from torchward.storage.sync import sync_folder, sync_tree
 
 _FOLDER = "rescued"
 _AMPLE = 2  # A place must be able to spare this many times the size of the copy.
+_MOST_COPIES = 16  # For each process. A loop that catches the errors of 100,000 saves must not fill the other disk.
+
+_kept: set[str] = set()
 
 
 def new_folders(path: str, size: int) -> Iterator[str]:
     """Yield an empty folder in each place with ample room, best first. End each with `keep` or `discard`."""
+    if len(_kept - {_key(path)}) >= _MOST_COPIES:
+        debug("%s gets no rescue copy, because this process has made %d", path, _MOST_COPIES)
+        return
     for root in places.with_room(places.for_rescue(), _FOLDER, _AMPLE * size, not_beside=path):
         with suppress(OSError):
             syscalls.mkdir(folder := tempfiles.temporary_path(root), 0o700)
@@ -32,6 +39,7 @@ def keep(folder: str, path: str) -> str:
     syscalls.rename(folder, kept := os.path.join(os.path.dirname(folder), _key(path)))
     sync_folder(os.path.dirname(kept))
     _existing().add(kept)
+    _kept.add(_key(path))
     return os.path.join(kept, name)
 
 
@@ -42,7 +50,7 @@ def discard(folder: str) -> None:
 def release(path: str) -> None:
     """Delete the rescue copy of `path`, if there is one. Call this only once a newer copy is complete."""
     if existing := _existing():
-        key = _key(path)
+        _kept.discard(key := _key(path))
         for folder in [folder for folder in existing if os.path.basename(folder) == key]:
             existing.discard(folder)
             discard(folder)
