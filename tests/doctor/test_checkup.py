@@ -88,7 +88,7 @@ def test_a_healthy_machine_has_no_finding(on):
         ("", "remount,size="),
     ],
 )
-def test_a_small_dev_shm_is_mended_in_the_platforms_own_words(on, fix):
+def test_a_small_dev_shm_gets_the_fix_for_its_platform(on, fix):
     assert fix in text(on, {"workers": 8, "batch_bytes": 10**8}, shm=DOCKERS_SHM)
 
 
@@ -133,7 +133,7 @@ def test_a_folder_that_will_not_last_is_a_warning(on, place, fix):
         ("", folder("/tmp/ckpt", "/", "btrfs")),
     ],
 )
-def test_a_folder_that_lasts_is_left_in_peace(on, place):
+def test_a_folder_that_lasts_gets_no_finding(on, place):
     assert verdicts(on, checkpoints=place) == []
 
 
@@ -170,7 +170,7 @@ def test_a_full_disk_is_one_finding_with_the_numbers():
         (Quota("user", QuotaLimit(GB, 50 * GB, 60 * GB), QuotaLimit(5, 100, 200)), []),
     ],
 )
-def test_a_quota_binds_however_empty_the_disk(quota, expected):
+def test_a_quota_applies_however_empty_the_disk(quota, expected):
     assert verdicts("slurm", {"keep": 2}, quotas=[quota], checkpoint=CheckpointSize(4 * GB, GB, files=6)) == expected
 
 
@@ -194,7 +194,7 @@ def test_an_unusable_tmpdir_is_an_error_only_if_python_has_no_other():
 
 
 @pytest.mark.parametrize(("on", "fix"), [("docker", "--memory="), ("kubernetes", "limits"), ("slurm", "--mem=")])
-def test_a_cgroups_limit_binds_however_large_the_machine(on, fix):
+def test_a_cgroups_limit_applies_however_large_the_machine(on, fix):
     job = {"workers": 8, "batch_bytes": GB // 2}
     assert verdicts(on, job, cgroup=cgroup(4 * GB)) == ["error oom-killed"]
     assert fix in text(on, job, cgroup=cgroup(4 * GB))

@@ -31,14 +31,14 @@ def warnings(mounts, tmp_path):
     return run
 
 
-def test_a_job_that_can_work_hears_nothing_and_nothing_is_made(warnings, mounts, tmp_path):
+def test_a_job_that_can_work_gets_no_warning_and_nothing_is_created(warnings, mounts, tmp_path):
     disk = mounts.tmpfs(tmp_path / "disk", "size=1m")
     assert warnings("disk/not/yet", "spill") == []
     assert warnings("s3://bucket/ckpt") == []
     assert (os.listdir(disk), os.listdir(tmp_path)) == ([], ["disk"])
 
 
-def test_no_room_for_the_next_checkpoint_is_told_unless_it_can_be_spilled(warnings, mounts, tmp_path):
+def test_no_room_for_the_next_checkpoint_is_reported_unless_it_can_be_spilled(warnings, mounts, tmp_path):
     (mounts.tmpfs(tmp_path / "disk", "size=1m") / "step-1.pt").write_bytes(bytes(600_000))
     assert warnings("disk") == ["disk-full"]
     assert warnings("disk", "spill") == []
@@ -46,28 +46,28 @@ def test_no_room_for_the_next_checkpoint_is_told_unless_it_can_be_spilled(warnin
     assert warnings("disk", "spill", setup="ulimit -f 500") == ["file-too-large"]
 
 
-def test_a_disk_with_no_byte_free_is_told_before_the_first_checkpoint(warnings, mounts, tmp_path):
+def test_a_disk_with_no_byte_free_is_reported_before_the_first_checkpoint(warnings, mounts, tmp_path):
     (mounts.tmpfs(tmp_path / "disk", "size=1m") / "data.tar").write_bytes(bytes(1 << 20))
     assert warnings("disk") == ["disk-full"]
 
 
-def test_a_folder_that_takes_no_file_is_told(warnings, mounts, tmp_path):
+def test_a_folder_that_takes_no_file_is_reported(warnings, mounts, tmp_path):
     mounts.tmpfs(tmp_path / "disk", "size=1m,ro")
     assert warnings("disk/ckpt") == warnings(None, "disk/spill") == ["read-only-filesystem"]
 
 
-def test_a_spill_folder_on_the_checkpoints_own_disk_is_told(warnings):
+def test_a_spill_folder_on_the_checkpoints_own_disk_is_reported(warnings):
     assert warnings("ckpt", "spill") == ["disk-full"]
 
 
-def test_what_the_guard_cures_is_told_only_when_it_is_off(warnings, mounts):
+def test_what_the_guard_prevents_is_reported_only_when_it_is_off(warnings, mounts):
     mounts.tmpfs("/dev/shm", "size=64m")
     assert warnings(setup="ulimit -Sn 64") == []
     assert warnings(setup="ulimit -Sn 64", without=["shm"]) == ["fd-exhausted", "shm-exhausted"]
     assert warnings(setup="ulimit -n 64") == ["fd-exhausted"]
 
 
-def test_an_old_numpy_is_told_only_where_its_bug_bites(warnings, tmp_path):
+def test_an_old_numpy_is_reported_only_where_its_bug_can_occur(warnings, tmp_path):
     write_tree(tmp_path, {"env/bin/python": "", "env/lib/python3.9/site-packages/numpy-1.22.4.dist-info/METADATA": ""})
     (python := tmp_path / "env/bin/python").chmod(0o755)
     assert warnings(program=python) == []

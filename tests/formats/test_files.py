@@ -176,7 +176,7 @@ def test_an_exported_program_is_verified(tmp_path):
     ],
     ids=range(8),
 )
-def test_what_stands_in_for_a_checkpoint_is_told_apart(name, data, verdict, cause, words):
+def test_a_file_that_is_no_checkpoint_is_identified(name, data, verdict, cause, words):
     result = verdict_on(data, name)
     assert (result.verdict, causes_of(result)) == (verdict, [cause])
     assert words in text_of(result)
@@ -237,7 +237,7 @@ def test_cuda_tensors_get_map_location():
     ],
     ids=range(8),
 )
-def test_weights_only_is_foretold_as_torch_decides_it(obj, protocol):
+def test_weights_only_is_predicted_as_torch_decides_it(obj, protocol):
     data = zip_bytes(obj, pickle_protocol=protocol)
     try:
         torch.load(io.BytesIO(data), weights_only=True)

@@ -335,7 +335,7 @@ def test_a_part_in_a_subfolder_counts(root):
     assert formats.verify(folder).summary.startswith("holds optimizer_0, which lacks .metadata")
 
 
-def test_anyone_s_step_folder_with_fewer_files_is_passed_over_but_not_condemned(tmp_path):
+def test_anyone_s_step_folder_with_fewer_files_is_passed_over_but_not_called_damaged(tmp_path):
     for step, names in {1: ["model.pt", "optim.pt"], 2: ["model.pt"]}.items():
         (tmp_path / f"step_{step}").mkdir()
         for name in names:

@@ -159,7 +159,7 @@ def test_safetensors_keeps_its_metadata_and_drops_a_tensor_that_is_out_of_place(
         )
 
 
-def test_nothing_is_written_where_nothing_can_be_had(mend):
+def test_nothing_is_written_if_nothing_can_be_recovered(mend):
     whole = zip_bytes(torch.ones(999))
     broken_pickle = samples.zip_of({"a/data.pkl": b"\x80\x02\xff...", "a/version": b"3\n"})
     for data in (

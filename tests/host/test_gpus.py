@@ -27,7 +27,7 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, indices):
     assert [gpu.index for gpu in visible_gpus(THREE, environ)] == indices
 
 
-def test_a_gpu_that_is_closed_to_us_does_not_hide_the_others(monkeypatch):
+def test_a_gpu_that_cannot_be_read_does_not_hide_the_others(monkeypatch):
     pynvml = pytest.importorskip("pynvml")
 
     def handle(index):

@@ -62,6 +62,7 @@ def mount_holding(real_path: str, mounts: Iterable[Mount]) -> Mount | None:
     """Find the mount that holds `real_path`, ignoring mounts that a later mount hides."""
     ancestors = sorted((mount for mount in mounts if is_within(real_path, mount.point)), key=lambda m: len(m.point))
     ids = {mount.id for mount in ancestors}
+    # Start at the outermost mount, and go down through the mounts that sit on one another.
     found = next((m for m in ancestors if m.parent_id not in ids - {m.id}), None)
     while found and (inner := next((m for m in ancestors if m.parent_id == found.id != m.id), None)):
         found = inner

@@ -11,7 +11,7 @@ from torchward.storage import commit, syscalls
 
 
 @pytest.fixture(params=["unnamed", "named, as on NFS"], autouse=True)
-def _both_kinds_of_draft(request, monkeypatch):
+def _both_kinds_of_temporary_file(request, monkeypatch):
     if request.param != "unnamed":
         monkeypatch.setattr(commit, "_O_TMPFILE", 0)
 

@@ -33,10 +33,10 @@ def try_writing_in(path: str) -> FolderFacts:
     kind = folder.type or _type_by_psutil(folder.space.mount)
     folder = replace(folder, type=kind, write_errno=None, largest_file=_FAT_LARGEST_FILE if kind in _FAT else None)
     try:
-        with commit(tempfiles.temporary_path(nearest_existing(path))) as draft:
-            draft.write(os.urandom(TEST_WRITE_BYTES)[: rlimit("FSIZE").soft])  # That limit has its own check.
-            sync_file(draft.fd)  # NFS reports a full disk or an exceeded quota only now.
-            folder = replace(folder, largest_file=folder.largest_file or _largest_seekable_offset(draft.fd))
+        with commit(tempfiles.temporary_path(nearest_existing(path))) as file:
+            file.write(os.urandom(TEST_WRITE_BYTES)[: rlimit("FSIZE").soft])  # That limit has its own check.
+            sync_file(file.fd)  # NFS reports a full disk or an exceeded quota only now.
+            folder = replace(folder, largest_file=folder.largest_file or _largest_seekable_offset(file.fd))
             raise _DiscardFile
     except _DiscardFile:
         if folder.space.free_inodes == 0:  # The write worked, so this is a FUSE mount that counts no inodes.

@@ -18,9 +18,8 @@ from torchward.findings.debug import debug
 from torchward.guard import internals
 from torchward.guard.memory_files import has_memory_files, memory_file
 from torchward.guard.safety import contained, require_parameters
+from torchward.host.mounts import SHM
 from torchward.record.messages import notice
-
-SHM = "/dev/shm"
 
 _PROTECTS = "tensors in a small /dev/shm"
 # Room counts as short below this many segments of the requested size, because other workers allocate at the same time.
