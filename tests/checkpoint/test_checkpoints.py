@@ -309,9 +309,10 @@ for total in (2, 4):
 """
 
 
-def test_a_checkpoint_that_spills_to_another_disk_is_resumed(tmp_path, mounts):
+def test_a_checkpoint_that_spills_to_another_disk_is_resumed_and_pruned_there(tmp_path, mounts):
     seen = mounts.tmpfs(tmp_path / "disk", "size=1m")
     (spill := tmp_path / "spill").mkdir()
     ended = mounts.run(sys.executable, "-c", SPILLS, tmp_path / "disk", env={"TORCHWARD_SPILL_DIR": spill})
     assert ended.stdout == "2.0 True\n4.0 True\n", ended.stderr
     assert listing(seen) == ["step-00000004.pt"]
+    assert len([path for path in spill.rglob("*") if path.is_file() and path.stat().st_size > 1e6]) == 1

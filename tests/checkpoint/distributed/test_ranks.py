@@ -217,7 +217,8 @@ def test_ranks_that_share_no_folder_are_told_so(tmp_path):
 
 def patience(hours):
     dist.distributed_c10d._set_pg_timeout(timedelta(hours=hours))
-    return ranks.RankGroup().timeout
+    group = ranks.RankGroup()
+    return group.on_all(lambda: group.timeout)  # No rank may exit while the other is still connecting.
 
 
 def test_ranks_wait_for_each_other_as_long_as_the_job_allows():
