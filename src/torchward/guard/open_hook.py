@@ -44,6 +44,9 @@ class _Thread(_thread._local):
 
     import_module: "Any" = None
 
+    intercept: "Any" = None
+    """See `intercept`."""
+
 
 # This file can be loaded twice, by path and by name, and both copies have to share their state.
 thread: _Thread = vars(sys).setdefault("_torchward_open_hook", _Thread())
@@ -61,12 +64,17 @@ def install(imports: "Any") -> None:
     if thread.import_module is not None:
         return
     type(thread).import_module = staticmethod(imports.import_uninterrupted)
-    builtins.open = io.open = _imitating(io.open, _guard_open(io.open), "io")
+    builtins.open = io.open = imitating(io.open, _guard_open(io.open), "io")
     for name in SERIALIZERS:
         imports.when_imported(name, _guard_serializers)
 
 
-def _imitating(original: "Any", wrapper: "Any", module: str) -> "Any":
+def intercept(handler: "Callable[..., Any]") -> None:
+    """Offer each call of `open` to `handler` first. It gets all eight arguments, and returns the file or None."""
+    type(thread).intercept = staticmethod(handler)
+
+
+def imitating(original: "Any", wrapper: "Any", module: str) -> "Any":
     wrapper.__name__ = wrapper.__qualname__ = original.__name__
     wrapper.__doc__, wrapper.__module__, wrapper.__wrapped__ = original.__doc__, module, original
     return _Builtin(wrapper) if type(original) is type(len) else wrapper
@@ -91,6 +99,10 @@ def _guard_open(original: "Any") -> "Any":
         opener: "Any" = None,
     ) -> "Any":
         try:
+            if state.intercept is not None and not is_finalizing():
+                opened = state.intercept(file, mode, buffering, encoding, errors, newline, closefd, opener)
+                if opened is not None:
+                    return opened
             if mode not in truncating or opener is not None or not closefd or is_finalizing():
                 return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
             if (
@@ -142,7 +154,7 @@ def _is_worth_a_backup(open: "Any", file: "Any", mode: str) -> bool:
 def _guard_serializers(module: "Any") -> None:
     for name, (position, keyword) in SERIALIZERS.get(module.__name__, {}).items():
         if callable(original := vars(module).get(name)):
-            setattr(module, name, _imitating(original, _guard_serializer(original, position, keyword), module.__name__))
+            setattr(module, name, imitating(original, _guard_serializer(original, position, keyword), module.__name__))
 
 
 def _guard_serializer(original: "Any", position: int, keyword: str) -> "Any":

@@ -1,0 +1,399 @@
+"""What happens to the job's files at each stage of a launch."""
+
+import atexit
+import functools
+import hashlib
+import itertools
+import os
+import shutil
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torchward.findings.text import shell_path
+from torchward.record.messages import notice
+from torchward.resume.files import hooks, open_files, scope, wandb_runs
+from torchward.resume.files.hooks import state
+from torchward.resume.files.journal import FOLDER, FileHistory, FileJournal, Record, fingerprint
+from torchward.resume.files.overlay import CatchUpPhase, Overlay, delete
+from torchward.resume.files.rollback import RealFiles, install, roll_back
+from torchward.storage import places, syscalls
+from torchward.storage.locations import is_url
+from torchward.storage.sync import write_all
+
+Captured = dict[str, Any]
+
+_HELD = "held-"
+_SMALL_FOLDER_BYTES = 1 << 20
+_QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.05, 1.0
+_MOST_FILES_CHECKED, _MOST_FILES_NAMED = 20_000, 5
+
+
+class CannotContinueFile(Exception):
+    """A file that was open at the snapshot cannot be continued by another process."""
+
+
+@dataclass
+class _Launch:
+    journal: FileJournal
+    pid: int
+    began: float
+    overlay: Overlay | None = None
+    loop_started: bool = False
+
+
+_launch: _Launch
+
+
+def unguarded() -> AbstractContextManager[None]:
+    """Return a context manager inside which this thread's file operations are neither held back nor recorded."""
+    return scope.unguarded
+
+
+def start(
+    folder: str,
+    attempt: str,
+    catching_up: bool,
+    captured: Captured | None = None,
+    *,
+    open_hook: Any,
+    when_imported: Callable[[str, Callable[[Any], None]], None],
+) -> None:
+    """Begin to record this process's file operations, or to hold them back. Call it before any of the user's code.
+
+    Args:
+        folder: The folder or URL of `--resume`.
+        attempt: An id that all processes of this launch share.
+        catching_up: Whether to hold back writes until some process of the launch calls `accept`.
+        captured: What `capture` returned for the snapshot, if that is known so early.
+        open_hook: The module `guard.open_hook`.
+        when_imported: The function of that name in `guard.imports`.
+    """
+    global _launch
+    home = _home(folder)
+    scope.ignored_paths.update({home, os.path.join(os.path.realpath(places.state_folder()), "runs")})
+    if not is_url(folder):
+        scope.ignored_paths.add(os.path.realpath(folder))
+    journal = FileJournal(home)
+    _launch = _Launch(journal, os.getpid(), time.time())
+    attempt += f"-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    earlier = functools.cache(functools.partial(journal.read, before_attempt=attempt))
+    if catching_up:
+        overlay = _launch.overlay = Overlay(os.path.join(home, _HELD + attempt))
+        state.overlay, state.aliases, state.resolved = overlay, overlay.aliases, overlay.resolved
+        state.on_release = _release
+        _advance(CatchUpPhase.SET_UP, captured)
+        hooks.current_overlay()
+    else:
+        state.journal = journal
+        state.already_made = lambda path: not _launch.loop_started and earlier().created.pop(path, False) is not False
+        journal.add("attempt", attempt)
+    open_hook.intercept(hooks.intercept_open)
+    hooks.install(open_hook.imitating)
+    logged_rows = (lambda: wandb_runs.of_this_process(earlier().logged_rows)) if catching_up else dict
+    when_imported("wandb", functools.partial(wandb_runs.install, logged_rows=logged_rows))
+    atexit.register(_at_exit)
+
+
+def _home(folder: str) -> str:
+    """Each node has a journal of its own, since appends to one file from several are not atomic on NFS."""
+    if is_url(folder):
+        folder = os.path.join(places.state_folder(), "resume", hashlib.sha256(folder.encode()).hexdigest()[:16])
+    node = os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID") or "0"
+    return os.path.join(os.path.realpath(folder), "files", *([] if node == "0" else [f"node-{node}"]))
+
+
+def loop_started(captured: Captured | None = None) -> None:
+    """End the set-up. From now on a resumed job sees its own outputs, as they were at the snapshot `captured`."""
+    if not _launch.loop_started:
+        _launch.loop_started = _launch.journal.in_loop = True
+        if captured is not None and state.overlay is not None:
+            flush()
+            _advance(CatchUpPhase.SKIPPING, captured)
+
+
+def flush() -> None:
+    """Write out what the job has buffered or, as TensorBoard does, handed to another thread to write."""
+    began, thread = time.monotonic(), threading.get_ident()
+    for other in state.last_write.keys() - {alive.ident for alive in threading.enumerate()}:
+        del state.last_write[other]
+    while others := [moment for other, moment in list(state.last_write.items()) if other != thread]:
+        now = time.monotonic()
+        if now > max(began, *others) + _QUIET_SECONDS or now > began + _LONGEST_WAIT_SECONDS:
+            break
+        time.sleep(_QUIET_SECONDS / 5)
+    for file in open_files.all_open():
+        file.flush()
+
+
+def capture() -> Captured:
+    """Return what a resume from this moment needs to know about the files, as values that JSON can hold."""
+    flush()
+    with scope.unguarded:
+        state.resolved.clear()
+        files = open_files.all_open()
+        for file in files:
+            hooks.end_change(file)
+        archives = sorted({file.path for file in files if file.is_archive})
+        for path in archives:
+            notice(f"{_cannot_continue(path)} A resume from a snapshot that is taken while it is open is refused.")
+        return {
+            "journal": 0 if state.overlay else _launch.journal.mark_snapshot(),
+            "time": time.time(),
+            "open": {file.path: file.capture() for file in files},
+            "archives": archives,
+            "wandb": wandb_runs.capture(),
+        }
+
+
+def _cannot_continue(path: str) -> str:
+    return f"The job keeps the archive {_shown(path)} open while it trains, and another process cannot continue it."
+
+
+def reached_snapshot(captured: Captured) -> None:
+    """Drop what the job wrote while it caught up, and hold back the writes of the replay.
+
+    Raises:
+        CannotContinueFile: A zip, tar, bz2 or xz file was being written at the snapshot.
+    """
+    if captured["archives"]:
+        raise CannotContinueFile(_cannot_continue(captured["archives"][0]))
+    loop_started()
+    flush()
+    _advance(CatchUpPhase.REPLAY, captured)
+    for file in open_files.all_open():
+        file.restore(captured["open"].get(file.path, {}))
+    wandb_runs.restore(captured["wandb"])
+    if state.overlay is not None:
+        state.journal = FileJournal(os.path.join(state.overlay.folder, "replay"))
+
+
+def _advance(phase: CatchUpPhase, captured: Captured | None) -> None:
+    """Start the view afresh from the files as they were at the snapshot, unless another process already has."""
+    if (overlay := state.overlay) is None:
+        return
+    with scope.unguarded, overlay.locked():
+        if overlay.phase < phase:
+            history = _launch.journal.read(captured["journal"] if captured else None)
+            for killed in _earlier_overlays(overlay) if phase == CatchUpPhase.SET_UP else ():
+                if killed.phase < CatchUpPhase.REFUSED:
+                    killed.enter(CatchUpPhase.REFUSED)
+            overlay.enter(phase)
+            if captured is not None:
+                overlay.log("gone", sorted(roll_back(overlay, _launch.journal, history.recent, captured["journal"])))
+            if phase < CatchUpPhase.REPLAY:
+                is_set_up = phase == CatchUpPhase.SET_UP
+                hidden, sites = (_outputs(history), _unique_sites(history)) if is_set_up else ([], {})
+                overlay.log("history", hidden, list(history.created), sites)
+        state.already_gone = overlay.gone
+        for file in open_files.all_open():
+            hooks.follow_phase(file)
+
+
+def _earlier_overlays(overlay: Overlay) -> Iterator[Overlay]:
+    for name in os.listdir(_launch.journal.folder):
+        if name.startswith(_HELD) and (folder := os.path.join(_launch.journal.folder, name)) != overlay.folder:
+            (earlier := Overlay(folder)).refresh()
+            yield earlier
+
+
+def _outputs(history: FileHistory) -> list[str]:
+    """Return what the job created, apart from what may be a cache or a download that its set-up looks for."""
+    outputs = {path for path in history.outputs if path in history.created}
+    for path in list(outputs):
+        while (path := os.path.dirname(path)) in history.created and path not in outputs:
+            outputs.add(path)
+    for folder in history.created.keys() - outputs:
+        if os.path.dirname(folder) not in history.created and os.path.isdir(folder):
+            outputs.update(_small_tree(folder, history.created))
+    return sorted(outputs)
+
+
+def _small_tree(folder: str, created: Collection[str]) -> list[str]:
+    """Return the folders of a tree that holds only the job's own small files, such as its configuration."""
+    folders, size = [], 0
+    for parent, _, names in os.walk(folder):
+        folders.append(parent)
+        for path in (os.path.join(parent, name) for name in names):
+            if path not in created or (size := size + os.lstat(path).st_size) > _SMALL_FOLDER_BYTES:
+                return []
+    return folders
+
+
+def _unique_sites(history: FileHistory) -> dict[int, str]:
+    created = {path: site for path, site in history.created.items() if site and path not in history.removed}
+    uses = Counter(created.values())
+    return {site: path for path, site in created.items() if uses[site] == 1 and os.path.lexists(path)}
+
+
+def accept(captured: Captured) -> None:
+    """Roll the files back to the snapshot, make the writes of the replay real, and let later writes through."""
+    flush()
+    with scope.unguarded:
+        if (overlay := state.overlay) is not None:
+            with overlay.locked():
+                if overlay.phase < CatchUpPhase.REFUSED:
+                    _make_real(overlay, captured)
+                hooks.current_overlay()
+    wandb_runs.release()
+
+
+def _make_real(overlay: Overlay, captured: Captured) -> None:
+    journal, since = _launch.journal, captured["journal"]
+    history = journal.read(since)
+    replayed = FileJournal(os.path.join(overlay.folder, "replay")).read(0).recent
+    sources = {path: _replayed_contents(overlay, path) for path in replayed}
+    for path in reversed(overlay.new):
+        # The replay's folders are made again after the rollback. The rest the job had deleted by the snapshot.
+        if os.path.isdir(path) if path in replayed else path in history.removed:
+            delete(path)
+    others = _changed_by_others(history, captured["time"], overlay.new)
+    disk = RealFiles(os.path.join(journal.folder, "rolled-back", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
+    left = roll_back(disk, journal, history.recent, since)
+    journal.mark_snapshot()
+    state.journal = journal
+    deleted = sorted((path for path in replayed if not sources[path]), reverse=True)
+    for path in [*deleted, *sorted(replayed.keys() - deleted)]:
+        _redo(path, sources[path], replayed[path])
+    _remap_memory()
+    overlay.enter(CatchUpPhase.ACCEPTED)
+
+    for earlier_launch in _earlier_overlays(overlay):
+        for path in earlier_launch.aliases.keys() - overlay.aliases.keys():
+            _remove_alias(path)
+        shutil.rmtree(earlier_launch.folder, ignore_errors=True)
+    for path, earlier in overlay.aliases.items():
+        notice(f"The job goes on writing to {_shown(earlier)}. Until it ends, {_shown(path)} is a link to that.")
+    if os.path.isdir(disk.kept):
+        notice(f"What the job had written after the snapshot is rolled back, and kept in {_shown(disk.kept)}.")
+    if left := {path for path in left - replayed.keys() if os.path.lexists(path)}:
+        notice(f"Not rolled back to the snapshot, being large or also changed by another program: {_listed(left)}.")
+    if others:
+        notice(f"Changed since the snapshot, but not through Python's file API, so not rolled back: {_listed(others)}.")
+
+
+def _replayed_contents(overlay: Overlay, path: str) -> str:
+    """Return where the contents of `path` are, safe from the rollback, or `FOLDER`, or "" if it has been deleted."""
+    location = overlay.locate(path)
+    if (found := fingerprint(location)) in (None, FOLDER):
+        return FOLDER if found else ""
+    if location == path or overlay.is_disposable(location):
+        return location
+    return shutil.copy2(location, overlay.new_copy(), follow_symlinks=False)
+
+
+def _redo(path: str, source: str, records: list[Record]) -> None:
+    journal = _launch.journal
+    only_appends = all(record[4] for record in records if record[0] == "change")
+    if source not in ("", FOLDER, path) and only_appends and os.path.isfile(path):
+        with open(source, "rb") as held, open(path, "ab", 0) as file:
+            for _, _, offset, length, *_ in (record for record in records if record[0] == "append"):
+                data = memoryview(os.pread(held.fileno(), length, offset))
+                journal.append(path, os.fstat(file.fileno()).st_size, data)
+                write_all(file.fileno(), data)
+    elif source != path:
+        with hooks.changing([path]):
+            if not source:
+                delete(path)
+            elif source == FOLDER:
+                syscalls.makedirs(path, exist_ok=True)
+            else:
+                syscalls.makedirs(os.path.dirname(path), exist_ok=True)
+                install(source, path)
+
+
+def _release() -> None:
+    """Let this process's writes through, now that one of the launch has accepted."""
+    overlay, state.overlay, state.journal = state.overlay, None, _launch.journal
+    if overlay is None:
+        return
+    with scope.unguarded:
+        state.already_gone = overlay.gone
+        for file in open_files.all_open():
+            if not os.path.exists(file.path):
+                syscalls.makedirs(os.path.dirname(file.path), exist_ok=True)
+                file.copy_to(file.path)
+            file.point_at(file.path)
+            file.is_changing = False
+        _remap_memory()
+
+
+def _remap_memory() -> None:
+    for start_address, end, offset, location in open_files.shared_mappings() if state.held_copies else ():
+        if (path := state.held_copies.get(location)) is not None:
+            if not os.path.exists(path) and os.path.exists(location):
+                install(location, path)
+            open_files.map_again(start_address, end, offset, path)
+    state.held_copies.clear()
+
+
+def refuse() -> None:
+    """Drop all that was held back, and delete what this launch has created. Any later write of the job fails."""
+    if (overlay := state.overlay) is not None:
+        state.journal = None
+        with scope.unguarded, overlay.locked():
+            if overlay.phase < CatchUpPhase.REFUSED:
+                overlay.enter(CatchUpPhase.REFUSED)
+                with suppress(OSError):
+                    syscalls.rmdir(_launch.journal.folder)
+                if others := _changed_by_others(_launch.journal.read(), _launch.began, ()):
+                    notice(f"Changed while the job caught up, but not through Python's file API: {_listed(others)}.")
+
+
+def _changed_by_others(history: FileHistory, since: float, known: Collection[str]) -> list[str]:
+    """Return the files near the job's own that a C library, a subprocess or another job has changed."""
+    streams = []
+    for descriptor in itertools.product((os.getpid(), os.getppid()), (1, 2)):
+        with suppress(OSError):
+            streams.append(os.stat("/proc/{}/fd/{}".format(*descriptor)))
+    pending = [os.getcwd(), *{os.path.dirname(path) for path in history.outputs}]
+    seen, checked = set(pending), 0
+    changed: list[str] = []
+    for folder in pending:
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if (checked := checked + 1) > _MOST_FILES_CHECKED:
+                    return changed
+                path = entry.path
+                if entry.name.startswith(".") or entry.name == "wandb" or path in seen or scope.is_ignored(path):
+                    continue
+                seen.add(path)
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(path)
+                elif entry.is_file(follow_symlinks=False) and (info := entry.stat()).st_mtime > since:
+                    is_stream = any(os.path.samestat(info, stream) for stream in streams)
+                    if not (is_stream or path in history.recent or path in known or path.endswith(".py")):
+                        changed.append(path)
+    return changed
+
+
+def _at_exit() -> None:
+    """Buffers are flushed now, since nothing can be recorded once the interpreter shuts down."""
+    if os.getpid() != _launch.pid:
+        return
+    for file in open_files.all_open():
+        file.flush()
+    with scope.unguarded:
+        for file in open_files.all_open():
+            hooks.end_change(file)
+        for path in _launch.overlay.own_aliases if _launch.overlay else ():
+            _remove_alias(path)
+
+
+def _remove_alias(path: str) -> None:
+    if os.path.islink(path):
+        delete(path)
+
+
+def _shown(path: str) -> str:
+    return shell_path(path.removeprefix(os.path.join(os.getcwd(), "")))
+
+
+def _listed(paths: Iterable[str]) -> str:
+    names = [_shown(path) for path in sorted(paths)]
+    more = f" and {len(names) - _MOST_FILES_NAMED} more" if len(names) > _MOST_FILES_NAMED else ""
+    return ", ".join(names[:_MOST_FILES_NAMED]) + more
