@@ -396,8 +396,8 @@ def _mkdir(original: Any, path: Any, mode: int = 0o777, *, dir_fd: int | None = 
     with _writing() as overlay:
         if overlay:
             absolute = overlay.earlier_name(absolute)
-            if absolute in overlay.creatable and os.path.isdir(location := overlay.locate(absolute)):
-                return overlay.log("set", absolute, location, False)
+            if absolute in overlay.creatable and os.path.isdir(overlay.locate(absolute)):
+                return overlay.log("reveal", absolute)
         if _kind(absolute) is not None:
             if not overlay and state.already_made(absolute):
                 return None
@@ -641,13 +641,10 @@ _WRITERS: dict[str, Callable[..., Any]] = {
 _WHILE_CATCHING_UP: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("stat", "access", "listxattr", "getxattr"), _reader(follow=True)),
     **dict.fromkeys(("lstat", "readlink"), _reader(follow=False)),
-    "chmod": _set_attributes,
-    "chown": _set_attributes,
-    "utime": _set_attributes,
-    "setxattr": _set_attributes,
     "listdir": _listdir,
     "scandir": _scandir,
 }
+_WHILE_CATCHING_UP.update(dict.fromkeys(("chmod", "chown", "utime", "setxattr"), _set_attributes))
 
 
 def install(imitating: Callable[[Any, Any, str], Any]) -> None:

@@ -122,21 +122,22 @@ class Overlay:
             if values[1]:
                 self._writable.add(values[0])
         else:
-            path, location, is_tree = values
-            self.hidden.discard(path)
+            self.hidden.discard(path := values[0])
             self.creatable.discard(path)
-            if is_tree:
+            if kind == "set":
                 for below in self._below(path):
                     del self._entries[below]
-            self._entries[path] = location
-            self._changed_folders.add(os.path.dirname(path))
+                self._entries[path] = values[1]
+                while path := path.rpartition("/")[0]:
+                    self._changed_folders.add(path)
         self.resolved.clear()
 
     def _below(self, path: str) -> list[str]:
-        return [other for other in list(self._entries) if other.startswith(f"{path}/")]
+        entries = list(self._entries) if path in self._changed_folders else []
+        return [other for other in entries if other.startswith(f"{path}/")]
 
     def _set(self, path: str, location: str) -> None:
-        self.log("set", path, location, os.path.isdir(self.locate(path)))
+        self.log("set", path, location)
 
     def enter(self, phase: CatchUpPhase) -> None:
         """Begin a phase. All that was held back is dropped, as are new files that the job has deleted or renamed."""
@@ -169,8 +170,8 @@ class Overlay:
     def names_in(self, path: str) -> list[str]:
         names = dict.fromkeys(os.listdir(self.locate(path)))
         prefix = os.path.join(path, "")
-        for other in list(self._entries):
-            if other.startswith(prefix) and "/" not in (name := other[len(prefix) :]):
+        for other in self._below(path):
+            if "/" not in (name := other[len(prefix) :]):
                 names[name] = None
         return [name for name in names if prefix + name not in self.hidden and self._entries.get(prefix + name) != ""]
 
@@ -245,7 +246,7 @@ class Overlay:
 
     def rename(self, source: str, path: str) -> None:
         location, is_folder = self.locate(source), os.path.isdir(self.locate(source))
-        below = {other: self._entries[other] for other in self._below(source)} if is_folder else {}
+        below = {other: self._entries[other] for other in self._below(source)}
         moved = location
         if scope.is_ignored(source) or self.is_disposable(location):
             if self.is_disposable(moved := self.locate(path)) and os.path.lexists(moved):
