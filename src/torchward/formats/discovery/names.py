@@ -114,6 +114,11 @@ def subject_of(name: str) -> str:
     return " ".join(word for word in _words(name) if not re.fullmatch(_GENERIC_WORDS, word))
 
 
+def is_own_name(name: str) -> bool:
+    """Whether `Checkpoints` gives this name. A job that changes its number of ranks has both files and folders."""
+    return _matches(r"step-\d{8,}(\.pt)?", name)
+
+
 def series_of(name: str, placeholder: str = "#") -> str:
     """Return a name with a placeholder for each number, which is the same for all the checkpoints of a series."""
     return re.sub(r"\d+(\.\d+)?[kKmM](?![a-zA-Z])|\d+", placeholder, name)

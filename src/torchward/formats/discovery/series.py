@@ -62,6 +62,8 @@ class NameSeries:
 
     @cached_property
     def fitness(self) -> Fitness:
+        if names.is_own_name(self.name):  # A job's whole state, even with no model in it.
+            return Fitness.MODEL_AND_OPTIMIZER
         holds = self.sample.holds if self.sample else None
         if holds in ("model+optimizer", "model"):
             return Fitness.MODEL if holds == "model" else Fitness.MODEL_AND_OPTIMIZER
@@ -78,7 +80,9 @@ class NameSeries:
 def group_into_series(tree: FolderTree, entries: list[Entry]) -> list[NameSeries]:
     groups = defaultdict(list)
     for entry in entries:
-        groups[names.series_of(entry.name)].append(entry)
+        groups[names.series_of(entry.name.removesuffix(".pt") if names.is_own_name(entry.name) else entry.name)].append(
+            entry
+        )
     positions = Counter(names.position_of(entry.name) for entry in entries)
 
     def is_numbered(members: list[Entry]) -> bool:
