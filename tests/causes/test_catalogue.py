@@ -147,7 +147,7 @@ import torchward, torchward.causes.storage
 torchward.causes.storage.__path__.append(sys.argv[1])
 from torchward import causes
 from torchward.render.catalogue import as_markdown
-from torchward.supervisor.restarts import Failure, reason_not_to_restart
+from torchward.supervisor.restarts import FailedAttempt, reason_not_to_restart
 
 JAM, STEPS = "The tape is jammed\n", "".join(f"step {n} loss 0.1\n" for n in range(9000))
 for log in (
@@ -157,7 +157,7 @@ for log in (
 ):
     print(torchward.explain(log)[0].cause)
 print(causes.for_errno(errno.EXDEV), "Use a pencil." in as_markdown())
-print(reason_not_to_restart([Failure([causes.finding("tape-jam", "")], False, False, False)]))
+print(reason_not_to_restart([FailedAttempt([causes.finding("tape-jam", "")], False, False, False)]))
 """
 
 

@@ -3,7 +3,12 @@ import shlex
 
 from tests.supervisor.jobs import finish
 from torchward.findings import Finding
-from torchward.supervisor.restarts import LONGEST_PAUSE_SECONDS, Failure, pause_before_restart, reason_not_to_restart
+from torchward.supervisor.restarts import (
+    LONGEST_PAUSE_SECONDS,
+    FailedAttempt,
+    pause_before_restart,
+    reason_not_to_restart,
+)
 
 PORT_IS_TAKEN = """
     import socket
@@ -17,7 +22,7 @@ KILLED = "os.kill(os.getpid(), signal.SIGKILL)"
 
 
 def failure(cause, *, saved=False):
-    return Failure([Finding(cause, "likely", "error", "")], stopped=False, saved=saved, ordinary_bug=False)
+    return FailedAttempt([Finding(cause, "likely", "error", "")], stopped=False, saved=saved, ordinary_bug=False)
 
 
 def test_passing_fault_is_cured_by_a_restart(jobs):

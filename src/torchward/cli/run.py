@@ -14,6 +14,8 @@ from torchward.supervisor.options import OWN_FAILURE, RunOptions
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis
 
+_ARGUMENTS = "torchward.arguments"
+
 
 class _RunError(click.ClickException):
     exit_code = OWN_FAILURE
@@ -22,6 +24,7 @@ class _RunError(click.ClickException):
 class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Exit with 125 on bad usage, since click's usual 2 could be the job's own exit code."""
+        ctx.meta[_ARGUMENTS] = tuple(args)
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
@@ -42,6 +45,13 @@ def _folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str
     return path
 
 
+def _resume_folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
+    """An empty name, as from a variable that is not set, must not silently turn snapshots off."""
+    if path is not None and (not path or path.startswith("-")):
+        raise click.BadParameter("it needs a folder, as in: torchward run --resume state -- python train.py")
+    return _folder(ctx, param, path)
+
+
 def _local_folder(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
     if path and "://" in path:
         raise click.BadParameter(f"{path} is a URL, and this has to be a folder on a disk")
@@ -60,7 +70,15 @@ def _describe_bug(diagnosis: "Diagnosis") -> str:
     return describe_bug(diagnosis)
 
 
+DISPLAY = Display(style, progress, _describe_bug)
+
+
 @click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False, "auto_envvar_prefix": "TORCHWARD"})
+@click.option(
+    "--resume", metavar="DIR", callback=_resume_folder, help="Keep the job's state there, and continue from it."
+)
+@click.option("--save-every", type=TIME, help="How often --resume saves.  [default: 1m to 30m, so that it costs 1%]")
+@click.option("--accept-changes", is_flag=True, help="Resume although the command, the code or the replay differ.")
 @click.option(
     "--checkpoint-dir", metavar="DIR", callback=_folder, help="Before each start, set aside damaged checkpoints there."
 )
@@ -94,17 +112,22 @@ def command(ctx: click.Context, /, job: tuple[str, ...], without: tuple[str, ...
     128+N for signal N; 125 for run's own failure; 126 and 127 as in a shell.
 
     \b
-    Example:
+    Examples:
+      torchward run --resume state -- python train.py
       torchward run --checkpoint-dir ckpt --restarts 3 -- python train.py
     """
     if not job:
         raise _RunError("no command to run. For example: torchward run -- python train.py")
+    if not options["resume"]:
+        for name in ("save_every", "accept_changes"):
+            if ctx.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+                raise _RunError(f"--{name.replace('_', '-')} needs --resume DIR")
+    elif "saves" in without:
+        raise _RunError("--resume cannot go with --without saves: it has to hold back the job's saves as it catches up")
     from torchward.supervisor.run import supervise
 
     try:
-        code = supervise(
-            RunOptions(job, without=frozenset(without), **options), Display(style, progress, _describe_bug)
-        )
+        code = supervise(RunOptions(job, ctx.meta[_ARGUMENTS], without=frozenset(without), **options), DISPLAY)
     except Exception as error:
         raise _RunError(f"run failed: {type(error).__name__}: {error}") from None
     ctx.exit(code)

@@ -29,6 +29,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "finding": {"finding": _FINDING},
     "signal": {"name": str},
     "set-aside": {"path": str, "to": str},
+    "resume": {"step": _OPTIONAL_INT, "verdict": str, "text": str},
     "stacks": {"text": str},
     "log": {"text": str},
     "stdout": {"text": str},

@@ -23,7 +23,7 @@ from torchward.storage.failure import NO_SPACE
 # These kinds are frequent, so they are written in batches. The interval grows with the age of the run.
 _BATCHED = frozenset({"sample", "checkpoint"})
 _SHORTEST_BATCH, _LONGEST_BATCH, _BATCHES_PER_AGE = 0.5, 5.0, 100
-_NEVER_MASKED = frozenset({"kind", "cause", "confidence", "severity", "gauges"})  # A password may equal their values.
+_NEVER_MASKED = frozenset({"kind", "cause", "confidence", "severity", "verdict", "gauges"})  # Fixed words.
 
 
 class RecordWriter:

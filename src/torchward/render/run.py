@@ -44,6 +44,7 @@ def print_run_json(run: RecordedRun) -> None:
         exit_code=run.exit_code,
         attempts=report.get("attempts", []),
         exception=report.get("exception"),
+        resume=next(({"step": e["step"], "verdict": e["verdict"]} for e in reversed(run.of_kind("resume"))), None),
         state=run.state,
         command=run.command,
         host=run.host,

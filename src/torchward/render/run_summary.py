@@ -1,7 +1,6 @@
 """Summarize a recorded run. The terminal report and the HTML page both use these texts and figures."""
 
 import os
-import shlex
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from torchward.diagnosis.events import Frame
 from torchward.findings import Finding, root_cause
 from torchward.findings.units import count, format_size, format_time
 from torchward.host.mounts import is_within
-from torchward.record import gauges
+from torchward.record import gauges, masking
 from torchward.record.gauges import Reading, format_amount, split_name
 from torchward.record.limits import Entry
 from torchward.record.reader import RecordedRun
@@ -37,8 +36,19 @@ _TITLES = {
     gauges.DESCRIPTORS: "Open files",
 }
 _MEMORY = (gauges.CGROUP_MEMORY, gauges.MACHINE_MEMORY)
+_RESUME_TONES: dict[str, Tone] = {"exact": "ok", "refused": "error"}
 _TIMELINE_KINDS = frozenset(
-    {"attempt-started", "attempt-ended", "checkpoint", "save-failed", "finding", "signal", "set-aside", "stacks"}
+    {
+        "attempt-started",
+        "attempt-ended",
+        "checkpoint",
+        "save-failed",
+        "finding",
+        "signal",
+        "set-aside",
+        "stacks",
+        "resume",
+    }
 )
 
 
@@ -116,6 +126,8 @@ def explanation(run: RecordedRun) -> str | None:
         return f"The record has no end: torchward itself was killed, or the machine went down.{hint}"
     if not run.exit_code or root_cause(run.findings):
         return None
+    if refusals := [entry for entry in run.of_kind("resume") if entry["verdict"] == "refused"]:
+        return f"{_resume_text(refusals[-1])}."
     if lines := exception_lines(run):
         return describe_unknown_error(lines[-1])
     if any(finding.severity == "error" for finding in run.findings):
@@ -148,7 +160,7 @@ def earlier_failures(run: RecordedRun) -> list[tuple[int, Finding]]:
 
 
 def command_line(run: RecordedRun) -> str:
-    return " ".join(argument if argument.endswith("***") else shlex.quote(argument) for argument in run.command)
+    return masking.command_line(run.command)
 
 
 def start_time(run: RecordedRun) -> str:
@@ -242,9 +254,16 @@ def _event_text(run: RecordedRun, entry: Entry) -> tuple[Tone, str]:
             return entry["finding"]["severity"], entry["finding"]["summary"]
         case "signal":
             return "warning", f"Received {entry['name']}"
+        case "resume":
+            return _RESUME_TONES.get(entry["verdict"], "warning"), _resume_text(entry)
         case "set-aside":
             return "warning", f"Set {_relative_path(run, entry['path'])} aside, as {_relative_path(run, entry['to'])}"
     return "warning", "Took every process's stack"
+
+
+def _resume_text(entry: Entry) -> str:
+    at = "" if entry["step"] is None else f" at step {entry['step']:,}"
+    return f"{'Refused to resume' if entry['verdict'] == 'refused' else 'Resumed'}{at}: {entry['text']}"
 
 
 def _cause_of_attempt(run: RecordedRun, number: int) -> str | None:

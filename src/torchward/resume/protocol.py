@@ -18,12 +18,14 @@ class ResumeSettings:
         accept_changes: Continue although the source, the number of ranks or the replayed steps differ.
         drill_steps: Set by `torchward drill`. The job holds back all its writes. Without a snapshot, it takes one
             after so many steps, records the steps that prove it, and exits. With one, it exits after the verdict.
+        attempt: A random name that is new for each start of the command, and the same in all its processes.
     """
 
     folder: str
     save_every: float | None = None
     accept_changes: bool = False
     drill_steps: int | None = None
+    attempt: str = ""
 
     def to_environment(self) -> dict[str, str]:
         return {SETTINGS_VARIABLE: json.dumps(vars(self))}

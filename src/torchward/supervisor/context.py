@@ -19,8 +19,10 @@ from torchward.supervisor.process.process_tree import ProcessTree
 
 if TYPE_CHECKING:
     from torchward.formats import Search
+    from torchward.record.masking import Masker
     from torchward.record.writer import RecordWriter
     from torchward.supervisor.earlier_work import EarlierWork
+    from torchward.supervisor.resume.resumable import ResumableRun
     from torchward.supervisor.watch.monitor import Monitor
 
 
@@ -41,6 +43,7 @@ class RunContext:
         self.notifier = Notifier(self.console, self.processes)
         self.monitor: Monitor | None = None
         self.earlier_work: EarlierWork | None = None
+        self.resume: ResumableRun | None = None
         self.warnings: dict[str, Finding] = {}
         self.searches: dict[str, tuple[object, Search]] = {}
         self.environment = self._environment()
@@ -57,6 +60,18 @@ class RunContext:
             return RecordWriter(self.options.record, self.options.command)
         return RecordWriter.nowhere(self.options.command)
 
+    @cached_property
+    def masker(self) -> "Masker":
+        from torchward.record.masking import Masker
+
+        return Masker(self.options.arguments, os.environ)
+
+    def command_with(self, *options: str) -> str:
+        """Return this `run`'s own command line with more options, ready to paste. Secrets are masked."""
+        from torchward.record.masking import command_line
+
+        return command_line(["torchward", "run", *options, *self.masker.command])
+
     def watch(self, pid: int) -> None:
         """Start to sample an attempt. That is imported only now, while the job is busy importing torch."""
         with self.console.optional("sampling"):
@@ -68,6 +83,8 @@ class RunContext:
     def on_event(self, peer: Peer, event: events.JobEvent) -> None:
         if self.earlier_work is not None:
             self.earlier_work.on_event(event)
+        if self.resume is not None:
+            self.resume.on_event(peer, event)
         match event:
             case events.Notice(text):
                 self.console.say_once(text)

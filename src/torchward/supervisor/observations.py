@@ -47,6 +47,8 @@ class JobFault:
 @dataclass
 class Observations:
     peers: set[Peer] = field(default_factory=set)
+    training: set[Peer] = field(default_factory=set)  # Under `--resume`, those that answer a signal with a snapshot.
+    signalled_at: dict[Peer, float] = field(default_factory=dict)  # When each of them last had one.
     saves: list[SaveInProgress] = field(default_factory=list)
     finished: list[FinishedSave] = field(default_factory=list)
     interrupted: list[str] = field(default_factory=list)  # The saves whose processes died.
@@ -66,11 +68,16 @@ class Observations:
                 self.peers.add(peer)
             case events.Disconnected():
                 self.peers.discard(peer)
+                self.training.discard(peer)
                 self.stack_signals.pop(peer, None)
                 self.interrupted += [save.path for save in self.saves if save.peer is peer]
                 self.saves = [save for save in self.saves if save.peer is not peer]
                 for fault in self.faults:
                     fault.outlived |= fault.peer is peer and time.monotonic() - fault.at > LONGEST_DYING_SECONDS
+            case events.LoopFound():
+                self.training.add(peer)
+            case events.StopSignalSeen():
+                self.signalled_at[peer] = time.monotonic()
             case events.StackSignal(number):
                 self.stack_signals[peer] = number
             case events.StackLine(text) if peer in self.stacks and len(self.stacks[peer]) < LONGEST_STACK:

@@ -10,18 +10,29 @@ OWN_FAILURE = 125
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The parsed command line. Times are in seconds. Without `grace`, a job that was asked to stop is never killed."""
+    """The parsed command line. Times are in seconds.
+
+    Attributes:
+        arguments: All that followed `torchward run`, for commands that the user can paste.
+        grace: Without it, a job that was asked to stop is never killed.
+        drill_steps: Set only by `torchward drill`.
+    """
 
     command: tuple[str, ...]
-    checkpoint_dir: str | None
-    restarts: int
-    spill_dir: str | None
-    wait_for_space: float
-    hang_timeout: float | None
-    grace: float | None
-    notify: str | None
-    record: str | None
-    without: frozenset[str]
+    arguments: tuple[str, ...]
+    resume: str | None = None
+    save_every: float | None = None
+    accept_changes: bool = False
+    drill_steps: int | None = None
+    checkpoint_dir: str | None = None
+    restarts: int = 0
+    spill_dir: str | None = None
+    wait_for_space: float = 0
+    hang_timeout: float | None = None
+    grace: float | None = None
+    notify: str | None = None
+    record: str | None = None
+    without: frozenset[str] = frozenset()
 
 
 class CannotStart(Exception):

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torchward import causes
+from torchward.causes.cause import RESUME_BY_HAND, USE_RESUME
 from torchward.diagnosis.rank.observations import GuardReport, RunObservations, StopSignal
 from torchward.findings import Finding, Fix, root_cause
 from torchward.findings.units import count
 from torchward.host.platforms import current_platforms
+from torchward.resume.protocol import REFUSED_EXIT_CODE
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.process import signals
 from torchward.supervisor.process.attempt import Attempt
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Outcome:
+class AttemptOutcome:
     """How an attempt ended. `stopped` means that a person or a scheduler ended it; `interrupted`, that a person did."""
 
     started: float
@@ -43,9 +45,11 @@ class Outcome:
         }
 
 
-def judge(attempt: Attempt, context: RunContext) -> Outcome:
+def outcome_of(attempt: Attempt, context: RunContext) -> AttemptOutcome:
     """Return the outcome of an attempt that has ended."""
-    outcome = Outcome(attempt.started, attempt.seconds, attempt.exit_code)
+    outcome = AttemptOutcome(attempt.started, attempt.seconds, attempt.exit_code)
+    if context.resume and context.resume.is_refused:  # Whatever a launcher has made of the job's own exit code.
+        return replace(outcome, exit_code=REFUSED_EXIT_CODE)
     stop_signal = _stop_signal(attempt)
     outcome.interrupted = stop_signal in signals.FROM_THE_KEYBOARD
     outcome.stopped = stop_signal is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
@@ -64,10 +68,24 @@ def judge(attempt: Attempt, context: RunContext) -> Outcome:
     if root := root_cause(outcome.findings):
         # Only the log shows a cancellation that was sent to `srun` or to one rank.
         outcome.stopped |= causes.has(root.cause, causes.Trait.STOP_REQUEST)
-        if not outcome.stopped:  # Verifying a large checkpoint would use up the time that a scheduler allows.
+        # Verifying a large checkpoint would use up the time that a scheduler allows.
+        if not outcome.stopped and not (context.resume and context.resume.newest()):
             with context.console.optional("looking for the last good checkpoint"):
                 _add_last_good(attempt, context, outcome)
+    outcome.findings = [_with_resume_advice(finding, context) for finding in outcome.findings]
     return outcome
+
+
+def _with_resume_advice(finding: Finding, context: RunContext) -> Finding:
+    """Recommend `--resume` with this job's own command. Under `--resume`, drop the advice on how to resume by hand."""
+    fixes = []
+    for fix in finding.fixes:
+        if context.resume is None:
+            is_general = fix == USE_RESUME
+            fixes.append(replace(fix, command=context.command_with("--resume", "state")) if is_general else fix)
+        elif fix.text not in (USE_RESUME.text, RESUME_BY_HAND):
+            fixes.append(fix)
+    return replace(finding, fixes=tuple(fixes))
 
 
 def _stop_signal(attempt: Attempt) -> int | None:
@@ -104,7 +122,7 @@ def _diagnose(attempt: Attempt, context: RunContext, stop_signal: int | None) ->
     return diagnose(logs, platforms, observed)
 
 
-def _add_last_good(attempt: Attempt, context: RunContext, outcome: Outcome) -> None:
+def _add_last_good(attempt: Attempt, context: RunContext, outcome: AttemptOutcome) -> None:
     """Add the checkpoint to resume from as the first finding's last fix."""
     from torchward.supervisor.last_good import last_good
 

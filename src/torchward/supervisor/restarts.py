@@ -9,7 +9,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 60.0
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedAttempt:
     """A failed attempt. `stopped` means that a person or a scheduler ended it; `saved`, that it saved a checkpoint."""
 
     findings: Sequence[Finding]
@@ -23,7 +23,7 @@ class Failure:
         return None if self.ordinary_bug else next((f.cause for f in self.findings if f.severity == "error"), None)
 
 
-def reason_not_to_restart(failures: Sequence[Failure]) -> str | None:
+def reason_not_to_restart(failures: Sequence[FailedAttempt]) -> str | None:
     """Return why the last of `failures` should not be retried, or None if a restart can help."""
     from torchward import causes
 
@@ -39,5 +39,5 @@ def reason_not_to_restart(failures: Sequence[Failure]) -> str | None:
     return None
 
 
-def pause_before_restart(failures: Sequence[Failure]) -> float:
+def pause_before_restart(failures: Sequence[FailedAttempt]) -> float:
     return min(FIRST_PAUSE_SECONDS * 2.0 ** min(len(failures) - 1, 16), LONGEST_PAUSE_SECONDS)

@@ -21,11 +21,11 @@ from torchward.supervisor.options import OWN_FAILURE, CannotStart, RunOptions
 from torchward.supervisor.process.attempt import Attempt
 from torchward.supervisor.process.output import lost_output
 from torchward.supervisor.process.signals import interrupt_the_shell, name_of
-from torchward.supervisor.restarts import Failure, pause_before_restart, reason_not_to_restart
+from torchward.supervisor.restarts import FailedAttempt, pause_before_restart, reason_not_to_restart
 
 if TYPE_CHECKING:
     from torchward.supervisor.checkpoint_dir import CheckpointFolder
-    from torchward.supervisor.outcome import Outcome
+    from torchward.supervisor.outcome import AttemptOutcome
 
 
 def supervise(options: RunOptions, display: Display) -> int:
@@ -45,16 +45,24 @@ class _Run:
         self.ended_by: int | None = None
         self._context, self._options, self._console = context, context.options, context.console
         self._folder: CheckpointFolder | None = None
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[AttemptOutcome] = []
         self._saved: list[str] = []
-        self._failures: list[Failure] = []
+        self._failures: list[FailedAttempt] = []
 
     def to_end(self) -> int:
-        recover_files(self._context, first=True)
-        self._check_first()
         try:
+            if self._options.resume:
+                from torchward.supervisor.resume.resumable import ResumableRun
+
+                self._context.resume = ResumableRun(self._context, self._options.resume)
+                if (exit_code := self._context.resume.check()) is not None:
+                    return self._finish(exit_code, [], notify=bool(exit_code))
+            recover_files(self._context, first=True)
+            self._check_first()
             while True:
                 resumes_from = self._prepare_folder()
+                if self._context.resume:
+                    self._context.resume.before_attempt()
                 if self._outcomes:
                     self._protect_earlier_work()
                 if number := self._context.pause(0):
@@ -92,24 +100,27 @@ class _Run:
         self._folder = self._folder or CheckpointFolder(self._options.checkpoint_dir, self._context)
         return self._folder.prepare()
 
-    def _attempt(self) -> tuple[Attempt, Outcome]:
+    def _attempt(self) -> tuple[Attempt, AttemptOutcome]:
         context, number = self._context, len(self._outcomes) + 1
         context.searches.clear()
         attempt = Attempt(context, number)
-        from torchward.supervisor.outcome import judge  # Not before the job has started.
+        from torchward.supervisor.outcome import outcome_of  # Not before the job has started.
 
         attempt.wait()
         context.record.note("attempt-ended", attempt=number, exit_code=attempt.exit_code)
         recover_files(context, first=False)
-        self._saved += [save.path for save in attempt.seen.finished]
+        resume = context.resume
+        self._saved += [save.path for save in attempt.seen.finished if not (resume and resume.holds(save.path))]
         if context.earlier_work is not None:
             context.earlier_work.conclude(saved=bool(attempt.seen.finished))
-        self._outcomes.append(outcome := judge(attempt, context))
+        self._outcomes.append(outcome := outcome_of(attempt, context))
+        if resume:
+            resume.after_attempt(outcome, signalled=bool(attempt.received))
         if outcome.exit_code:
             self._warn_of_mismatch(attempt, outcome)
         return attempt, outcome
 
-    def _warn_of_mismatch(self, attempt: Attempt, outcome: Outcome) -> None:
+    def _warn_of_mismatch(self, attempt: Attempt, outcome: AttemptOutcome) -> None:
         with self._console.optional("comparing the last saves"):
             from torchward.supervisor.last_good import mismatched_pair
 
@@ -120,6 +131,11 @@ class _Run:
 
     def _protect_earlier_work(self) -> None:
         context = self._context
+        if context.resume and context.resume.start:  # The job does not start over, and looks after its files itself.
+            from torchward.guard.keep import EARLIER_VARIABLE
+
+            context.earlier_work, context.environment[EARLIER_VARIABLE] = None, ""
+            return
         with self._console.optional("keeping the earlier attempt's checkpoints"):
             from torchward.supervisor.earlier_work import EarlierWork
 
@@ -129,13 +145,16 @@ class _Run:
             context.earlier_work = EarlierWork(self._saved, folders, self._outcomes[0].started, self._console)
             context.environment |= context.earlier_work.environment()
 
-    def _should_restart(self, attempt: Attempt, outcome: Outcome, resumes_from: object) -> bool:
-        if not self._options.restarts:
+    def _should_restart(self, attempt: Attempt, outcome: AttemptOutcome, resumes_from: object) -> bool:
+        resume = self._context.resume
+        if not self._options.restarts or (resume and resume.is_refused):
             return False
         saved = bool(attempt.seen.finished)
-        if self._folder is not None and not outcome.stopped:
+        if resume and resume.newest():
+            saved = resume.has_progressed()
+        elif self._folder is not None and not outcome.stopped:
             saved = self._folder.newest_good() != resumes_from
-        self._failures.append(Failure(outcome.findings, outcome.stopped, saved, outcome.ordinary_bug))
+        self._failures.append(FailedAttempt(outcome.findings, outcome.stopped, saved, outcome.ordinary_bug))
         reason = reason_not_to_restart(self._failures)
         if reason is None and len(self._failures) > self._options.restarts:
             reason = f"--restarts {self._options.restarts} is used up"
@@ -143,7 +162,7 @@ class _Run:
             self._console.say(f"not restarting: {reason}")
         return reason is None
 
-    def _back_off(self, attempt: Attempt, outcome: Outcome) -> None:
+    def _back_off(self, attempt: Attempt, outcome: AttemptOutcome) -> None:
         with self._console.optional("the report"):
             self._explain(attempt, outcome)
         self._context.notify(outcome.findings, exit_code=outcome.exit_code, restarting=True)
@@ -154,14 +173,16 @@ class _Run:
             if number := self._context.pause(left):
                 raise Signalled(number)
 
-    def _conclude(self, attempt: Attempt, outcome: Outcome) -> int:
+    def _conclude(self, attempt: Attempt, outcome: AttemptOutcome) -> int:
         trouble = bool(outcome.exit_code or outcome.findings) and not outcome.interrupted
         exit_code = outcome.exit_code
         with self._console.optional("the report"):
             exit_code = self._finish(exit_code, outcome.findings, notify=trouble)
-            if outcome.findings and (folder := self._context.record.folder):
+            if outcome.findings and not self._stopped_cleanly(outcome) and (folder := self._context.record.folder):
                 self._console.say(f"for the whole run: torchward report {shell_path(folder)}")
             self._explain(attempt, outcome)
+            if self._context.resume:
+                self._context.resume.say_how_to_continue(outcome)
         return exit_code
 
     def _finish(self, exit_code: int, findings: list[Finding], *, notify: bool = False) -> int:
@@ -180,6 +201,7 @@ class _Run:
                 "exception": exception,
                 "exit_code": exit_code,
                 "attempts": attempts,
+                **({"resume": self._context.resume.report} if self._context.resume else {}),
             }
         )
         self._show(lost)
@@ -189,7 +211,17 @@ class _Run:
             pass
         return exit_code
 
-    def _explain(self, attempt: Attempt, outcome: Outcome) -> None:
+    def _stopped_cleanly(self, outcome: AttemptOutcome) -> bool:
+        """Whether the job answered a request to stop with a snapshot, so that nothing needs to be explained."""
+        if not (self._context.resume and (saved := self._context.resume.saved) and saved.signal):
+            return False
+        from torchward import causes
+
+        return outcome.stopped and all(causes.has(f.cause, causes.Trait.STOP_REQUEST) for f in outcome.findings)
+
+    def _explain(self, attempt: Attempt, outcome: AttemptOutcome) -> None:
+        if self._stopped_cleanly(outcome) or (self._context.resume and self._context.resume.is_refused):
+            return
         if attempt.stacks is not None:
             from torchward.supervisor.watch import stacks
 

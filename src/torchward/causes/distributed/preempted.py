@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
+from torchward.causes.cause import RESUME_BY_HAND, USE_RESUME
 from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Priority, certain, likely, signal
 
 _AFTER_A_FAILURE = "DUE TO TASK FAILURE"
@@ -42,8 +43,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix("Ask for more time, and for a warning before the end.", "#BSUB -W 48:00 -wa USR1 -wt 2")
     elif situation.on("kubernetes"):
         yield Fix("Give the pod time to save when it is told to stop.", "terminationGracePeriodSeconds: 120")
-    yield Fix("Resume from the newest checkpoint that is intact.", f"torchward latest {situation.checkpoints}")
-    yield Fix("To lose no steps next time, save when the signal comes, as `torchward.Checkpoints.steps` does.")
+    yield Fix(RESUME_BY_HAND, f"torchward latest {situation.checkpoints}")
+    yield USE_RESUME
 
 
 CAUSE = Cause(

@@ -9,6 +9,7 @@ Every pattern either consumes what it scans or looks a bounded distance ahead, s
 import json
 import os
 import re
+import shlex
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -59,6 +60,11 @@ class Masker:
             parts += [text[position:start], re.sub(r".+", MASK, text[start:end])]
             position = end
         return "".join(parts) + text[position:]
+
+
+def command_line(masked: Sequence[str]) -> str:
+    """Join the words of a masked command as a shell would need them, but leave the masks bare."""
+    return " ".join(word if word.endswith(MASK) else shlex.quote(word) for word in masked)
 
 
 def mask_text(text: str) -> str:

@@ -26,6 +26,7 @@ HANG_GRACE_SECONDS = 30.0
 
 _TICK_SECONDS = 0.2
 _STACKS_SECONDS = 3.0
+_EXIT_SECONDS = 30.0  # For a job that has been refused, or has done its part of a drill.
 
 
 class Attempt:
@@ -48,6 +49,7 @@ class Attempt:
         self.killed = False
         self._context, self._console, self._grace = context, context.console, context.options.grace
         self._ranks: RankFinder | None = None
+        self._ended_wrapper, self._deadline = False, float("inf")
         self._exited = threading.Event()
         if context.options.record:  # It may be on the job's disk, so reserve the report's space before the job starts.
             context.record.tick()
@@ -79,8 +81,9 @@ class Attempt:
     def died_of(self) -> int | None:
         return -self._process.returncode if self._process.returncode < 0 else None
 
-    def wait(self) -> None:
-        """Supervise the job until it has ended, and deal with the processes that it leaves behind."""
+    def wait(self, limit: float = float("inf")) -> None:
+        """Supervise the job until it has ended, and deal with what it leaves running. Kill it after `limit` seconds."""
+        self._deadline = time.monotonic() + limit
         with self._cleanup:
             with self._console.optional("watching the job"):
                 self._watch()
@@ -103,8 +106,14 @@ class Attempt:
         activity = Activity(timeout) if timeout else None
         while not self._exited.is_set():
             self._poll()
-            if time.monotonic() >= self._forwarder.kill_at:
+            if time.monotonic() >= self._forwarder.kill_at and not self._exited.is_set():
+                grace = HANG_GRACE_SECONDS if self._grace is None else self._grace
+                self._console.say(f"killing the job: it has not ended within --grace ({format_time(grace)})")
                 self._kill()
+            elif time.monotonic() >= self._deadline:
+                self._kill()
+            elif self._context.resume and self._context.resume.is_over and not self._ended_wrapper:
+                self._end_wrapper()
             elif activity and activity.due() and self.stacks is None:
                 with self._console.optional("--hang-timeout"):
                     if self._is_hung(activity):
@@ -122,8 +131,9 @@ class Attempt:
         self._output.check()
         for received in self._forwarder.take(context.signals, self._job_signals):
             self._read_events(0)
-            self._forwarder.forward(received, self._active_saves())
-        self._forwarder.check(self._active_saves())
+            self._forwarder.forward(received, self._saves_that_hold_signals())
+        self._forwarder.check(self._saves_that_hold_signals())
+        self._forwarder.reach_training_processes(self.seen)
         context.processes.reap(self.pid)
         if self.seen.peers:
             with self._console.optional("identifying the job's ranks"):
@@ -145,6 +155,17 @@ class Attempt:
     def _active_saves(self) -> list[SaveInProgress]:
         return [save for save in self.seen.saves if not save.stalled]
 
+    def _saves_that_hold_signals(self) -> list[SaveInProgress]:
+        """A job that is writing a snapshot needs the signal at once, to stop training and take the last one."""
+        resume = self._context.resume
+        return [save for save in self._active_saves() if not (resume and resume.holds(save.path))]
+
+    def _end_wrapper(self) -> None:
+        """Keep a shell script from going on to its next line. A Python launcher ends by itself with its ranks."""
+        self._ended_wrapper, self._deadline = True, time.monotonic() + _EXIT_SECONDS
+        if all(peer.pid != self.pid for peer in self.seen.peers):
+            self._process.terminate()
+
     def _rank_finder(self) -> "RankFinder":
         from torchward.supervisor.process.ranks import RankFinder  # It needs psutil, which would delay the job's start.
 
@@ -152,14 +173,11 @@ class Attempt:
         return self._ranks
 
     def _kill(self) -> None:
-        self._forwarder.kill_at = float("inf")
-        if not self._exited.is_set():
-            self.killed = True
-            grace = HANG_GRACE_SECONDS if self._grace is None else self._grace
-            self._console.say(f"killing the job: it has not ended within --grace ({format_time(grace)})")
-            with self._console.optional("ending the job's other processes"):
-                process_tree.send(self._context.processes.members(), None)
-            self._process.kill()
+        self._forwarder.kill_at = self._deadline = float("inf")
+        self.killed = True
+        with self._console.optional("ending the job's other processes"):
+            process_tree.send(self._context.processes.members(), None)
+        self._process.kill()
 
     def _is_hung(self, activity: Activity) -> bool:
         activity.measure(self._context.processes.members(), printed=self._output.active_since(activity.measured_at))
@@ -181,7 +199,9 @@ class Attempt:
 
     def _handle_leftovers(self) -> None:
         stop, hung = self.stopped_by, self.stacks is not None
-        if not self.exit_code and (stop is None or stop.number != signal.SIGTERM):
+        if self._ended_wrapper:
+            self._poll_until(lambda: not self.seen.peers, _EXIT_SECONDS)
+        elif not self.exit_code and not (stop and (stop.number == signal.SIGTERM or self.seen.training)):
             return  # The job succeeded, and may have left processes running on purpose.
         from torchward.supervisor.process.leftovers import Leftovers
 
@@ -191,6 +211,8 @@ class Attempt:
         )
         if stop and not self.killed and not hung:
             leftovers.pass_on(stop, self.exit_code, self._rank_finder())
+            deadline = min(self._forwarder.kill_at, time.monotonic() + LONGEST_SAVE_SECONDS)
+            self._poll_until(lambda: not self.seen.training, deadline - time.monotonic())
         if hung or (stop and self._grace is not None):
             leftovers.end_all()
         else:

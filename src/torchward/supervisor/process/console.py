@@ -24,9 +24,12 @@ class Console:
         self.print(f"torchward: {printable(text)}")
 
     def say_once(self, text: str) -> None:
+        self.print_once(f"torchward: {printable(text)}")
+
+    def print_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self.say(text)
+            self.print(text)
 
     def show(self, finding: Finding) -> None:
         self.print(f"torchward: {as_text(finding, self._style)}")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torchward.supervisor.context import RunContext
-from torchward.supervisor.observations import SaveInProgress
+from torchward.supervisor.observations import Observations, SaveInProgress
 from torchward.supervisor.process import process_tree, signals
 from torchward.supervisor.process.group_probe import GroupProbe
 
@@ -26,6 +26,7 @@ KILL_DELAY_SECONDS = 2.0
 _SILENT_HOLD_SECONDS = 10.0
 _SUSPEND_SECONDS = 10.0  # How long a job's handler for Ctrl-Z may take before it suspends the job.
 _RECENT_SECONDS = 60.0
+_WRAPPER_SECONDS = 2.0  # How long a shell script or a launcher may take to pass a signal on.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class SignalForwarder:
         self._others: dict[int, Received] = {}
         self._held: dict[Received, Sequence[SaveInProgress]] = {}
         self._suspending: Received | None = None
+        self._on_their_way: deque[tuple[Received, float]] = deque()
 
     def take(self, *queues: deque[int]) -> list[Received]:
         """Empty `queues`, and find out which of their signals the job has had already."""
@@ -102,6 +104,20 @@ class SignalForwarder:
             self._suspending = None
             signals.raise_with_default_action(request.number)  # The shell gives a prompt once `run` stops too.
 
+    def reach_training_processes(self, seen: Observations) -> None:
+        """Signal the processes that take snapshots, if a wrapper such as `bash train.sh` has not. Call this often."""
+        while self._on_their_way and time.monotonic() - self._on_their_way[0][1] >= _WRAPPER_SECONDS:
+            received = self._on_their_way.popleft()[0]
+            missed = {
+                peer.pid
+                for peer in seen.training
+                if seen.signalled_at.get(peer, float("-inf")) < received.at - _WRAPPER_SECONDS
+                and peer.pid != self._job.pid
+                and not (received.shared and process_tree.in_our_group(peer.pid))
+            }
+            if missed:
+                process_tree.send((p for p in self._context.processes.members() if p.pid in missed), received.number)
+
     def stopping_signal(self, exit_code: int) -> Received | None:
         """Return the signal that ended the job, if any. A job may outlive all but SIGTERM, as `pdb` does Ctrl-C."""
         if (other := self._others.get(exit_code - 128)) and other.number not in signals.NOT_FATAL:
@@ -121,6 +137,8 @@ class SignalForwarder:
     def _ask_to_stop(self, received: Received, kill_after: float | None) -> None:
         self._remember_processes()
         self._send(received)
+        if received.number in signals.SNAPSHOT_REQUESTS:
+            self._on_their_way.append((received, time.monotonic()))
         if received.number == signal.SIGTERM and kill_after is not None:
             self.kill_at = min(self.kill_at, time.monotonic() + kill_after)
 

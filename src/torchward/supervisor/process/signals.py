@@ -21,6 +21,9 @@ ADVANCE_WARNINGS = _named("SIGUSR1 SIGUSR2 SIGXCPU")
 STOP_REQUESTS = FROM_THE_KEYBOARD | ADVANCE_WARNINGS | _named("SIGTERM SIGHUP")
 """The signals with which people and schedulers ask a job to stop."""
 
+SNAPSHOT_REQUESTS = _named("SIGTERM SIGUSR1 SIGUSR2 SIGHUP SIGINT")
+"""Under `--resume`, a job answers these with a snapshot."""
+
 SUSPENDING = _named("SIGTSTP SIGTTIN SIGTTOU")
 CONTINUE: int | None = getattr(signal, "SIGCONT", None)
 CATCHABLE = frozenset(signal.valid_signals()) - _named("SIGKILL SIGSTOP")

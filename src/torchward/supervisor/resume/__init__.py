@@ -1,0 +1,1 @@
+"""`--resume` and `drill` outside the job. The snapshots themselves are taken by `torchward.resume`, inside it."""
