@@ -65,6 +65,8 @@ def install(imports: "Any") -> None:
         return
     type(thread).import_module = staticmethod(imports.import_uninterrupted)
     builtins.open = io.open = imitating(io.open, _guard_open(io.open), "io")
+    if accessor := getattr(sys.modules.get("pathlib"), "_NormalAccessor", None):  # Python 3.10's holds on to `open`.
+        accessor.open = io.open
     for name in SERIALIZERS:
         imports.when_imported(name, _guard_serializers)
 

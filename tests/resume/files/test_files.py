@@ -226,6 +226,23 @@ def test_a_file_that_someone_else_has_replaced_is_left_and_named(job):
     assert (job.work / "notes").read_text() == "theirs"
 
 
+def test_a_background_save_that_ends_after_the_snapshot_is_not_taken_away(job):
+    job.write("""
+        import threading
+        go = threading.Event()
+        saver = threading.Thread(target=lambda: (go.wait(), Path("epoch1").write_bytes(b"weights")))
+        for step in steps(12):
+            if step == 3:
+                saver.start()
+            if step == 5 and saver.is_alive():
+                go.set()
+                saver.join()
+    """)
+    job.run(snapshot=4, kill=10)
+    job.run()
+    assert job.contents() == {"epoch1": b"weights"}
+
+
 def test_files_written_from_outside_python_are_named(job):
     job.write("""
         import sqlite3

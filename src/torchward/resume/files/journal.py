@@ -5,18 +5,20 @@ Each line is a JSON list of a kind, a path and these values. It is written befor
     append    offset, length, CRC-32, the first bytes in hex
     cancel    (the last append did not happen as recorded)
     change    the fingerprint before it, the name of a copy of the old file or null, whether it only creates the file
-              in order to append, the call site if the set-up creates the file
+              in order to append, the call site if the set-up creates the file, whether this is not the
+              training loop's thread
     done      the fingerprint after the change
     output    (the training loop writes to this path)
     undone    an offset in the journal, from which on the path's records have been rolled back
     attempt   (in place of the path is the id of a launch)
-    wandb     (in place of the path is the id of a run) the number of rows logged
+    wandb     (in place of the path is the id of a run) the number of a call of `log`, its data, step and commit
 """
 
 import json
 import os
 import shutil
 import stat
+import threading
 import time
 import zlib
 from collections import defaultdict
@@ -72,14 +74,12 @@ class FileHistory:
         removed: The paths that the job has deleted and not created again.
         outputs: The paths that the training loop wrote to.
         recent: For each path, its records since a snapshot.
-        logged_rows: For each Weights & Biases run, how many rows the job has logged.
     """
 
     created: dict[str, int | None] = field(default_factory=dict)
     removed: set[str] = field(default_factory=set)
     outputs: set[str] = field(default_factory=set)
     recent: dict[str, list[Record]] = field(default_factory=dict)
-    logged_rows: dict[str, int] = field(default_factory=dict)
 
 
 class FileJournal:
@@ -88,7 +88,7 @@ class FileJournal:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.copies = os.path.join(folder, "copies")
-        self.in_loop = False
+        self.loop_thread: int | None = None
         self._path = os.path.join(folder, "journal")
         self._fd: int | None = None
         self._outputs: set[str] = set()
@@ -123,15 +123,15 @@ class FileJournal:
         elif path not in self._restorable and before not in (None, FOLDER):
             copy = self._copy(path)
         self._restorable.setdefault(path, before in (None, FOLDER) or copy is not None)
-        site = scope.call_site(path) if before is None and not self.in_loop else None
-        self.add("change", path, before, copy, appends, site)
+        site = scope.call_site(path) if before is None and self.loop_thread is None else None
+        self.add("change", path, before, copy, appends, site, threading.get_ident() != self.loop_thread)
 
     def after_change(self, path: str) -> None:
         if not scope.is_private(path):
             self.add("done", path, fingerprint(path))
 
     def _note_output(self, path: str) -> None:
-        if self.in_loop and path not in self._outputs:
+        if self.loop_thread is not None and path not in self._outputs:
             self._outputs.add(path)
             self.add("output", path)
 
@@ -173,14 +173,12 @@ class FileJournal:
         """Read the journal. `recent` gets the records from the offset `since` on."""
         history, seen = FileHistory(), set()
         recent: dict[str, list[tuple[int, Record]]] = defaultdict(list)
-        for offset, record in self._records(since):
+        for offset, record in self.records(since):
             kind, path = record[:2]
             if kind == "attempt" and path == before_attempt:
                 break
             if kind == "output":
                 history.outputs.add(path)
-            elif kind == "wandb":
-                history.logged_rows[path] = max(record[2], history.logged_rows.get(path, 0))
             elif kind == "undone":
                 recent[path] = [earlier for earlier in recent[path] if earlier[0] < record[2]]
                 history.removed.discard(path)
@@ -197,7 +195,8 @@ class FileJournal:
         history.recent = {path: [record for _, record in records] for path, records in recent.items() if records}
         return history
 
-    def _records(self, since: int | None) -> Iterator[tuple[int, Record]]:
+    def records(self, since: int | None = None) -> Iterator[tuple[int, Record]]:
+        """Yield each record with its offset. Appends, which are most of them, are left out before `since`."""
         offset = 0
         with suppress(FileNotFoundError), open(self._path, "rb") as file:
             for line in file:

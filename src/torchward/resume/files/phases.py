@@ -43,7 +43,6 @@ class _Launch:
     pid: int
     began: float
     overlay: Overlay | None = None
-    loop_started: bool = False
 
 
 _launch: _Launch
@@ -78,10 +77,10 @@ def start(
     scope.ignored_paths.update({home, os.path.join(os.path.realpath(places.state_folder()), "runs")})
     if not is_url(folder):
         scope.ignored_paths.add(os.path.realpath(folder))
+    scope.private_folders = tuple(f"{os.path.realpath(place)}/" for place in places.for_safety())
     journal = FileJournal(home)
     _launch = _Launch(journal, os.getpid(), time.time())
     attempt += f"-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    earlier = functools.cache(functools.partial(journal.read, before_attempt=attempt))
     if catching_up:
         overlay = _launch.overlay = Overlay(os.path.join(home, _HELD + attempt))
         state.overlay, state.aliases, state.resolved = overlay, overlay.aliases, overlay.resolved
@@ -89,13 +88,13 @@ def start(
         _advance(CatchUpPhase.SET_UP, captured)
         hooks.current_overlay()
     else:
+        earlier = functools.cache(functools.partial(journal.read, before_attempt=attempt))
         state.journal = journal
-        state.already_made = lambda path: not _launch.loop_started and earlier().created.pop(path, False) is not False
+        state.already_made = lambda path: not journal.loop_thread and earlier().created.pop(path, False) is not False
         journal.add("attempt", attempt)
     open_hook.intercept(hooks.intercept_open)
     hooks.install(open_hook.imitating)
-    logged_rows = (lambda: wandb_runs.of_this_process(earlier().logged_rows)) if catching_up else dict
-    when_imported("wandb", functools.partial(wandb_runs.install, logged_rows=logged_rows))
+    when_imported("wandb", functools.partial(wandb_runs.install, journal=journal))
     atexit.register(_at_exit)
 
 
@@ -109,8 +108,8 @@ def _home(folder: str) -> str:
 
 def loop_started(captured: Captured | None = None) -> None:
     """End the set-up. From now on a resumed job sees its own outputs, as they were at the snapshot `captured`."""
-    if not _launch.loop_started:
-        _launch.loop_started = _launch.journal.in_loop = True
+    if _launch.journal.loop_thread is None:
+        _launch.journal.loop_thread = threading.get_ident()
         if captured is not None and state.overlay is not None:
             flush()
             _advance(CatchUpPhase.SKIPPING, captured)
@@ -167,7 +166,7 @@ def reached_snapshot(captured: Captured) -> None:
     _advance(CatchUpPhase.REPLAY, captured)
     for file in open_files.all_open():
         file.restore(captured["open"].get(file.path, {}))
-    wandb_runs.restore(captured["wandb"])
+    wandb_runs.reached_snapshot()
     if state.overlay is not None:
         state.journal = FileJournal(os.path.join(state.overlay.folder, "replay"))
 
@@ -176,6 +175,7 @@ def _advance(phase: CatchUpPhase, captured: Captured | None) -> None:
     """Start the view afresh from the files as they were at the snapshot, unless another process already has."""
     if (overlay := state.overlay) is None:
         return
+    wandb_runs.will_resume(captured["wandb"] if captured else {})
     with scope.unguarded, overlay.locked():
         if overlay.phase < phase:
             history = _launch.journal.read(captured["journal"] if captured else None)
@@ -239,7 +239,7 @@ def accept(captured: Captured) -> None:
                 if overlay.phase < CatchUpPhase.REFUSED:
                     _make_real(overlay, captured)
                 hooks.current_overlay()
-    wandb_runs.release()
+    wandb_runs.accept(_launch.journal)
 
 
 def _make_real(overlay: Overlay, captured: Captured) -> None:
@@ -271,7 +271,8 @@ def _make_real(overlay: Overlay, captured: Captured) -> None:
     if os.path.isdir(disk.kept):
         notice(f"What the job had written after the snapshot is rolled back, and kept in {_shown(disk.kept)}.")
     if left := {path for path in left - replayed.keys() if os.path.lexists(path)}:
-        notice(f"Not rolled back to the snapshot, being large or also changed by another program: {_listed(left)}.")
+        reason = "being large, written in the background or changed by another program"
+        notice(f"Not rolled back to the snapshot, {reason}: {_listed(left)}.")
     if others:
         notice(f"Changed since the snapshot, but not through Python's file API, so not rolled back: {_listed(others)}.")
 
@@ -335,6 +336,7 @@ def refuse() -> None:
     """Drop all that was held back, and delete what this launch has created. Any later write of the job fails."""
     if (overlay := state.overlay) is not None:
         state.journal = None
+        wandb_runs.refuse()
         with scope.unguarded, overlay.locked():
             if overlay.phase < CatchUpPhase.REFUSED:
                 overlay.enter(CatchUpPhase.REFUSED)

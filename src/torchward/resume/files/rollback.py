@@ -1,5 +1,6 @@
 """Taking back what the job did to its files after a snapshot, and nothing that anyone else did."""
 
+import errno
 import mmap
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Protocol
 
 from torchward.findings.debug import debug
 from torchward.resume.files.journal import FOLDER, FileJournal, Record, fingerprint
-from torchward.storage import syscalls
+from torchward.storage import places, syscalls
 from torchward.storage.commit import copy_file
 from torchward.storage.sync import COPY_CHUNK, sync_file, sync_tree
 from torchward.storage.target import Target, find_target
@@ -44,7 +45,10 @@ class RealFiles:
     def discard(self, path: str) -> None:
         """Take away a file, or a folder if it is empty."""
         if fingerprint(path) != FOLDER:
-            shutil.move(path, self._keeping(path))
+            kept, info = self._keeping(path), os.lstat(path)
+            if info.st_dev != os.stat(self.kept).st_dev and info.st_size > places.spare_room(self.kept):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), kept)
+            shutil.move(path, kept)
         elif not os.listdir(path):
             syscalls.rmdir(path)
 
@@ -138,6 +142,8 @@ def _plan(location: str, records: list[Record], copies: str) -> _Undo:
     first, later = records[changes[0]], records[changes[-1] + 1 :]
     if first[0] == "done":  # Another process was writing the file at the snapshot.
         return _Undo(later, exact=False)
+    if first[6] and not first[4]:  # A save in the background may belong to a step before the snapshot.
+        return _Undo([], exact=False)
     before, copy = first[2], first[3] and os.path.join(copies, first[3])
     if not _is_only_ours(location, records[changes[0] :]):
         if before is None and later and not later[0][2]:

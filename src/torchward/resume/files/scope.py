@@ -24,6 +24,8 @@ _SYSTEM = ("/dev/", "/proc/", "/sys/")
 ignored_paths: set[str] = set()
 """The resume folder, and the scratch files and folders that `tempfile` has made."""
 
+private_folders: tuple[str, ...] = ()
+
 
 class _Unguarded(threading.local):
     """While a thread is inside this context manager, its file operations are neither held back nor recorded."""
@@ -52,8 +54,8 @@ def is_ignored(path: str) -> bool:
 
 
 def is_private(path: str) -> bool:
-    """Whether this is one of the temporary files or folders that a save goes through."""
-    return "/.torchward-" in path
+    """Whether this is one of a save's temporary files or safety copies. Those are held back, but not journaled."""
+    return "/.torchward-" in path or path.startswith(private_folders)
 
 
 def caller() -> FrameType | None:
