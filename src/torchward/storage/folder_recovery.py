@@ -18,6 +18,7 @@ folder for each rank. Its markers are empty files, which even a full disk accept
 
 import errno
 import os
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import quote, unquote
@@ -39,6 +40,7 @@ KIND = "folder"
 COPIES = "copies"
 """The folder, in a safety place, that holds the old files that were moved to make room."""
 
+_WAIT_SECONDS = 90  # Longer than the journal waits before it takes another machine's save for dead.
 TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".metadata")
 
 
@@ -155,7 +157,7 @@ class WorkFolder:
         )
         if len(begun) > 1 and not self.has("threads"):  # The first file was complete before the last one was begun.
             return _modified(self.in_target(begun[0][1])) > begun[-1][0]
-        since = max([_modified(self.marker("created")), *(time for time, _ in begun)])
+        since = max([_modified(self.marker("created")), *(moment for moment, _ in begun)])
         unmarked = self.unmarked_files() if since else ()
         return any(name.endswith(TENSOR_SUFFIXES) and _modified(self.in_target(name)) > since for name in unmarked)
 
@@ -237,20 +239,28 @@ def recover(entries: Iterable[journal.JournalEntry]) -> list[str]:
     return list(filter(None, dict.fromkeys(messages)))
 
 
-def recover_in(*folders: str) -> list[str]:
-    """`recover` the folder saves that are recorded in `folders` or in the journal's index."""
-    entries = list(journal.abandoned(folders))
-    for entry in entries:
-        if entry.write.kind != KIND:
-            entry.release()
-    return recover(entry for entry in entries if entry.is_open)
+def recover_in(*folders: str, wait: bool = False) -> list[str]:
+    """`recover` the folder saves that are recorded in `folders` or in the journal's index.
+
+    With `wait`, allow time for another rank that is doing the same, and for another machine's save to count as dead.
+    """
+    messages, deadline = [], time.monotonic() + _WAIT_SECONDS
+    while True:
+        entries = list(journal.abandoned(folders))
+        for entry in entries:
+            if entry.write.kind != KIND:
+                entry.release()
+        messages += recover(entry for entry in entries if entry.is_open)
+        failed = {entry.write.copy for entry in entries}
+        pending = (work for folder in folders for work in _recorded_in(folder) if work.path not in failed)
+        if not wait or not any(work.changes_target() for work in pending) or time.monotonic() > deadline:
+            return list(dict.fromkeys(messages))
+        time.sleep(0.2)
 
 
-def is_pending_in(folder: str) -> bool:
-    """Whether a save that is recorded in `folder` may have left its target incomplete."""
-    names = filter(tempfiles.is_temporary, _listing(folder))
-    paths = [path for name in names if os.path.exists((path := os.path.join(folder, name)) + tempfiles.JOURNAL_SUFFIX)]
-    return any(WorkFolder(path, "").changes_target() for path in paths)
+def _recorded_in(folder: str) -> list[WorkFolder]:
+    paths = (os.path.join(os.path.realpath(folder), name) for name in _listing(folder) if tempfiles.is_temporary(name))
+    return [WorkFolder(path, "") for path in paths if os.path.exists(path + tempfiles.JOURNAL_SUFFIX)]
 
 
 def _copy_places() -> list[str]:

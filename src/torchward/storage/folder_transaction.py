@@ -78,6 +78,7 @@ class FolderTransaction:
         staged: bool,
         dedicated: bool,
         may_swap: bool = True,
+        strict: bool = False,
         home: str | None = None,
     ) -> None:
         """Begin the save. If no disk takes its record, it goes on in place without one.
@@ -88,6 +89,8 @@ class FolderTransaction:
             staged: Whether the files may be written somewhere else first.
             dedicated: Whether the folder exists for this checkpoint, so that it may be swapped or set aside whole.
             may_swap: False where other processes may be saving to the same folder on their own.
+            strict: For torchward's own checkpoints. The folder holds only the new files afterwards, the old ones are
+                never given up without a copy, and a failed save leaves nothing.
             home: Where to put the hidden work folder, if not beside the target.
         """
         self.path = self.folder = os.path.realpath(path)
@@ -96,7 +99,7 @@ class FolderTransaction:
         self.superseded: list[str] = []
         self.is_open = True
         self._given, self._observer, self.dedicated = os.path.abspath(path), observer, dedicated
-        self._may_swap = may_swap
+        self._may_swap, self._strict = may_swap, strict
         self._thread = threading.get_ident()
         self._written: set[str] = set()
         self._mirrored: set[str] = set()
@@ -226,7 +229,7 @@ class FolderTransaction:
             return True
         tensors = glob.glob(os.path.join(glob.escape(self.path), "*"))
         later = {file for file in tensors if file.endswith(folder_recovery.TENSOR_SUFFIXES)}.difference(old.values())
-        if self.size() > room + written + sum(map(os.path.getsize, filter(_is_plain_file, later))):
+        if self._strict or self.size() > room + written + sum(map(os.path.getsize, filter(_is_plain_file, later))):
             return False
         warn_of_overwrite(self.path, self._observer)
         for source in old.values():
@@ -289,12 +292,12 @@ class FolderTransaction:
                 if self._is_overflow(path):
                     syscalls.unlink(path)
             if not (self._is_committed or work.is_committed()):
-                if self.is_staged and files_under(self.folder) and not os.path.lexists(self.path):
+                if self.is_staged and not self._strict and files_under(self.folder) and not os.path.lexists(self.path):
                     messages.append(work.set_aside(self.folder))
                 if others_may_write and not self.is_staged:
                     self._close(settled=False)
                     return
-                work.discard_new_files(keep_new_folder=True)
+                work.discard_new_files(keep_new_folder=not self._strict)
                 messages.append(work.undo() or "")
             else:
                 self._is_committed = True
@@ -415,6 +418,11 @@ class FolderTransaction:
             for name in files_under(other.staging):
                 move_file(os.path.join(other.staging, name), os.path.join(work.staging, name))
             work.mark("with", os.path.basename(other.path))
+        if self._strict:
+            written = {*files_under(work.staging)}.union(*(each.marked("added", "replaced") for each in (work, *others)))
+            for name in set(files_under(self.path)) - written:
+                if not tempfiles.is_temporary(name.partition("~")[0] + "~"):
+                    work.mark("removed", name)
         if self.is_staged and not any(each.changes_target() for each in (work, *others)) and self._rename_staging():
             sync_folder(os.path.dirname(self.path))
         with suppress(OSError):

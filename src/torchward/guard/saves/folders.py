@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -18,7 +17,6 @@ from torchward.storage.folder_transaction import AllGather, FolderTransaction, O
 from torchward.storage.full_disk import fallbacks
 
 _PROTECTS = "checkpoint folders"
-_RECOVERY_SECONDS = 90  # Longer than the journal waits before it takes another machine's save for dead.
 
 T = TypeVar("T")
 
@@ -176,18 +174,10 @@ def save_files(path: str, write_into: Callable[[str], T], *, needed: int | None 
 
 
 def recover_in(folder: str, *, wait: bool = True) -> None:
-    """Finish or undo the killed saves that are recorded in `folder`, even those of another machine.
-
-    With `wait`, give another rank that is doing the same, or a save that may be alive, time to end.
-    """
-    deadline = time.monotonic() + _RECOVERY_SECONDS
+    """Finish or undo the killed saves that are recorded in `folder`, even those of another machine."""
     with contained(_PROTECTS):
-        while True:
-            for message in folder_recovery.recover_in(folder):
-                notice(message)
-            if not (wait and folder_recovery.is_pending_in(folder)) or time.monotonic() > deadline:
-                return
-            time.sleep(0.2)
+        for message in folder_recovery.recover_in(folder, wait=wait):
+            notice(message)
 
 
 @contextmanager
