@@ -27,12 +27,10 @@ from torchward.findings.debug import debug
 from torchward.findings.text import shell_path
 from torchward.host.mounts import is_within
 from torchward.storage import journal, places, syscalls, tempfiles
-from torchward.storage.commit import copy_file
-from torchward.storage.folders import delete_tree, files_under, move_file, sweep_temporary
+from torchward.storage.folders import copy_to, delete_tree, files_under, move_file, sweep_temporary
 from torchward.storage.full_disk import spill
 from torchward.storage.quarantine import free_name
 from torchward.storage.sync import sync_folder
-from torchward.storage.target import Target, find_target
 
 KIND = "folder"
 """The kind of journal entry whose copy is a work folder."""
@@ -129,7 +127,14 @@ class WorkFolder:
         parent, name = os.path.split(self.target)
         if is_within(parent, home := os.path.dirname(self.path)):
             parent = home
-        syscalls.rename(folder, aside := os.path.join(parent, free_name(f".{name}", _listing(parent).__contains__)))
+        aside = os.path.join(parent, free_name(f".{name}", _listing(parent).__contains__))
+        try:
+            syscalls.rename(folder, aside)
+        except OSError as error:
+            debug("%s is set aside file by file: %s", folder, error)
+            for file in files_under(folder):
+                move_file(os.path.join(folder, file), os.path.join(aside, file))
+            delete_tree(folder)
         undo = f"mv {shell_path(aside)} {shell_path(self.target)}"
         return (
             f"{self.target} was left unfinished, and is set aside so that no restart resumes from it. To undo: {undo}"
@@ -200,7 +205,7 @@ class WorkFolder:
         if source == self.marker("old", name):
             move_file(source, path)
         else:
-            copy_file(source, Target(path, None, template=find_target(source)))
+            copy_to(source, path)
         sync_folder(os.path.dirname(path))
 
 
@@ -259,7 +264,7 @@ def recover_in(*folders: str, wait: bool = False) -> list[str]:
 
 
 def _recorded_in(folder: str) -> list[WorkFolder]:
-    paths = (os.path.join(os.path.realpath(folder), name) for name in _listing(folder) if tempfiles.is_temporary(name))
+    paths = (os.path.join(os.path.abspath(folder), name) for name in _listing(folder) if tempfiles.is_temporary(name))
     return [WorkFolder(path, "") for path in paths if os.path.exists(path + tempfiles.JOURNAL_SUFFIX)]
 
 

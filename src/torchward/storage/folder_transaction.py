@@ -9,27 +9,26 @@ import errno
 import glob
 import os
 import shutil
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from torchward.findings.debug import debug
-from torchward.host.mounts import is_within, nearest_existing
+from torchward.host.mounts import is_within
 from torchward.host.writers import writing
 from torchward.storage import folder_recovery, journal, places, syscalls, tempfiles
-from torchward.storage.commit import copy_file
 from torchward.storage.failure import WriteError
 from torchward.storage.folder_recovery import WorkFolder
+from torchward.storage.folder_rescue import FolderRescue
 from torchward.storage.folder_swap import copy_permissions, swap
-from torchward.storage.folders import delete_tree, files_under, make_folder, move_file
+from torchward.storage.folders import copy_to, files_under, link_or_copy, make_folder, move_file
 from torchward.storage.full_disk import fallbacks, rescue, spill
 from torchward.storage.full_disk.fallbacks import SaveObserver, SaveSteps, persist
 from torchward.storage.save import warn_of_overwrite
 from torchward.storage.sync import sync_folder, sync_tree
-from torchward.storage.target import Target, find_target
 
 T = TypeVar("T")
 
@@ -53,6 +52,7 @@ class RankStatus:
 
     target: str = ""
     work: str = ""
+    staged: tuple[str, ...] = ()
     code: int | None = None
     failed: bool = False
 
@@ -93,7 +93,7 @@ class FolderTransaction:
                 never given up without a copy, and a failed save leaves nothing.
             home: Where to put the hidden work folder, if not beside the target.
         """
-        self.path = self.folder = os.path.realpath(path)
+        self.path = self.folder = _resolve(path)
         self.error: WriteError | None = None
         self.size: Callable[[], int] = lambda: 0
         self.superseded: list[str] = []
@@ -103,13 +103,17 @@ class FolderTransaction:
         self._thread = threading.get_ident()
         self._written: set[str] = set()
         self._mirrored: set[str] = set()
-        self._rescue: str | None = None
-        self._rescue_alias = ""
+        self._rescue = FolderRescue(self.path)
         self._is_marked = self._is_committed = False
         self._cleanup = ExitStack()
+        self._cleanup.callback(self._rescue.close)
         self._entry: journal.JournalEntry | None = None
         self._work = WorkFolder(tempfiles.temporary_path(self.path), self.path)
-        self._begin(home and os.path.realpath(home), staged)
+        try:
+            self._begin(home and _resolve(home), staged)
+        except BaseException:
+            self._close()
+            raise
 
     @property
     def is_staged(self) -> bool:
@@ -193,7 +197,7 @@ class FolderTransaction:
                     syscalls.close(syscalls.open(os.path.join(self.folder, name), os.O_CREAT | os.O_EXCL, 0o666))
                     self._mirrored.add(name)
                 else:
-                    _link_or_copy(work.in_target(name), work.marker("old", name))
+                    link_or_copy(work.in_target(name), work.marker("old", name))
             except OSError as error:
                 debug("the removal of %s cannot be tracked: %s", name, error)
         try:
@@ -209,9 +213,9 @@ class FolderTransaction:
     def make_room(self, path: str, needed: int | None) -> bool:
         """Move the old files that this save replaces to another disk, or delete them if there is none."""
         old = self._old_files(path)
-        size = sum(map(os.path.getsize, old.values()))
-        room = size + shutil.disk_usage(nearest_existing(self.path)).free
-        written = sum(map(os.path.getsize, filter(_is_plain_file, self._new_files().values())))
+        size = _size_of(old.values())
+        room = size + shutil.disk_usage(_nearest(self.path)).free
+        written = _size_of(filter(_is_plain_file, self._new_files().values()))
         if (needed or 0) > room:
             return False
         if not old:  # Give up the blocks of the links too.
@@ -229,7 +233,7 @@ class FolderTransaction:
             return True
         tensors = glob.glob(os.path.join(glob.escape(self.path), "*"))
         later = {file for file in tensors if file.endswith(folder_recovery.TENSOR_SUFFIXES)}.difference(old.values())
-        if self._strict or self.size() > room + written + sum(map(os.path.getsize, filter(_is_plain_file, later))):
+        if self._strict or self.size() > room + written + _size_of(filter(_is_plain_file, later)):
             return False
         warn_of_overwrite(self.path, self._observer)
         for source in old.values():
@@ -238,8 +242,7 @@ class FolderTransaction:
 
     def overflow_folder(self, error: WriteError) -> str | None:
         try:
-            self._open_rescue(error.needed or 0)
-            syscalls.mkdir(folder := os.path.join(self._rescue_alias, os.urandom(4).hex()))
+            folder = self._rescue.new_overflow_folder(error.needed or 0, self._total_size(error.needed or 0))
         except OSError as second:
             debug("no rescue copy of %s: %s", self.path, second)
             return None
@@ -259,7 +262,8 @@ class FolderTransaction:
         except OSError as error:
             all_gather(RankStatus(failed=True))
             raise WriteError.of(error) from None
-        statuses = all_gather(RankStatus(self.path, self._work.path, self.error.code if self.error else None))
+        staged = tuple(files_under(self._work.staging))
+        statuses = all_gather(RankStatus(self.path, self._work.path, staged, self.error.code if self.error else None))
         if any(status.failed for status in statuses):
             raise OtherRankError(f"{self.path} was not saved, because another rank failed")
         codes = [status.code for status in statuses]
@@ -269,7 +273,7 @@ class FolderTransaction:
             team = (each for each in statuses if each.target == self.path and os.path.isdir(each.work))
             try:
                 if (first := next(team, None)) is None or first.work == self._work.path or self._entry is None:
-                    self._publish([WorkFolder(each.work, self.path) for each in team] if self._entry else [])
+                    self._publish(list(team) if self._entry else [])
             except OSError as error:
                 self.error = WriteError.of(error)
             codes = all_gather(self.error.code if self.error else None)
@@ -288,9 +292,8 @@ class FolderTransaction:
             return
         work, messages = self._work, []
         try:
-            for path in self._new_files().values():
-                if self._is_overflow(path):
-                    syscalls.unlink(path)
+            for path in filter(self._rescue.is_overflow_link, (*self._new_files().values(), self.path)):
+                syscalls.unlink(path)
             if not (self._is_committed or work.is_committed()):
                 if self.is_staged and not self._strict and files_under(self.folder) and not os.path.lexists(self.path):
                     messages.append(work.set_aside(self.folder))
@@ -337,20 +340,20 @@ class FolderTransaction:
 
     def _open_work_folder(self, folder: str) -> bool:
         work = WorkFolder(tempfiles.temporary_path(folder), self.path)
-        entry = journal.begin(journal.PendingWrite(folder_recovery.KIND, self.path, work.path))
+        self._entry = journal.begin(journal.PendingWrite(folder_recovery.KIND, self.path, work.path))
+        self._work = work
         try:
             syscalls.mkdir(work.path)
         except OSError as error:
             debug("%s takes no work folder: %s", folder, error)
-            entry.remove()
-            return False
-        self._work, self._entry = work, entry
-        return True
+            self._entry.remove()
+            self._entry = None
+        return self._entry is not None
 
     def _stage(self) -> None:
         """Raise `OSError` on a mount that cannot rename a folder, such as a bucket, or cannot reach the target."""
         work = self._work
-        if os.stat(work.path).st_dev == os.stat(nearest_existing(self.path)).st_dev:
+        if os.stat(work.path).st_dev == os.stat(_nearest(self.path)).st_dev:
             syscalls.mkdir(probe := work.marker("probe"))
             syscalls.rename(probe, work.staging)
             if os.path.isdir(self.path):  # New files inherit its group and its default ACL.
@@ -376,7 +379,7 @@ class FolderTransaction:
         """Return, by name, the old files whose space the save of `path` may take."""
         work = self._work
         old = {name: work.marker("old", name) for name in work.marked("old")}
-        names = [os.path.relpath(os.path.realpath(file), self.path) for file in filter(_is_plain_file, self.superseded)]
+        names = [os.path.relpath(_resolve(file), self.path) for file in filter(_is_plain_file, self.superseded)]
         if self.is_staged:
             staged = self._new_files()
             names += [name for name, file in staged.items() if name not in self._mirrored or os.path.getsize(file)]
@@ -386,8 +389,7 @@ class FolderTransaction:
 
     def _move_away(self, name: str, source: str, copy: str) -> None:
         """Leave a symlink to the copy, so that the old checkpoint still loads after a kill."""
-        make_folder(os.path.dirname(copy))
-        copy_file(source, Target(copy, None, template=find_target(source)))
+        copy_to(source, copy)
         self._work.mark("moved", name)
         sync_folder(self._work.path)
         if source != self._work.in_target(name):
@@ -412,16 +414,15 @@ class FolderTransaction:
         if self.is_staged:
             sync_tree(self.folder)
 
-    def _publish(self, others: list[WorkFolder]) -> None:
-        work = self._work
-        for other in others:
-            for name in files_under(other.staging):
+    def _publish(self, statuses: list[RankStatus]) -> None:
+        work, others = self._work, [WorkFolder(status.work, self.path) for status in statuses]
+        for other, status in zip(others, statuses, strict=True):
+            for name in status.staged:  # A rank that is interrupted now deletes its files, and this then fails.
                 move_file(os.path.join(other.staging, name), os.path.join(work.staging, name))
             work.mark("with", os.path.basename(other.path))
-        if self._strict:
-            written = {*files_under(work.staging)}.union(*(each.marked("added", "replaced") for each in (work, *others)))
-            for name in set(files_under(self.path)) - written:
-                if not tempfiles.is_temporary(name.partition("~")[0] + "~"):
+        if self._strict and all(os.path.isdir(each.staging) for each in (work, *others)):
+            for name in set(files_under(self.path)).difference(files_under(work.staging)):
+                if not name.startswith(".torchward-"):
                     work.mark("removed", name)
         if self.is_staged and not any(each.changes_target() for each in (work, *others)) and self._rename_staging():
             sync_folder(os.path.dirname(self.path))
@@ -445,41 +446,27 @@ class FolderTransaction:
         syscalls.rename(work.staging, work.marker("previous"))  # Or `finish` would take the old files for new ones.
         return True
 
-    def _open_rescue(self, needed: int) -> str:
-        if self._rescue is None:
-            size = needed + sum(map(os.path.getsize, filter(os.path.isfile, self._new_files().values())))
-            self._rescue = self._rescue_alias = next(rescue.new_folders(self.path, max(size, self.size())), "")
-            self._cleanup.callback(rescue.discard, self._rescue)
-            if self._rescue and sys.platform == "linux" and os.path.isdir(f"/proc/{os.getpid()}/fd"):
-                fd = syscalls.open(self._rescue, os.O_RDONLY)
-                self._cleanup.callback(syscalls.close, fd)
-                self._rescue_alias = f"/proc/{os.getpid()}/fd/{fd}"  # A full disk takes only short symlinks.
-        if not self._rescue or places.spare_room(self._rescue) < needed:
-            raise OSError(errno.ENOSPC, "no other disk has room")
-        return self._rescue
-
-    def _is_overflow(self, path: str) -> bool:
-        return bool(self._rescue) and os.path.islink(path) and is_within(os.readlink(path), self._rescue_alias)
+    def _total_size(self, more: int = 0) -> int:
+        return max(self.size(), more + _size_of(filter(os.path.isfile, self._new_files().values())))
 
     def _write_rescue_copy(self, all_gather: AllGather) -> None:
         """Gather all files of the failed save on the rescue disk, and free their space here."""
-        name, own, kept = os.path.basename(self.path), None, None
+        files, own, kept = self._new_files(), None, None
+        if self._work.has("created"):  # Some writers, such as h5py, do not pass through the guard.
+            files |= {name: self._work.in_target(name) for name in self._work.unmarked_files()}
         try:
-            own = self._copy_to_rescue_folder(name)
+            own = self._rescue.collect(files, self._total_size())
         except OSError as error:
             debug("no rescue copy of %s: %s", self.path, error)
         parts = all_gather(own)
         here = [part for part in parts if part is not None and os.path.isdir(part)]
-        all_gather(None)  # The first rank is about to empty those folders.
+        all_gather(None)  # The first rank of each machine is about to move those folders.
         with suppress(OSError):
             if None not in parts and here[0] == own:
-                for part in here[1:]:
-                    for file in files_under(part):
-                        move_file(os.path.join(part, file), os.path.join(here[0], file))
-                kept = rescue.keep(here[0], self.path)
-        copies = [copy for copy in all_gather(kept) if copy is not None]
-        if copies:
-            self._work.discard_new_files(keep_new_folder=False)
+                kept = self._rescue.keep(here)
+        if copies := [copy for copy in all_gather(kept) if copy is not None]:
+            with suppress(OSError):
+                self._work.discard_new_files(keep_new_folder=False)
         all_gather(None)  # The old files may fit again only now.
         if len(here) < len(parts) and kept is not None:
             self._observer.notice(
@@ -487,24 +474,7 @@ class FolderTransaction:
             )
         elif len(here) == len(parts) and copies and self.error is not None:
             self.error.rescued = copies[0]
-            self.error.needed = sum(os.path.getsize(os.path.join(copies[0], file)) for file in files_under(copies[0]))
-
-    def _copy_to_rescue_folder(self, name: str) -> str:
-        root = self._open_rescue(0)
-        overflow = os.listdir(root)
-        syscalls.mkdir(folder := os.path.join(root, name))
-        files = self._new_files()
-        if self._work.has("created"):  # Some writers, such as h5py, do not pass through the guard.
-            files |= {file: self._work.in_target(file) for file in self._work.unmarked_files()}
-        for file, path in files.items():
-            make_folder(os.path.dirname(copy := os.path.join(folder, file)))
-            if is_within(source := os.path.realpath(path), os.path.realpath(root)):
-                _link_or_copy(source, copy)
-            elif os.path.exists(source):
-                copy_file(source, Target(copy, None, template=find_target(source)))
-        for each in overflow:
-            delete_tree(os.path.join(root, each))
-        return root
+            self.error.needed = _size_of(os.path.join(copies[0], name) for name in files_under(copies[0]))
 
     def _close(self, *, settled: bool = True) -> None:
         self.is_open = False
@@ -522,15 +492,26 @@ class FolderTransaction:
                     self._entry.release()
 
 
+def _resolve(path: str) -> str:
+    """`os.path.realpath`, except through links such as `/proc/PID/root`, whose text names a different place."""
+    with suppress(OSError):
+        existing = _nearest(path)
+        if os.path.samefile(existing, os.path.realpath(existing)):
+            return os.path.realpath(path)
+    return os.path.abspath(path)
+
+
+def _nearest(path: str) -> Path:
+    """Return `path` or its nearest parent that exists."""
+    return next(each for each in (Path(path).absolute(), *Path(path).absolute().parents) if os.path.exists(each))
+
+
 def _is_plain_file(path: str) -> bool:
     return os.path.isfile(path) and not os.path.islink(path)
 
 
-def _link_or_copy(source: str, path: str) -> None:
-    try:
-        syscalls.hard_link(source, path)
-    except OSError:
-        copy_file(source, Target(path, None, template=find_target(source)))
+def _size_of(files: Iterable[str]) -> int:
+    return sum(map(os.path.getsize, files))
 
 
 def _working_folder() -> str:

@@ -175,9 +175,23 @@ def move_file(source: str, path: str, *, keep_source: bool = False) -> None:
     elif os.path.isfile(path) and not os.path.islink(path):
         copy_file(source, find_target(path))
     else:
-        copy_file(source, Target(path, None, template=find_target(source)))
+        copy_to(source, path)
     if not keep_source:
         syscalls.unlink(source)
+
+
+def copy_to(source: str, path: str) -> None:
+    """Copy a file with its permissions, atomically and durably. A symlink at `path` is replaced."""
+    make_folder(os.path.dirname(path))
+    copy_file(source, Target(path, None, template=find_target(source)))
+
+
+def link_or_copy(source: str, path: str) -> None:
+    make_folder(os.path.dirname(path))
+    try:
+        syscalls.hard_link(source, path)
+    except OSError:
+        copy_to(source, path)
 
 
 def sweep_temporary(folder: str) -> None:

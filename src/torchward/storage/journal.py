@@ -85,20 +85,31 @@ def begin(write: PendingWrite, *, durable: bool = True) -> JournalEntry:
     """Record `write`. Never raises `OSError`: if no disk takes the record, the write goes on without one."""
     beside = write.copy + tempfiles.JOURNAL_SUFFIX
     fd = _create(beside, write, durable)
-    paths = [] if fd is None else [beside]
+    entry = JournalEntry(write, fd, [] if fd is None else [beside])
+    try:
+        _add_to_index(entry, durable)
+    except BaseException:
+        entry.remove()
+        raise
+    return entry
+
+
+def _add_to_index(entry: JournalEntry, durable: bool) -> None:
+    """Link the entry into the first private folder that takes it. One that has no file yet gets it there."""
+    beside = entry.write.copy + tempfiles.JOURNAL_SUFFIX
     for place in places.for_safety():
         try:
             indexed = os.path.join(places.make_private(place, _INDEX), os.path.basename(beside))
-            if fd is not None:
+            if entry._fd is not None:
                 syscalls.symlink(beside, indexed)
-            elif (fd := _create(indexed, write, durable)) is None:
-                continue
+            else:
+                entry._fd = _create(indexed, entry.write, durable)
         except OSError as error:
             debug("%s takes no journal entry: %s", place, error)
-        else:
-            paths.append(indexed)
-            break
-    return JournalEntry(write, fd, paths)
+            continue
+        if entry._fd is not None:
+            entry._paths.append(indexed)
+            return
 
 
 def _create(path: str, write: PendingWrite, durable: bool) -> int | None:
@@ -167,11 +178,17 @@ def _take_over(path: str) -> JournalEntry | None:
             known_dead = is_local
         except OSError:  # This file system has no locks.
             known_dead = False
-        write = _read(fd, os.path.realpath(path))
+        own_path = os.readlink(path) if os.path.islink(path) else os.path.abspath(path)
+        try:
+            write = _read(fd, own_path)
+        except ValueError:  # A power loss tore it, before its write had begun.
+            if not os.path.lexists(own_path.removesuffix(tempfiles.JOURNAL_SUFFIX)):
+                syscalls.unlink(own_path)
+            raise
         rebooted = not is_local and write.host == platform.node()
         if not (known_dead or rebooted) and min(_age(path), _age(write.target)) < _QUIET_SECONDS:
             return None
-        entry, fd = JournalEntry(write, fd, [os.path.realpath(path), path]), None
+        entry, fd = JournalEntry(write, fd, [own_path, path]), None
         return entry
     except (OSError, ValueError, TypeError) as error:
         debug("the journal entry %s cannot be used: %s", path, error)
@@ -184,7 +201,7 @@ def _take_over(path: str) -> JournalEntry | None:
 def _read(fd: int, path: str) -> PendingWrite:
     """Outside a private folder an entry may name only paths under its own folder, wherever that is mounted now."""
     write, folder = PendingWrite(**json.loads(os.read(fd, _LARGEST_ENTRY))), os.path.dirname(path)
-    if os.path.dirname(folder) in map(os.path.realpath, places.for_safety()):
+    if os.path.realpath(os.path.dirname(folder)) in map(os.path.realpath, places.for_safety()):
         return write
     name = os.path.relpath(write.target, os.path.dirname(write.copy))
     if name.split(os.sep)[0] == os.pardir:

@@ -16,7 +16,7 @@ from torchward.guard.frameworks.sizes import tensor_bytes
 from torchward.guard.safety import contained, require_parameters
 from torchward.guard.saves import folders
 from torchward.guard.saves.ranks import world_size
-from torchward.storage.folders import files_under
+from torchward.storage.folders import delete_tree, files_under
 
 _WRITER = "accelerate's checkpoints"
 _PLAIN_ENGINES = ("NO", "MULTI_")  # FSDP, DeepSpeed and the others write files of their own, at the real path.
@@ -32,7 +32,7 @@ class _DeferringShutil(threading.local):
 
     def rmtree(self, path: str, *args: Any, **options: Any) -> None:
         folder, (parent, name) = folders.current(), os.path.split(path)
-        if folder is not None and folder.path != os.path.realpath(path) and os.listdir(parent) == [name]:
+        if folder is not None and folder.name != path and os.listdir(parent) == [name]:
             self.deferred = path
             folder.superseded = [os.path.join(path, file) for file in files_under(path)]
         else:
@@ -46,7 +46,7 @@ class _RedirectingOs:
         return getattr(os, name)
 
     def makedirs(self, path: Any, *args: Any, **options: Any) -> None:
-        if (folder := folders.current()) is not None and folder.path == os.path.realpath(path):
+        if (folder := folders.current()) is not None and folder.name == os.fspath(path):
             folder.make()
         os.makedirs(folders.locate(path), *args, **options)
 
@@ -74,7 +74,7 @@ def install(module: Any) -> None:
             self.project_configuration.iteration = iteration  # It counts only the saves that succeed.
             raise
         if deferring.deferred is not None:
-            shutil.rmtree(deferring.deferred)
+            delete_tree(deferring.deferred)
         return location if folder is None or not folder.is_staged else Path(folder.with_real_paths(str(location)))
 
     module.shutil, module.os = deferring, _RedirectingOs()

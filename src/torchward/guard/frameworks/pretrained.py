@@ -110,4 +110,6 @@ def _saving(directory: object, *, staged: bool, may_swap: bool = True) -> Iterat
         return
     may_swap = may_swap and world_size() == 1  # Several ranks may each be saving to this folder, on their own.
     with folders.saving(os.fsdecode(directory), staged=staged, dedicated=False, may_swap=may_swap) as folder:
+        if folder is not None:
+            folder.make()
         yield folder
