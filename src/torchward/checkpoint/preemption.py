@@ -25,6 +25,7 @@ _FIRST_CTRL_C = b"\ntorchward: finishing this step to save it. Press Ctrl-C agai
 
 _Handler = Callable[[int, FrameType | None], Any] | int
 
+_set_handler, _get_handler = signal.signal, signal.getsignal
 _holders: list["SignalHolder"] = []
 _original_handlers: dict[int, _Handler] = {}
 _was_signalled = False  # Never reset: the dead workers stay on torch's list while the job winds down.
@@ -43,11 +44,13 @@ class SignalHolder:
     """Records the stop signals instead of letting them act. Python delivers signals only to the main thread.
 
     Attributes:
+        on_signal: Called first for each signal. It returns False if it has dealt with the signal itself.
         received: The first signal since `start`, if any.
         ctrl_c_count: How often Ctrl-C was pressed since `start`. The second one is not held.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_signal: Callable[[int], bool] = lambda _: True) -> None:
+        self.on_signal = on_signal
         self.received: int | None = None
         self.ctrl_c_count = 0
 
@@ -70,9 +73,9 @@ class SignalHolder:
                 polled or number.name in ("SIGTERM", "SIGUSR1") or not callable(handler)
             ):
                 _original_handlers[number] = handler
-                signal.signal(number, _hold)
+                _set_handler(number, _hold)
 
-    def stop(self) -> int | None:
+    def stop(self, *, call_handler: bool = True) -> int | None:
         """Put the job's handlers back, call its own handler for a signal that was held, and return that signal."""
         received, self.received, self.ctrl_c_count = self.received, None, 0
         if self in _holders and threading.current_thread() is threading.main_thread():
@@ -80,9 +83,28 @@ class SignalHolder:
             if not _holders:
                 handler = _original_handlers.get(received or 0)
                 _restore_handlers()
-                if received and callable(handler) and handler is not signal.default_int_handler:
+                if call_handler and received and callable(handler) and handler is not signal.default_int_handler:
                     handler(received, None)
         return received
+
+
+@functools.cache
+def intercept_new_handlers() -> None:
+    """While signals are held, have a handler that the job sets wait its turn like one that it had set before."""
+
+    @functools.wraps(_set_handler)
+    def set_handler(number: int, handler: Any) -> Any:
+        if number not in _original_handlers or threading.current_thread() is not threading.main_thread():
+            return _set_handler(number, handler)
+        previous = _original_handlers.pop(number)
+        if handler == signal.SIG_IGN:
+            _set_handler(number, handler)
+        else:
+            _original_handlers[number] = handler
+        return previous
+
+    signal.signal = set_handler  # type: ignore[assignment]
+    signal.getsignal = lambda number: _original_handlers.get(number, _get_handler(number))  # type: ignore[assignment]
 
 
 def is_signal_held() -> bool:
@@ -99,6 +121,8 @@ def may_have_caused(error: Exception) -> bool:
 def _hold(number: int, frame: FrameType | None) -> None:
     global _was_signalled
     _was_signalled = True
+    if not all(holder.on_signal(number) for holder in tuple(_holders)):
+        return
     for holder in _holders:
         holder.received = holder.received or number
         holder.ctrl_c_count += number == signal.SIGINT
@@ -158,8 +182,8 @@ def _wait_for_signal() -> None:
 def _restore_handlers() -> None:
     while _original_handlers:
         number, handler = _original_handlers.popitem()
-        if signal.getsignal(number) is _hold:
-            signal.signal(number, handler)
+        if _get_handler(number) is _hold:
+            _set_handler(number, handler)
 
 
 def _reset_in_child() -> None:

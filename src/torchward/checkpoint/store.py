@@ -104,10 +104,12 @@ class StepStore:
     def has_failed(self) -> bool:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
-    def load_newest(self, sharded: resharding.ShardedTensors) -> tuple[StoredStep, dict[str, Any]] | None:
+    def load_newest(
+        self, sharded: resharding.ShardedTensors, candidates: list[StoredStep] | None = None
+    ) -> tuple[StoredStep, dict[str, Any]] | None:
         """Return the newest good checkpoint and this rank's data from it, or None if there are no checkpoints.
 
-        Newer checkpoints that are damaged are set aside.
+        Newer checkpoints that are damaged are set aside. `candidates` are tried in their order, in place of all.
 
         Raises:
             DamagedCheckpoint: All checkpoints are damaged. None of them is moved.
@@ -115,7 +117,7 @@ class StepStore:
         self.wait()
         ranks = self.ranks
         damaged: list[tuple[StoredStep, DamagedCheckpoint]] = []
-        for stored in ranks.on_first(lambda: layout.list_steps(self.folder)):
+        for stored in ranks.on_first(lambda: layout.list_steps(self.folder) if candidates is None else candidates):
             if ranks.on_first(partial(reading.is_unfinished, stored, remove=self._is_locked)):
                 continue
             try:

@@ -77,6 +77,8 @@ def _install_hooks():
             __import__("torchward.guard.keep", fromlist=["keep"]).watch_earlier_attempt()
     if "_TORCHWARD_RELAYS" in os.environ:
         _load("stdio").install()
+    if "_TORCHWARD_RESUME" in os.environ:
+        __import__("torchward.resume.startup", fromlist=["start"]).start(imports, _load("open_hook"))
 
 
 def _run_the_next_sitecustomize():

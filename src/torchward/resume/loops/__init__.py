@@ -1,0 +1,1 @@
+"""Following a script's own `for` and `while` loops, and bringing them back to where a snapshot was taken."""

@@ -1,0 +1,148 @@
+"""Recording the steps that follow a snapshot, and comparing a resumed job's steps with them."""
+
+import math
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchward.checkpoint.state import values
+from torchward.resume import internals
+from torchward.resume.state import generators, tensors
+
+STEPS = 3
+"""One would prove little, since its batch may be among the restored variables."""
+
+_LOSS_TOLERANCE = 1e-3
+_TENSOR_TOLERANCE = 2e-2  # For inputs such as a hidden state, and for an optimizer's moments, in half precision.
+_SAMPLED_VALUES = 4096
+
+Digest = list[Any]
+"""Of some tensors: their CRC, then the norm of a sample of their values and its projection on a fixed direction."""
+
+
+@dataclass
+class Proof:
+    """What a job did after a snapshot, as JSON values. `state` is None until it is complete."""
+
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    state: dict[str, Digest] | None = None
+    at_end: bool = False  # Whether the loop ended first, perhaps by an exception in the middle of a step.
+
+
+@dataclass(frozen=True)
+class ReplayVerdict:
+    """`name` is "exact", "close", "unverified" or "refused". The details are sentences."""
+
+    name: str
+    details: list[str]
+
+
+class ProofRecorder:
+    """Records steps until `finish`. `watched` is as in `CapturedObjects`."""
+
+    def __init__(self, watched: list[tuple[str, Any, list[str] | None]], *, with_inputs: bool = True) -> None:
+        self.proof = Proof()
+        self._watched = watched
+        self._inputs: Digest | None = None
+        self._hook = None
+        if with_inputs and not internals.has_compiled_anything():  # A new hook would make it compile again.
+            self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
+
+    def on_step(self, loss: Any) -> None:
+        losses = [each.detach() for each in _tensors_in(loss)]
+        value = sum(float(values.local_part(each).real.float().sum()) for each in losses)
+        step = {"inputs": self._inputs, "loss": value, "loss_crc": digest(losses)[0], "generators": _generators()}
+        self.proof.steps.append(step)
+        self._inputs = None
+
+    def finish(self, *, at_end: bool) -> Proof:
+        self.cancel()
+        self.proof.at_end = at_end
+        self.proof.state = {name: digest(_state_of(each, parts)) for name, each, parts in self._watched}
+        self._watched = []
+        return self.proof
+
+    def cancel(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def _on_forward(self, module: torch.nn.Module, arguments: Any) -> None:
+        if not torch.compiler.is_compiling() and self._inputs is None:
+            found = [each for each in _tensors_in(arguments) if not internals.is_transformed(each)]
+            self._inputs = digest(found) if found else None
+
+
+def digest(found: list[torch.Tensor]) -> Digest:
+    crc, squares, projection = 0, 0.0, 0.0
+    with torch.no_grad():
+        for tensor in found:
+            crc = zlib.crc32(b"%d" % tensors.checksum(tensor), crc)
+            part = values.local_part(tensor)
+            if tensors.is_plain_tensor(part) and part.numel() and not part.is_meta:
+                flat = part.reshape(-1)
+                sample = flat[:: max(flat.numel() // _SAMPLED_VALUES, 1) | 1].cpu().real.double().nan_to_num(0, 0, 0)
+                squares += float(sample.square().sum())
+                projection += float((sample * torch.arange(len(sample), device="cpu").double().square().cos()).sum())
+    return [crc, math.sqrt(squares), projection]
+
+
+def compare(recorded: Proof, replayed: Proof) -> ReplayVerdict:
+    """Decide whether the replayed steps are the recorded ones."""
+    differences, largest, is_exact = [], 0.0, True
+    for number, (first, second) in enumerate(zip(recorded.steps, replayed.steps, strict=False), 1):
+        if first["inputs"] and second["inputs"] and first["inputs"][0] != second["inputs"][0]:
+            is_exact = False
+            if not _is_near(first["inputs"], second["inputs"]):
+                differences.append(f"replayed step {number} has other inputs")
+        if drifted := [name for name, crc in first["generators"].items() if second["generators"].get(name, crc) != crc]:
+            differences.append(f"in replayed step {number}, other random numbers were drawn ({', '.join(drifted)})")
+        if first["loss_crc"] != second["loss_crc"]:
+            is_exact, one, other = False, first["loss"], second["loss"]
+            error = abs(one - other) / max(abs(one), abs(other), 1e-12)
+            largest = max(largest, error)
+            if not (error <= _LOSS_TOLERANCE or abs(one - other) < 1e-7):
+                differences.append(f"the loss of replayed step {number} is {other:.6g}, and was {one:.6g}")
+    if len(replayed.steps) < len(recorded.steps):
+        differences.append(f"the loop ended after {len(replayed.steps)} of {len(recorded.steps)} steps")
+    has_states = recorded.state is not None and len(replayed.steps) == len(recorded.steps)
+    has_states = has_states and recorded.at_end == replayed.at_end
+    for name, first in (recorded.state or {}).items() if has_states else ():
+        if (second := (replayed.state or {}).get(name)) is None or first[0] != second[0]:
+            is_exact = False
+            if second is None or not _is_near(first, second):
+                differences.append(f"{name} is different after the replayed steps")
+    if differences:
+        return ReplayVerdict("refused", differences)
+    if not has_states:
+        return ReplayVerdict("unverified", [])
+    if is_exact:
+        return ReplayVerdict("exact", [])
+    return ReplayVerdict("close", [f"The loss differs by at most {largest:.1e} of its value."])
+
+
+def _is_near(one: Digest, other: Digest) -> bool:
+    tolerance = _TENSOR_TOLERANCE * max(one[1], other[1])
+    return bool(abs(one[1] - other[1]) <= tolerance and abs(one[2] - other[2]) <= tolerance)
+
+
+def _generators() -> dict[str, int]:
+    return {name: zlib.crc32(repr(state).encode()) for name, state in generators.capture_cpu().items()}
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [each for _, each in values.walk([value]) if isinstance(each, torch.Tensor)]
+
+
+def _state_of(holder: Any, names: list[str] | None) -> list[torch.Tensor]:
+    if isinstance(holder, torch.optim.Optimizer):
+        groups = holder.param_groups
+        rates = [torch.tensor(float(group["lr"]), dtype=torch.float64) for group in groups if group.get("lr")]
+        return rates + _tensors_in([holder.state.get(each) for group in groups for each in group["params"]])
+    if isinstance(holder, torch.nn.Module):
+        named = dict(holder.named_parameters()) | dict(holder.named_buffers())
+        found = [named[name] for name in names or () if name in named]
+    else:
+        found = _tensors_in(holder)
+    return found + [each.grad for each in found if each.is_leaf and each.grad is not None]

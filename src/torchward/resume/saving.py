@@ -1,0 +1,88 @@
+"""One snapshot, from its capture until it is durable and has its proof."""
+
+import threading
+import time
+import traceback
+from contextlib import suppress
+
+from torchward.findings.debug import debug
+from torchward.record import channel, events, messages
+from torchward.resume import refusal
+from torchward.resume.notes import SnapshotNotes
+from torchward.resume.proof import Proof
+from torchward.resume.snapshots import SnapshotFolder
+from torchward.resume.state.capture import CapturedObjects
+
+
+class SnapshotInProgress:
+    """Starts the save. A thread waits for the disk and for the proof, so training waits for neither.
+
+    Args:
+        began: When training paused for this snapshot.
+        has_earlier: Whether there is an earlier snapshot, which is better than this one without a proof.
+    """
+
+    def __init__(
+        self, folder: SnapshotFolder, notes: SnapshotNotes, captured: CapturedObjects, began: float, has_earlier: bool
+    ) -> None:
+        self._folder, self._notes, self._began, self._has_earlier = folder, notes, began, has_earlier
+        self._is_finished = threading.Event()
+        self._signal: int | None = None
+        self._steps_at_finish: int | None = None
+        self._error: OSError | None = None
+        self._saved: events.SnapshotSaved | None = None
+        self._is_drill = False
+        try:
+            folder.start_save(notes, captured)
+        except OSError as error:
+            self._error = error
+        self._paused = time.monotonic() - began
+        self._thread = threading.Thread(target=self._complete, name="torchward-snapshot", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread.is_alive()
+
+    def is_final(self, steps: int) -> bool:
+        """Whether the proof has only just ended, so that this snapshot answers a signal."""
+        return self._steps_at_finish == steps
+
+    def finish(self, proof: Proof | None, signal: int | None, *, steps: int | None = None) -> "SnapshotInProgress":
+        """Give the snapshot its proof. Only the first call counts, from whichever thread."""
+        if not self._is_finished.is_set():
+            self._notes.proof, self._signal, self._steps_at_finish = proof and vars(proof), signal, steps
+            self._is_finished.set()
+        return self
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def end_drill(self) -> None:
+        self.wait()
+        refusal.leave(events.Notice("") if self._saved is None else self._saved, int(self._saved is None))
+
+    def _complete(self) -> None:
+        folder, notes = self._folder, self._notes
+        try:
+            if self._error is not None:
+                raise self._error
+            folder.store.wait()
+            seconds = time.monotonic() - self._began
+            self._is_finished.wait()
+            if notes.proof is None and self._has_earlier:
+                folder.tidy(after=notes.step - 1)
+                return
+            if folder.store.ranks.rank == 0:
+                folder.write_notes(notes)
+                folder.tidy()
+                path, size = folder.find(notes.step)
+                self._saved = events.SnapshotSaved(
+                    notes.step, notes.position, path, size, seconds, self._paused, self._signal
+                )
+                channel.send(self._saved)
+        except Exception as error:
+            debug("the snapshot failed:\n%s", traceback.format_exc())
+            with suppress(IndexError):
+                reason = str(error).splitlines()[0]
+                messages.notice(f"The snapshot of step {notes.step:,} failed, and the job goes on: {reason}", reason)

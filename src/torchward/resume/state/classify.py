@@ -1,0 +1,133 @@
+"""Choosing the kind of an object, and with it where the walk over a job's objects ends."""
+
+import enum
+import functools
+import io
+import sys
+import weakref
+from types import BuiltinFunctionType, CellType, FunctionType, GeneratorType, MethodType
+from typing import Any
+
+import torch
+
+from torchward.checkpoint.state import rng
+from torchward.resume.loops import sources
+from torchward.resume.state import iterators, loaders, objects, tensors
+from torchward.resume.state.kind import ObjectKind
+
+# Objects of these packages report on training or connect it to the machine. They are not its state.
+_EXTERNAL_PACKAGES = (
+    *("torchward", "wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "visdom"),
+    *("trackio", "swanlab", "dvclive", "loguru", "structlog", "absl", "rich", "matplotlib", "seaborn", "plotly"),
+    *("IPython", "click", "typer", "fsspec", "botocore", "boto3", "requests", "urllib3", "httpx", "psutil", "pyarrow"),
+    *("h5py", "filelock", "triton", "pygame", "tokenizers", "sentencepiece", "tiktoken", "regex", "jinja2"),
+    *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._C", "torch.fx", "torch.autograd"),
+    *("torch.profiler", "torch.utils.tensorboard", "torch.cuda.streams", "torch.cuda.graphs", "torch.futures"),
+    *("torch.distributed.distributed_c10d", "torch.distributed.device_mesh", "torch.multiprocessing"),
+)
+_STANDARD_LIBRARY_STATE = frozenset(
+    {"builtins", "collections", "types", "functools", "itertools", "array", "datetime", "decimal", "fractions"}
+    | {"pathlib", "uuid", "re", "dataclasses", "random", "statistics", "queue", "configparser"}
+)
+_COUNTED_ITERATORS = ("dict_", "odict_", "set_", "_deque_")
+
+ALL_KINDS: dict[str, ObjectKind] = {
+    kind.name: kind
+    for module in (objects, tensors, iterators)
+    for kind in (each() for each in vars(module).values() if isinstance(each, type) and issubclass(each, ObjectKind))
+}
+
+
+def kind_of(value: Any) -> ObjectKind:
+    name = _name_by_type(type(value))  # type: ignore[arg-type]
+    return ALL_KINDS[name if isinstance(name, str) else name(value)]
+
+
+@functools.cache
+def _name_by_type(kind: type) -> Any:
+    """Return the name of a kind, or a function that takes the object and returns one."""
+    numpy = sys.modules.get("numpy")
+    module, name = objects.type_name(kind)
+    exact = {FunctionType: "Function", MethodType: "Method", CellType: "Cell", GeneratorType: "Generator"}
+    exact |= {str: "Text", bytes: "Text", weakref.ref: "WeakReference", torch.UntypedStorage: "Storage"}
+    if kind in exact:
+        return exact[kind]
+    if issubclass(kind, torch.Tensor):
+        return _tensor_kind
+    if numpy and issubclass(kind, numpy.ndarray):
+        return _array_kind
+    if numpy and issubclass(kind, numpy.generic):
+        return "ArrayScalar"
+    if issubclass(kind, type):
+        return _class_kind
+    if issubclass(kind, enum.Enum | torch.dtype | torch.layout | torch.memory_format):
+        return "Named"
+    if kind is BuiltinFunctionType:
+        return lambda value: "Named" if isinstance(value.__self__, type(sys) | None) else "External"
+    if issubclass(kind, io.IOBase):
+        return lambda value: "InputFile" if iterators.is_file_being_read(value) else "External"
+    if kind is torch.ScriptModule:
+        return "ScriptModule"
+    if any(each.__module__.startswith("tqdm.") and each.__name__ == "tqdm" for each in kind.__mro__):
+        return "ProgressBar"
+    return functools.partial(_instance_kind, _default_kind(kind, module, name))
+
+
+def _default_kind(kind: type, module: str, name: str) -> str:
+    package, base = module.partition(".")[0], objects.builtin_base(kind)
+    is_users = sources.is_users_module(module)
+    is_external = any(module == each or module.startswith(each + ".") for each in _EXTERNAL_PACKAGES)
+    if package in sys.stdlib_module_names and module != "__main__":
+        is_external = package not in _STANDARD_LIBRARY_STATE and (module, name) != ("argparse", "Namespace")
+    if is_users:  # A user's subclass of a logger or a thread holds its base class's connections.
+        bases = [each for each in kind.__mro__ if each.__module__ in ("logging", "threading", "argparse")]
+        is_external = any(each.__name__ != "Namespace" and each.__name__[0] != "_" for each in bases)
+    if is_external and not issubclass(kind, torch.nn.Module | torch.Generator):
+        return "External"
+    if base is not None:
+        return "Tuple" if base in (tuple, frozenset) else "Instance"
+    if package in ("builtins", "itertools", "collections", "_collections") and hasattr(kind, "__next__"):
+        return (
+            "RangeIterator"
+            if "range" in name
+            else "CountedIterator"
+            if name.startswith(_COUNTED_ITERATORS)
+            else "BuiltinIterator"
+        )
+    return "Opaque"
+
+
+def _instance_kind(default: str, value: Any) -> str:
+    if default == "Instance":
+        return "LoaderIterator" if loaders.epoch_of(value) else default
+    if default == "BuiltinIterator":
+        return "BuiltinIterator" if iterators.reduce_iterator(value) else "Opaque"
+    if default != "Opaque":
+        return default
+    if rng.is_generator(value):
+        return "RandomGenerator"
+    if objects.reduce_value(value):
+        return "Value"
+    # Rust extensions report `builtins` as their module, but their classes are made at run time.
+    is_pythons = type(value).__module__ == "builtins" and not type(value).__flags__ & objects.IS_HEAP_TYPE
+    is_machinery = is_pythons or type(value).__module__ in ("functools", "re", "types")
+    return "External" if is_machinery or isinstance(value, BaseException) else "Opaque"
+
+
+def _tensor_kind(tensor: Any) -> str:
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        return "External"
+    return "Tensor" if tensors.is_plain_tensor(tensor) else "SpecialTensor"
+
+
+def _array_kind(array: Any) -> str:
+    if array.dtype.hasobject:
+        return "ObjectArray"
+    return (
+        "MappedArray" if tensors.is_mapped_file(array) else "ArrayView" if tensors.is_view_of_array(array) else "Array"
+    )
+
+
+def _class_kind(kind: Any) -> str:
+    is_users = sources.is_users_module(objects.type_name(kind)[0])
+    return "UserClass" if is_users and not issubclass(kind, enum.Enum) else "Named"

@@ -1,0 +1,491 @@
+"""Containers, instances, functions and classes, and the objects that a snapshot cannot see into."""
+
+import copyreg
+import functools
+import pickle
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from contextlib import suppress
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+import torch
+
+from torchward.checkpoint.state import rng
+from torchward.resume import frames, internals
+from torchward.resume.loops import sources
+from torchward.resume.state import generators, pickling, tensors
+from torchward.resume.state.kind import MISSING, CannotRestore, Materials, ObjectKind, SavedObject, Slots, is_scalar
+
+_TRANSPARENT = (object, dict, OrderedDict, defaultdict, list, deque, set, tuple, frozenset, SimpleNamespace)
+IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+# The only callables that a restore calls by name. None of them runs code that it is given, or touches a file.
+_VALUE_CLASSES = (
+    *(f"builtins.{name}" for name in ("range", "slice", "bytearray", "int", "float", "str", "list", "dict", "set")),
+    *("array.", "datetime.", "decimal.Decimal", "fractions.Fraction", "pathlib.", "functools.partial", "re._compile"),
+    *("torch.Size", "torch.device", "torch.return_types.", "numpy.dtype", "numpy.random.bit_generator."),
+    *("pandas._libs.internals.", "pandas._libs.arrays.", "pandas._libs.tslibs.", "pandas.core.internals.managers."),
+)
+_NAMED_FUNCTIONS = ("torch.nn.functional", "torch._C._nn", "math")
+
+
+def type_name(kind: Any) -> tuple[str, str]:
+    return sources.module_name(getattr(kind, "__module__", None)), str(getattr(kind, "__qualname__", ""))
+
+
+def find_by_name(name: tuple[str, str]) -> Any:
+    """Return a class or a function of a module that is already imported, or `MISSING`."""
+    found = sys.modules.get(name[0], MISSING)
+    for part in name[1].split("."):
+        found = getattr(found, "__dict__", {}).get(part, MISSING)
+    return found
+
+
+@functools.cache
+def builtin_base(kind: type) -> type | None:
+    """Return the built-in type that a Python class extends, or None if it has state in C that cannot be seen."""
+    for each in kind.__mro__:
+        is_python = each.__flags__ & (IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == IS_HEAP_TYPE
+        methods = (vars(each).get("__new__"), vars(each).get("__init__"))
+        is_in_c = not is_python or any(isinstance(one, BuiltinFunctionType | WrapperDescriptorType) for one in methods)
+        if is_in_c and each.__module__ != "typing":
+            return each if each in _TRANSPARENT else None
+    return object
+
+
+@functools.cache
+def _members(kind: type) -> dict[str, Any]:
+    """Return the descriptors of `__slots__`, and that of a defaultdict's factory."""
+    owners = [each for each in kind.__mro__ if "__slots__" in vars(each) or each is defaultdict]
+    return {name: one for each in owners for name, one in vars(each).items() if isinstance(one, MemberDescriptorType)}
+
+
+def _own_dict(value: Any) -> dict[str, Any]:
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return {} if attributes is value else attributes  # An attribute dict may be its own `__dict__`.
+
+
+def attributes_of(value: Any) -> Slots:
+    attributes = {name: each for name, each in _own_dict(value).items() if type(name) is str}
+    for name, member in _members(type(value)).items():  # type: ignore[arg-type]
+        with suppress(AttributeError):
+            attributes[name] = member.__get__(value)
+    return attributes
+
+
+def set_attributes(value: Any, slots: Slots) -> None:
+    """This passes by `__setattr__`, so that frozen dataclasses and modules get exactly what they had."""
+    own, members = _own_dict(value), _members(type(value))  # type: ignore[arg-type]
+    for name in [name for name in own if type(name) is str and name not in slots]:
+        del own[name]
+    for name, each in slots.items():
+        if name in members:
+            members[name].__set__(value, each)
+        elif type(name) is str:
+            own[name] = each
+
+
+class InstanceKind(ObjectKind):
+    """An instance of a Python class or a built-in container. A dict with objects as keys is a list of pairs."""
+
+    def slots(self, value: Any) -> Slots:
+        base: Any = builtin_base(type(value))  # type: ignore[arg-type]
+        if base in (object, SimpleNamespace):
+            return attributes_of(value)
+        if not issubclass(base, dict):
+            items = dict(enumerate(base.__iter__(value)))
+        elif all(map(is_scalar, base.keys(value))):
+            items = {(key,): each for key, each in base.items(value)}
+        else:
+            items = dict(enumerate(each for pair in base.items(value) for each in pair))
+        return items if type(value) in (dict, list, tuple) else items | attributes_of(value)
+
+    def fingerprint(self, value: Any) -> Any:
+        return value.maxlen if isinstance(value, deque) else None
+
+    def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
+        return bool(self.fingerprint(live) == saved.payload)
+
+    def create(self, materials: Materials) -> Any:
+        kind = materials.find_type(materials.saved.type_name)
+        if (base := builtin_base(kind)) is None:
+            raise CannotRestore("its class is no longer a plain Python class")
+        value = base.__new__(kind)  # type: ignore[call-overload]
+        if base is deque:
+            deque.__init__(value, (), materials.saved.payload)
+        return value
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        base: Any = builtin_base(type(value))  # type: ignore[arg-type]
+        set_attributes(value, slots)
+        if base not in (object, SimpleNamespace):
+            items = [each for key, each in slots.items() if type(key) is int]
+            pairs = [(key[0], each) for key, each in slots.items() if type(key) is tuple]
+            set_items(
+                value, base, [*pairs, *zip(items[::2], items[1::2], strict=True)] if issubclass(base, dict) else items
+            )
+
+
+def set_items(value: Any, base: Any, items: Any) -> None:
+    base.clear(value)
+    if issubclass(base, dict):
+        for key, each in items:
+            base.__setitem__(value, key, each)
+    else:
+        (base.update if base is set else base.extend)(value, items)
+
+
+class TupleKind(InstanceKind):
+    is_mutable = False
+
+    def is_fixed(self, key: Any) -> bool:
+        return True
+
+    def create(self, materials: Materials) -> Any:
+        slots, live = materials.slots(), materials.live
+        if live is not MISSING and same_slots(self.slots(live), slots):
+            return live
+        kind = materials.find_type(materials.saved.type_name)
+        items = [None if each is MISSING else each for key, each in slots.items() if type(key) is int]
+        value = (tuple if issubclass(kind, tuple) else frozenset).__new__(kind, items)  # type: ignore[attr-defined]
+        set_attributes(value, slots)
+        return value
+
+
+def same_slots(one: Slots, other: Slots) -> bool:
+    return list(one) == list(other) and all(
+        each is other[key] or (is_scalar(each) and type(each) is type(other[key]) and each == other[key])
+        for key, each in one.items()
+    )
+
+
+class PackedKind(InstanceKind):
+    """A long container of built-in values, which is saved as one pickle."""
+
+    def slots(self, value: Any) -> Slots:
+        return {}
+
+    def payload(self, value: Any, _: list[torch.Tensor], /) -> Any:
+        items = list(value.items() if isinstance(value, dict) else value)
+        return getattr(value, "maxlen", None), pickling.dump_builtins(items)
+
+    def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
+        return bool(self.fingerprint(live) == saved.payload[0])
+
+    def create(self, materials: Materials) -> Any:
+        name = materials.saved.type_name[1]
+        return (
+            deque(maxlen=materials.saved.payload[0])
+            if name == "deque"
+            else {"list": list, "dict": dict, "set": set}[name]()
+        )
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        pass
+
+    def load(self, value: Any, materials: Materials) -> None:
+        set_items(value, type(value), pickling.load_builtins(materials.saved.payload[1]))
+
+
+class TextKind(ObjectKind):
+    """A long string. The baseline must not keep it alive."""
+
+    is_mutable = False
+
+    def fingerprint(self, value: Any) -> Any:
+        return hash(value)
+
+    def payload(self, value: Any, _: list[torch.Tensor], /) -> Any:
+        return value
+
+    def create(self, materials: Materials) -> Any:
+        return materials.saved.payload
+
+
+class VariablesKind(ObjectKind):
+    """The variables of a running function or of a module."""
+
+    def slots(self, value: Any) -> Slots:
+        variables = value if isinstance(value, dict) else frames.read(value)
+        return {name: each for name, each in variables.items() if not _is_definition(name, each)}
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        if isinstance(value, dict):
+            for name in self.slots(value).keys() - slots.keys():
+                del value[name]
+            value.update(slots)
+        else:
+            frames.write(value, slots)
+
+
+def _is_definition(name: object, value: object) -> bool:
+    return type(name) is not str or (name[:2] == name[-2:] == "__") or isinstance(value, type(sys))
+
+
+class AttributeKind(ObjectKind):
+    """An object of which only one attribute is state."""
+
+    attribute = ""
+
+    def slots(self, value: Any) -> Slots:
+        try:
+            return {self.attribute: getattr(value, self.attribute)}
+        except (AttributeError, ValueError):
+            return {}
+
+    def create(self, materials: Materials) -> Any:
+        return MISSING
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        if self.attribute in slots:
+            setattr(value, self.attribute, slots[self.attribute])
+
+
+class LoopKind(AttributeKind):
+    attribute = "iterator"
+
+
+class ProgressBarKind(AttributeKind):
+    attribute = "n"
+
+
+class CellKind(AttributeKind):
+    attribute = "cell_contents"
+
+    def create(self, materials: Materials) -> Any:
+        return CellType()
+
+
+class UserClassKind(ObjectKind):
+    def slots(self, value: Any) -> Slots:
+        members = {name: getattr(each, "__func__", each) for name, each in vars(value).items()}
+        is_wanted = lambda name, each: isinstance(each, FunctionType) or not _is_definition(name, each)  # noqa: E731
+        slots = {name: each for name, each in members.items() if is_wanted(name, each) and name != "_abc_impl"}
+        return slots | {index: base for index, base in enumerate(value.__bases__) if base is not object}
+
+    def fingerprint(self, value: Any) -> Any:
+        return type_name(value)
+
+    def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
+        return bool(type_name(live) == saved.payload)
+
+    def create(self, materials: Materials) -> Any:
+        return materials.find_type(materials.saved.payload)
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        now = self.slots(value)
+        for name, each in slots.items():
+            is_code = hasattr(type(vars(value).get(name)), "__get__") or type(name) is int
+            if not is_code and now.get(name, MISSING) is not each:
+                type.__setattr__(value, name, each)
+
+
+class FunctionKind(ObjectKind):
+    """A Python function, for the state in its closure, its default arguments and its attributes."""
+
+    def slots(self, value: Any) -> Slots:
+        slots: Slots = dict(enumerate(value.__closure__ or ())) | vars(value)
+        return slots | {name: each for name in ("__defaults__", "__kwdefaults__") if (each := getattr(value, name))}
+
+    def fingerprint(self, value: Any) -> Any:
+        code = value.__code__
+        file = sources.files.get(code.co_filename)
+        namesakes = [each for each in sources.code_objects(file.code) if each.co_name == code.co_name] if file else []
+        number = namesakes.index(code) if code in namesakes else None
+        return type_name(value), file and file.name, code.co_name, number
+
+    def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
+        return bool(self.fingerprint(live) == saved.payload)
+
+    def create(self, materials: Materials) -> Any:
+        name, file_name, code_name, number = materials.saved.payload
+        file = next((each for each in sources.files.values() if each.name == file_name), None)
+        namespace = next((each for names, each in sources.namespaces.items() if names[0] == file_name), None)
+        if file is None or namespace is None or number is None:
+            if name[0] in _NAMED_FUNCTIONS and callable(found := find_by_name(name)):
+                return found
+            raise CannotRestore("it is a library's function that the script does not reach on its way to this position")
+        code = [each for each in sources.code_objects(file.code) if each.co_name == code_name][number]
+        cells = tuple(each for key, each in materials.slots().items() if type(key) is int)
+        return FunctionType(code, namespace, closure=cells)
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        for name, each in slots.items():
+            if type(name) is str:
+                setattr(value, name, each)
+
+
+class MethodKind(ObjectKind):
+    is_mutable = False
+
+    def slots(self, value: Any) -> Slots:
+        return {"self": value.__self__, "function": value.__func__}
+
+    def create(self, materials: Materials) -> Any:
+        slots = materials.slots()
+        if any(each is MISSING for each in slots.values()):
+            return MISSING
+        return MethodType(slots["function"], slots["self"])
+
+
+class WeakReferenceKind(ObjectKind):
+    is_mutable = False
+
+    def slots(self, value: Any) -> Slots:
+        return {"target": value()}
+
+    def create(self, materials: Materials) -> Any:
+        target, live = materials.slots()["target"], materials.live
+        if target is MISSING or (live is not MISSING and live() is target):
+            return live
+        return weakref.ref(set() if target is None else target)
+
+
+class RandomGeneratorKind(ObjectKind):
+    def fingerprint(self, value: Any) -> Any:
+        return str(value.device) if isinstance(value, torch.Generator) else None, generators.pack(rng.capture(value))
+
+    def create(self, materials: Materials) -> Any:
+        return generators.create(materials.find_type(materials.saved.type_name), *materials.saved.payload)
+
+    def load(self, value: Any, materials: Materials) -> None:
+        rng.restore(value, generators.unpack(materials.saved.payload[1]))
+
+
+class NamedKind(ObjectKind):
+    """A constant that is found by its name: a library's class, a member of an enum, a dtype or a function in C."""
+
+    is_mutable = False
+
+    def fingerprint(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return "torch", str(value).rpartition(".")[2]
+        if isinstance(value, BuiltinFunctionType):
+            return str(value.__module__), value.__name__
+        if isinstance(value, type):
+            return type_name(value)
+        module, name = type_name(type(value))
+        return module, name, value.value if is_scalar(value.value) else None, value.name
+
+    def create(self, materials: Materials) -> Any:
+        name = materials.saved.payload
+        if materials.live is not MISSING and self.fingerprint(materials.live) == name:
+            return materials.live
+        if len(name) > 2:
+            members: Any = materials.find_type(name[:2])
+            return members.__members__[name[3]] if name[3] in members.__members__ else members(name[2])
+        found = find_by_name(name)
+        is_harmless = name[0].partition(".")[0] in ("torch", "numpy", "math") or _is_value_class(".".join(name))
+        if found is MISSING or not (is_harmless or sources.is_users_module(name[0])):
+            raise CannotRestore("it is a library's class or function that the set-up does not use")
+        return found
+
+
+def _is_value_class(name: str) -> bool:
+    return any(name == each or (each.endswith(".") and name.startswith(each)) for each in _VALUE_CLASSES)
+
+
+def reduce_value(value: Any) -> tuple[Any, ...] | None:
+    """Return pickle's recipe for a value such as a date, a path or a `partial`, or None for any other object."""
+    with suppress(Exception):  # A class's own `__reduce__` may raise anything.
+        reducer: Any = copyreg.dispatch_table.get(type(value))
+        factory, arguments, *state = reducer(value) if reducer else value.__reduce_ex__(3)
+        name = ".".join(type_name(factory))
+        if _is_value_class(name) and not any(state[1:]):
+            return type_name(factory), arguments, state[0] if state else None
+    return None
+
+
+class ValueKind(ObjectKind):
+    """An object that is rebuilt from pickle's recipe, by one of a few harmless classes."""
+
+    is_mutable = False
+
+    def slots(self, value: Any) -> Slots:
+        _, arguments, state = reduce_value(value) or (None, (), None)
+        parts = enumerate(state) if type(state) is tuple else [("whole", state)]
+        return dict(enumerate(arguments)) | {f"state {index}": each for index, each in parts}
+
+    def fingerprint(self, value: Any) -> Any:
+        return (reduce_value(value) or (None,))[0]
+
+    def create(self, materials: Materials) -> Any:
+        name, slots = materials.saved.payload, materials.slots()
+        if not _is_value_class(".".join(name)) or (factory := find_by_name(name)) is MISSING:
+            raise CannotRestore("its class cannot be found")
+        if any(each is MISSING for each in slots.values()):
+            return MISSING
+        value = factory(*(each for key, each in slots.items() if type(key) is int))
+        state = slots.get("state whole", tuple(each for key, each in slots.items() if type(key) is str))
+        if state is not None:
+            value.__setstate__(state)
+        return value
+
+
+class ExternalKind(ObjectKind):
+    """A file, a logger, a thread or the like. It is no part of the training state, so the resumed job keeps its own."""
+
+    def create(self, materials: Materials) -> Any:
+        return MISSING
+
+
+class OpaqueKind(ObjectKind):
+    """An object with state in C. Its pickle shows whether it has changed, but loading that would run code."""
+
+    def slots(self, value: Any) -> Slots:
+        return attributes_of(value)
+
+    def fingerprint(self, value: Any) -> Any:
+        pickler = pickling.ChecksumPickler(_reduce_without_tensors)
+        pickler.fast = True  # Without its memo, pickle gives equal objects equal bytes in every process.
+        return pickler.checksum(value)
+
+    def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
+        return bool(self.fingerprint(live) == saved.payload)
+
+    def create(self, materials: Materials) -> Any:
+        if materials.saved.payload is None:  # A handle, such as a database connection, that is opened on demand.
+            return MISSING
+        raise CannotRestore("it keeps its state in compiled code")
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        if slots:
+            set_attributes(value, slots)
+
+    def load(self, value: Any, materials: Materials) -> None:
+        if self.fingerprint(value) != materials.saved.payload:
+            raise CannotRestore("it keeps its state in compiled code")
+
+
+def _reduce_without_tensors(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return int, (tensors.checksum(value),)
+    if isinstance(value, torch.nn.Module):
+        raise pickle.PicklingError
+    return NotImplemented
+
+
+class ScriptModuleKind(ObjectKind):
+    """The compiled half of a `torch.jit` module, which holds its parameters."""
+
+    def slots(self, value: Any) -> Slots:
+        return internals.script_module_attributes(value)
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        now = self.slots(value)
+        for name, each in slots.items():
+            if now.get(name) is not each:
+                value.setattr(name, each)
