@@ -324,3 +324,19 @@ def test_urls_are_checked_in_a_few_large_reads(s3):
     assert 0 < len(requests) < 15
     assert [result.verdict for result in formats.check(f"{s3.url}/run")] == ["ok", "damaged", "damaged"]
     assert formats.latest(f"{s3.url}/not-yet") is None
+
+
+@pytest.mark.parametrize(
+    ("older", "newer", "answer"),
+    [
+        (("model_91.pt", 1), ("model_89.pt", 2), "model_89.pt"),
+        (("ckpt_12-31-2023.pt", 1), ("ckpt_01-01-2024.pt", 2), "ckpt_01-01-2024.pt"),
+        (("ckpt_200.pt", 200), ("ckpt_100.pt", 100), "ckpt_200.pt"),
+        (("ckpt.pt", 200), ("ckpt_old.pt", 100), "ckpt.pt"),
+    ],
+)
+def test_scores_dates_and_old_copies_in_names_do_not_decide(tmp_path, older, newer, answer):
+    for time, (name, step) in enumerate((older, newer), start=1):
+        torch.save({"model": torch.nn.Linear(1, 1).state_dict(), "step": step}, tmp_path / name)
+        os.utime(tmp_path / name, (time * 1000, time * 1000))
+    assert torchward.latest(tmp_path) == str(tmp_path / answer)

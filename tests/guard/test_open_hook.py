@@ -144,6 +144,74 @@ SCRIPTS = {
         keep = Saves()
         atexit.register(lambda: json.dump([2], open("a.json", "w")))
     """,
+    "a download that is resumed": """
+        data = pickle.dumps([2] * 9000)
+        try:
+            with open("a.pkl", "wb") as f:
+                f.write(data[:100])
+                raise ConnectionError
+        except ConnectionError:
+            with open("a.pkl", "ab") as f:
+                f.write(data[os.path.getsize("a.pkl") :])
+    """,
+    "a fallback after a serializer failed": """
+        with open("a.json", "w") as f:
+            try:
+                json.dump({"a": {1}}, f)
+            except TypeError:
+                f.seek(0), f.truncate(), f.write(repr({"a": {1}}))
+    """,
+    "an archive that is ended early on purpose": """
+        import zipfile
+        for stop in (3, 1):
+            try:
+                with zipfile.ZipFile("a.zip", "w") as archive:
+                    for number in range(stop):
+                        archive.writestr(zipfile.ZipInfo(str(number)), "1")
+                    raise StopIteration
+            except StopIteration:
+                print(zipfile.ZipFile("a.zip").namelist())
+    """,
+    "an archive and a manifest of their own folder": """
+        import tarfile
+        for _ in range(2):
+            with tarfile.open("code.tar", "w") as archive:
+                archive.add(".")
+        print(sorted(tarfile.open("code.tar").getnames())), os.remove("code.tar")
+        with open("a.json", "w") as f:
+            json.dump(sorted(os.listdir()), f)
+    """,
+    "more open files than half the limit": """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        for _ in range(2):
+            files = [open(f"{number}.bin", "wb") for number in range(140)]
+            for f in files:
+                f.write(b"\\0"), f.close()
+    """,
+    "records that cannot be pickled are skipped": """
+        for records in ([1, 2, 3], [4, lambda: 0, 5], [6, lambda: 0]):
+            with open("a.pkl", "wb") as f:
+                for record in records:
+                    try:
+                        pickle.dump(record, f)
+                    except Exception:
+                        pass
+            print(pickle.load(open("a.pkl", "rb")))
+    """,
+    "a side file inside a serializer": """
+        def default(value):
+            with open("a.pkl", "wb") as side:
+                side.write(b"\\0"), side.flush(), os.fsync(side.fileno())
+        with open("a.json", "w") as f:
+            json.dump({1}, f, default=default)
+    """,
+    "a child that exits without closing": """
+        if os.fork() == 0:
+            f = open("a.pkl", "wb")
+            os._exit(0)
+        os.wait()
+    """,
     "threads": """
         from concurrent.futures import ThreadPoolExecutor
         def save(_):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.supervisor.jobs import finish
+from tests.support.processes import torchward
 
 KILLED_IN_A_SAVE = """
     import pickle
@@ -33,15 +34,17 @@ def test_the_old_file_is_put_back_after_a_kill(jobs):
     assert os.listdir(jobs.folder / "out") == ["ckpt.pkl"]
 
 
-@pytest.mark.parametrize("new_container", [False, True])
-def test_the_next_run_puts_it_back_if_run_was_killed_too(jobs, tmp_path_factory, monkeypatch, new_container):
+@pytest.mark.parametrize("next_start", ["run", "new container", "latest"])
+def test_it_is_put_back_at_the_next_start_if_run_was_killed_too(jobs, tmp_path_factory, monkeypatch, next_start):
     monkeypatch.setenv("XDG_STATE_HOME", str(state := tmp_path_factory.mktemp("state")))
     job = KILLED_IN_A_SAVE.format(kill="print(flush=True), time.sleep(300)")
     process = jobs.start(job)
     os.killpg(process.pid, signal.SIGKILL)
     finish(process)
-    if new_container:
+    if next_start != "run":
         shutil.rmtree(state)
+    if next_start == "latest":
+        assert torchward("latest", "out", cwd=jobs.folder).stdout == "out/ckpt.pkl\n"
     assert jobs.run(job).stdout == "old\n"
     assert os.listdir(jobs.folder / "out") == ["ckpt.pkl"]
 
@@ -63,6 +66,7 @@ RESTARTED = """
 SAVES = {
     "overwrite": "write('ckpt.pkl', step)",
     "rename": "write('tmp', step), os.replace('tmp', 'ckpt.pkl')",
+    "a shell deletes": "os.system('rm -f ckpt.pkl'), write('ckpt.pkl', step)",
     "delete first": "os.path.exists('ckpt.pkl') and os.remove('ckpt.pkl'), write('ckpt.pkl', step)",
 }
 
@@ -70,6 +74,7 @@ SAVES = {
 @pytest.mark.parametrize("save", SAVES)
 def test_a_restart_that_starts_over_keeps_the_earlier_checkpoint(jobs, save):
     result = jobs.run(RESTARTED.format(resumes=False, save=SAVES[save]), "--restarts", 1)
+    assert "without protection" not in result.stderr
     [kept] = jobs.folder.glob(".*set-aside")
     assert [pickle.loads(path.read_bytes())["step"] for path in (kept, *jobs.folder.glob("*.pkl"))] == [1000, 200]
     assert (result.returncode, "started over" in result.stderr, str(kept) in result.stderr) == (0, True, True)
@@ -106,3 +111,15 @@ def test_the_verdict_says_when_a_model_and_its_optimizer_no_longer_match(jobs, e
     """
     said = " ".join(jobs.run(job).stderr.split())
     assert "optimizer.pt was not, so the pair no longer matches" in said and "which verifies" not in said
+
+
+def test_a_pair_that_was_saved_in_full_draws_no_warning(jobs):
+    job = """
+        import torch
+        for _ in range(3):
+            torch.save(torch.nn.Linear(1, 1).state_dict(), "model.pt")
+            time.sleep(0.02)
+            torch.save({"state": {}, "param_groups": [{"lr": 1, "params": [0, 1]}]}, "optimizer.pt")
+        os.kill(os.getpid(), 9)
+    """
+    assert "no longer matches" not in jobs.run(job).stderr

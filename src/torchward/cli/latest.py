@@ -32,6 +32,8 @@ def command(folder: str, glob: str | None, as_json: bool) -> int:
     """
     with progress(folder) as update:
         found = formats.search(folder, glob, update, or_itself=True)
+        if (found.passed_over or found.also_damaged) and _recover_interrupted_saves(folder):
+            found = formats.search(folder, glob, update, or_itself=True)
     print_search(found)
     if as_json:
         results = [*filter(None, [found.good]), *found.passed_over, *found.also_damaged]
@@ -59,6 +61,16 @@ def command(folder: str, glob: str | None, as_json: bool) -> int:
     for line in lines:
         click.echo(f"torchward: {printable(line)}", err=True)
     return 3 if found.only_damaged else 4 if found.doubt or found.passed_over else 1
+
+
+def _recover_interrupted_saves(folder: str) -> bool:
+    """A batch script calls `latest` before `run`, which would otherwise be the one to put back a safety copy."""
+    from torchward.guard.recovery import recover
+
+    sentences = recover([folder], within=folder) if os.path.isdir(folder) else []
+    for sentence in sentences:
+        click.echo(f"torchward: {printable(sentence)}", err=True)
+    return bool(sentences)
 
 
 def _example_glob(found: formats.Search, folder: str) -> str | None:

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -118,9 +119,8 @@ def _is_earlier(path: str) -> bool:
 
 def _is_the_jobs_own_read() -> bool:
     """torchward reads a file in order to back it up, and `shutil` to copy it. Neither is a resume."""
-    frame: Any = sys._getframe(3)
-    while frame.f_back is not None and frame.f_code.co_name == "open" and "open_hook" in frame.f_code.co_filename:
-        frame = frame.f_back
-    caller = frame.f_globals.get("__name__", "")
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name != "open")
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    caller = next((name for name in modules if name != __name__), "")
     backs_up = caller.startswith(("torchward.storage.commit", "torchward.guard.recovery")) or "open_hook" in caller
     return not backs_up and caller != "shutil"

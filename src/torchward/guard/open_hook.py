@@ -42,6 +42,9 @@ class _Thread(_thread._local):
     files: "list[Any] | None" = None
     """While a serializer runs, the guarded files that it writes."""
 
+    open_stream: "Any" = None
+    """Set by `stdio`, to open `/dev/stdout` and the like as the file that is behind `run`'s pipe."""
+
     import_module: "Any" = None
 
     intercept: "Any" = None
@@ -121,6 +124,8 @@ def _guard_open(original: "Any") -> "Any":
                     (new if "b" in mode else new.buffer).raw.name = name
                     return new
             arguments = file, mode, buffering, encoding, errors, newline
+            if state.open_stream is not None and (stream := state.open_stream(original, *arguments)) is not None:
+                return stream
             try:
                 wanted = not isinstance(file, int) and (
                     state.guard_new_files or _is_worth_a_backup(original, file, mode)

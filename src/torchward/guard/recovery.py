@@ -6,13 +6,16 @@ decide, both versions are kept.
 
 import itertools
 import json
+import mmap
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from torchward.findings.debug import debug
 from torchward.findings.text import shell_path
+from torchward.host.mounts import is_within
 from torchward.host.writers import any_open_for_writing
 from torchward.storage import backup, folder_recovery, journal, quarantine
 from torchward.storage.commit import COPY_IN
@@ -20,11 +23,16 @@ from torchward.storage.journal import JournalEntry
 from torchward.storage.sync import COPY_CHUNK
 
 _HEAD_BYTES = 4096
+_NPY = b"\x93NUMPY"
+_LONGEST_TOKEN = len("-Infinity")
 _MOST_PICKLES = 8  # A file with more pickles end to end than this is a log of records, not a checkpoint.
 
 
 Ending = Literal["killed", "interrupted", "failed", "lost"]
-"""The process died; an exception closed the file; a write or a serializer failed; or the sync or the close failed."""
+"""The process died; an exception closed an archive; a write or a serializer failed; or the sync or the close failed."""
+
+
+_postponed: dict[str, tuple[JournalEntry, tuple[type, int] | None]] = {}
 
 
 class _Contents(NamedTuple):
@@ -33,21 +41,51 @@ class _Contents(NamedTuple):
     head: bytes
 
 
-def recover(folders: Iterable[str] = ()) -> list[str]:
+def recover(folders: Iterable[str] = (), *, within: str | None = None) -> list[str]:
     """Settle every write whose process has died, and return a sentence for each that the user should know of.
 
     Args:
         folders: Where to look besides the journal's index.
+        within: Settle only the writes under this folder.
     """
     sentences, folder_saves = [], []
     for entry in journal.abandoned(folders):
-        if entry.write.kind == folder_recovery.KIND:
+        if within is not None and not is_within(os.path.realpath(entry.write.target), os.path.realpath(within)):
+            entry.release()
+        elif entry.write.kind == folder_recovery.KIND:
             folder_saves.append(entry)
         elif os.path.isfile(entry.write.target) and any_open_for_writing([entry.write.target]):
             entry.release()
         elif sentence := settle(entry):
             sentences.append(sentence)
     return sentences + folder_recovery.recover(folder_saves)
+
+
+def postpone(entry: JournalEntry, cut_by: BaseException | None) -> None:
+    """Settle `entry` when the process ends. `cut_by` is an exception that closed an archive with members missing."""
+    _postponed[entry.write.target] = entry, None if cut_by is None else (type(cut_by), id(cut_by))
+
+
+def take_postponed(path: str) -> JournalEntry | None:
+    """`path` is about to be overwritten again. Return its postponed backup, if that is still the last complete copy."""
+    entry, _ = _postponed.pop(path, (None, None))
+    if entry is None or not entry.is_open:
+        return None
+    if os.path.exists(path) and _inspect(path, path).state != "complete":
+        return entry
+    backup.drop(entry)
+    return None
+
+
+def settle_postponed() -> list[str]:
+    """Settle at exit. An archive counts as cut if Ctrl-C or the exception that ended the job closed it."""
+    sentences = []
+    while _postponed:
+        entry, cut_by = _postponed.popitem()[1]
+        fatal = cut_by and (cut_by[0] is KeyboardInterrupt or cut_by[1] == id(getattr(sys, "last_value", None)))
+        if entry.is_open and (sentence := settle(entry, "interrupted" if fatal else "killed")):
+            sentences.append(sentence)
+    return sentences
 
 
 def settle(entry: JournalEntry, ending: Ending = "killed") -> str | None:
@@ -107,18 +145,20 @@ def _choose(entry: JournalEntry, ending: Ending) -> Literal["new", "old", "new a
     new = _inspect(path, path)
     if new.state == "complete" and new.format in ("zip", "npz") and ending != "killed":
         return "old" if failed else "old and keep new"  # An exception closes a zip properly, with members missing.
+    if new.format == "npy" and has_fewer_records(path, copy):
+        return "old" if failed else "old and keep new"
     if new.state == "complete" and new.format != "pickle":
         return "new"
     old = _inspect(copy, path)
     if old.state == "cut" and old.format != "text":
         return "new"
     if new.state == "empty":
-        return "old"
+        return "new and keep old" if entry.write.kind == backup.WORKER_BACKUP and not failed else "old"
     if old.format == "pickle" and new.head[:1] == old.head[:1] and (written := _count_pickles(path)):
         expected = _count_pickles(copy)
         if expected > _MOST_PICKLES or (written >= expected and new.state == "complete"):
             return "new"
-        if written >= expected or (new.state == "complete" and not failed):
+        if written >= expected:
             return "new and keep old"
         return "old" if failed else "old and keep new"
     if new.state == "complete":
@@ -147,8 +187,11 @@ def _inspect(path: str, name: str) -> _Contents:
             return _Contents("unknown", "text", head)
         try:
             json.JSONDecoder().raw_decode(file.read().decode(errors="replace").lstrip())
-        except (ValueError, RecursionError):
-            return _Contents("cut", "text", head)
+        except json.JSONDecodeError as error:
+            at_the_end = error.msg.startswith("Unterminated") or len(error.doc) - error.pos < _LONGEST_TOKEN
+            return _Contents("cut" if at_the_end else "unknown", "text", head)
+        except RecursionError:
+            return _Contents("unknown", "text", head)
         return _Contents("complete", "text", head)
 
 
@@ -165,6 +208,14 @@ def is_plain_text(path: str) -> bool:
 
 def _starts_like_json(head: bytes) -> bool:
     return head.lstrip()[:1] in (b"{", b"[")
+
+
+def has_fewer_records(path: str, old: str) -> bool:
+    """Whether `old` has several pickles or arrays end to end, and `path` has fewer."""
+    with open(old, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data[: len(_NPY)] == _NPY:
+            return data.find(_NPY, 1) > 0 and os.path.getsize(path) < len(data)
+        return data[:1] == b"\x80" and (expected := _count_pickles(old)) > 1 and _count_pickles(path) < expected
 
 
 def _count_pickles(path: str) -> int:

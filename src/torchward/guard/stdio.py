@@ -19,10 +19,11 @@ RELAYS_VARIABLE = "_TORCHWARD_RELAYS"
 """The names of the relays' abstract Unix sockets. Each ends in `-` and the inode number of the relay's pipe."""
 
 
-def install() -> None:
+def install(open_hook_state: "Any") -> None:
     sockets = {int(name.rpartition("-")[2]): name for name in os.environ[RELAYS_VARIABLE].split()}
     for name in ("fsync", "fdatasync", "lseek", "ftruncate"):
         setattr(os, name, _FileCall(getattr(os, name), sockets))
+    type(open_hook_state).open_stream = staticmethod(lambda *arguments: _open_stream(sockets, *arguments))
     for stream in filter(None, (sys.stdout, sys.stderr)):
         if _relay_behind(stream.fileno(), sockets):
             _add_positioning(stream)
@@ -54,10 +55,26 @@ class _FileCall:
             os.close(file)
 
 
-def _relay_behind(fd: int, sockets: dict[int, str]) -> "str | None":
+def _open_stream(sockets: dict[int, str], open: "Any", file: "Any", mode: str, *arguments: "Any") -> "Any":
+    """Open `/dev/stdout` or descriptor 1 for writing so that it can seek. Return None for any other file."""
+    if isinstance(file, int):
+        if _relay_behind(file, sockets) is None:
+            return None
+        _add_positioning(stream := open(file, mode, *arguments))
+        return stream
+    if not str(file).startswith(("/dev/", "/proc/")) or (name := _relay_behind(file, sockets)) is None:
+        return None
+    real, _ = _borrow_file(name)
     try:
-        status = os.fstat(fd)
-    except OSError:
+        return open(f"/proc/self/fd/{real}", mode, *arguments) if stat.S_ISREG(os.fstat(real).st_mode) else None
+    finally:
+        os.close(real)
+
+
+def _relay_behind(fd: "int | str", sockets: dict[int, str]) -> "str | None":
+    try:
+        status = os.stat(fd)
+    except (OSError, ValueError):
         return None
     return sockets.get(status.st_ino) if stat.S_ISFIFO(status.st_mode) else None
 

@@ -16,7 +16,9 @@ from torchward.storage.target import Target, copy_attributes, find_target
 
 BACKUP = "backup"
 SERIALIZER_BACKUP = "serializer-backup"
-"""Kinds of journal entry whose copy is the old file. With the second, a known serializer opened the new one."""
+WORKER_BACKUP = "worker-backup"
+"""The kinds of journal entry whose copy is the old file: in general, where a known serializer opened the new one, and
+where a pool's worker did. Pools kill their idle workers, so a worker's empty file may be a right result."""
 
 SYNC_ABOVE_BYTES = 1 << 20
 _RENAME_ABOVE_BYTES = 16 << 20  # A smaller file is copied, so that it keeps its inode whoever is watching it.
@@ -25,16 +27,20 @@ _SLACK = 64 << 10
 _file_systems: dict[int, str] = {}
 
 
-def make(target: Target, kind: str) -> JournalEntry | None:
+def make(target: Target, kind: str, *, out_of_sight: bool = False) -> JournalEntry | None:
     """Back up `target`, which is about to be truncated. Return None if no place has room.
 
     The backup stays beside the file only if the new contents fit there too, since some writers cannot be retried.
+    With `out_of_sight` a private folder comes first, for a file whose writer may list or archive its own folder.
     """
     assert target.old is not None
     size, space = target.old.st_size, space_at(target.path)
     free = space.free - _SLACK if space.total else sys.maxsize
-    if file_system_of(target.path).startswith("fuse") and (entry := _elsewhere(target, target.path, kind)):
-        return entry  # On a bucket's mount, a second file would be an upload that may not be deletable.
+    # On a bucket's mount, a second file would be an upload that may not be deletable.
+    if (out_of_sight or file_system_of(target.path).startswith("fuse")) and (
+        entry := _elsewhere(target, target.path, kind, any_disk=free >= 2 * size)
+    ):
+        return entry
     tempfiles.sweep(target.folder)
     if size > _RENAME_ABOVE_BYTES and free >= size and (entry := _by_rename(target, kind)):
         return entry
@@ -94,9 +100,10 @@ def _rename(copy: str, path: str) -> bool:
     return True
 
 
-def _elsewhere(source: Target, path: str, kind: str) -> JournalEntry | None:
+def _elsewhere(source: Target, path: str, kind: str, *, any_disk: bool = False) -> JournalEntry | None:
     assert source.old is not None
-    folders = places.with_room(places.for_safety(), places.COPIES, source.old.st_size, not_beside=path)
+    not_beside = None if any_disk else path
+    folders = places.with_room(places.for_safety(), places.COPIES, source.old.st_size, not_beside=not_beside)
     return next(filter(None, (_by_copy(source, path, folder, kind) for folder in folders)), None)
 
 

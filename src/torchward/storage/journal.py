@@ -71,6 +71,11 @@ class JournalEntry:
 _open_entries: set[JournalEntry] = set()
 
 
+def open_entries() -> int:
+    """Return how many entries this process holds."""
+    return len(_open_entries)
+
+
 def _release_in_child() -> None:
     """A DataLoader worker can outlive a killed parent, and must not make its writes look alive."""
     for entry in list(_open_entries):

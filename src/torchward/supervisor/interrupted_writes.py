@@ -4,11 +4,12 @@ import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from torchward.storage import journal, places, tempfiles
 from torchward.supervisor.context import RunContext
+from torchward.supervisor.options import RunOptions
 
 # The limits of the search that stands in for a lost index.
 _DEPTH = 3
@@ -23,10 +24,9 @@ def recover_files(context: RunContext, *, first: bool) -> None:
     folder and the folders that the command names.
     """
     with context.console.optional("recovering interrupted saves"):
-        roots = [context.options.checkpoint_dir or ""]
-        if first and not journal.has_index():
-            roots += [word.rpartition("=")[2] for word in context.options.command[1:]] + [os.curdir]
-        folders = list(_folders_with_entries(filter(os.path.isdir, roots)))
+        is_index_lost = first and not journal.has_index()
+        found = job_folders(context.options, guess=is_index_lost)
+        folders = [folder for folder, names in found if any(name.endswith(tempfiles.JOURNAL_SUFFIX) for name in names)]
         if folders or journal.has_entries():
             from torchward.guard.recovery import recover
 
@@ -36,14 +36,19 @@ def recover_files(context: RunContext, *, first: bool) -> None:
             tempfiles.sweep(os.path.join(place, places.COPIES))
 
 
-def _folders_with_entries(roots: Iterable[str]) -> Iterator[str]:
+def job_folders(options: RunOptions, *, guess: bool) -> Iterator[tuple[str, list[str]]]:
+    """Yield `--checkpoint-dir` and the folders under it, each with its first names, in a bounded time.
+
+    With `guess`, also search the working folder and the folders that the command names.
+    """
+    guesses = [*(word.rpartition("=")[2] for word in options.command[1:]), os.curdir] if guess else []
+    roots = [os.path.abspath(root) for root in (options.checkpoint_dir or "", *guesses) if os.path.isdir(root)]
     queue, deadline = deque((root, 0) for root in roots), time.monotonic() + _SECONDS
     while queue and time.monotonic() < deadline:
         folder, depth = queue.popleft()
         with suppress(OSError), os.scandir(folder) as listing:
             entries = list(itertools.islice(listing, _ENTRIES_PER_FOLDER))
-            if any(entry.name.endswith(tempfiles.JOURNAL_SUFFIX) for entry in entries):
-                yield folder
+            yield folder, [entry.name for entry in entries]
             if depth < _DEPTH:
                 visible = (entry for entry in entries if not entry.name.startswith((".", "__")))
                 queue.extend((entry.path, depth + 1) for entry in visible if entry.is_dir())

@@ -57,6 +57,8 @@ def mismatched_pair(seen: Observations) -> str | None:
         with suppress(OSError):
             if stale == last.path or os.path.dirname(stale) != os.path.dirname(last.path):
                 continue
+            if seen.save_counts[stale] >= seen.save_counts[last.path]:  # `last` was the second of the two.
+                continue
             habit = len(followers) > 1 and set(followers) == {stale} and "best" not in os.path.basename(stale).lower()
             if os.path.getmtime(stale) < os.path.getmtime(last.path) and _are_parts(last.path, stale, habit):
                 return (

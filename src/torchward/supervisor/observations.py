@@ -1,6 +1,7 @@
 """What the job's processes have told `run` during one attempt."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 from torchward.findings import Finding
@@ -51,6 +52,7 @@ class Observations:
     signalled_at: dict[Peer, float] = field(default_factory=dict)  # When each of them last had one.
     saves: list[SaveInProgress] = field(default_factory=list)
     finished: list[FinishedSave] = field(default_factory=list)
+    save_counts: Counter[str] = field(default_factory=Counter)
     interrupted: list[str] = field(default_factory=list)  # The saves whose processes died.
     faults: list[JobFault] = field(default_factory=list)
     forks: list[Finding] = field(default_factory=list)
@@ -87,6 +89,8 @@ class Observations:
             case events.SaveFinished(path, size, seconds):
                 self._end_save(peer, path)
                 now = time.monotonic()
+                if path in self.save_counts or len(self.save_counts) < MOST_FINDINGS:
+                    self.save_counts[path] += 1
                 self.finished = [*self.finished[-MOST_SAVES:], FinishedSave(peer, path, size, now - seconds, now)]
                 self.faults = [fault for fault in self.faults if (fault.peer, fault.path) != (peer, path)]
                 for fault in self.faults:

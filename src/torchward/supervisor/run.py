@@ -16,7 +16,7 @@ from torchward.guard.launch import unprotected
 from torchward.record import SCHEMA
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.display import Display
-from torchward.supervisor.interrupted_writes import recover_files
+from torchward.supervisor.interrupted_writes import job_folders, recover_files
 from torchward.supervisor.options import OWN_FAILURE, CannotStart, RunOptions
 from torchward.supervisor.process.attempt import Attempt
 from torchward.supervisor.process.output import lost_output
@@ -139,9 +139,7 @@ class _Run:
         with self._console.optional("keeping the earlier attempt's checkpoints"):
             from torchward.supervisor.earlier_work import EarlierWork
 
-            folders = [
-                os.path.abspath(path) for path in (self._options.checkpoint_dir, ".") if path and os.path.isdir(path)
-            ]
+            folders = [folder for folder, _ in job_folders(self._options, guess=True)]
             context.earlier_work = EarlierWork(self._saved, folders, self._outcomes[0].started, self._console)
             context.environment |= context.earlier_work.environment()
 

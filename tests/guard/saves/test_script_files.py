@@ -130,9 +130,10 @@ def test_the_old_file_survives_a_full_disk_and_the_verdict_says_so(tmp_path, nam
     with pytest.raises((OSError, RuntimeError), match="No space left") as caught:
         save(path, 4, 2)
     del caught  # Its traceback holds an unclosed file.
+    recovery.settle_postponed()
     assert (path.read_bytes() == old, os.listdir(disk)) == (True, [name])
     finding = run.events("save-failed")[-1]["finding"]
-    assert finding["cause"] == "disk-full" and "previous contents were put back" in " ".join(finding["details"])
+    assert finding["cause"] == "disk-full" and "put back" in " ".join(finding["details"])
     rescued = list(Path(os.environ["XDG_STATE_HOME"]).glob("torchward/rescued/*/*"))
     assert [same(copy, expected(tmp_path, name, 4, 2)) for copy in rescued] == [True] * (name in RESCUED)
 
@@ -230,6 +231,7 @@ def test_the_old_file_survives_an_exception_in_the_serializer(tmp_path, dump, er
     old = path.read_bytes()
     with pytest.raises(error):
         through_file(dump)(path, [np.ones(MB), Fails()])
+    recovery.settle_postponed()  # As at exit. `Pickler.dump` is not known as a serializer until then.
     assert path.read_bytes() == old
 
 
@@ -359,3 +361,31 @@ def test_where_a_full_disk_is_reported_late_no_byte_is_lost(tmp_path, megabytes)
     with contextlib.suppress(OSError):
         save(path, megabytes, 2)
     assert same(path, expected(tmp_path, path.name, *((3.5, 2) if megabytes < 4 else (1, 1))))
+
+
+@forked
+def test_several_arrays_in_one_file_are_put_back_after_a_kill_between_them(tmp_path):
+    def write(value, between):
+        with open(path, "wb") as file:
+            np.save(file, [value]), between(), np.save(file, [value])
+
+    path = tmp_path / "a.npy"
+    protect()
+    write(1, list)
+    dies_in_child(lambda: write(2, kill_self))
+    recovery.recover()
+    assert np.load(path) == [1]
+
+
+@forked
+def test_the_first_of_several_objects_is_not_offered_as_a_rescue_copy(tmp_path):
+    def write(megabytes):
+        with open(disk / "a.pkl", "wb") as file:
+            pickle.dump(bytes(megabytes * MB), file), pickle.dump("step", file)
+
+    disk = tmpfs(tmp_path / "disk", "size=3m")
+    protect()
+    write(1)
+    with pytest.raises(OSError) as caught:
+        write(4)
+    assert "complete copy" not in printed(caught.value) and (disk / "a.pkl").stat().st_size < 2 * MB

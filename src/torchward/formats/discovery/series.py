@@ -15,6 +15,7 @@ from torchward.formats.discovery.tree import FolderTree
 from torchward.formats.result import CheckResult
 from torchward.storage.locations import Entry
 
+_EARLIER_COPY = "best|old|prev|previous|bak|backup"
 _MAX_SAMPLES = 3
 _MAX_COMPETING = 8  # The newest of each is verified.
 
@@ -98,10 +99,10 @@ def group_into_series(tree: FolderTree, entries: list[Entry]) -> list[NameSeries
 def choose(all_series: list[NameSeries], glob: str | None) -> list[list[Entry]]:
     """Return the checkpoints to try, in order. Several lists mean that several series compete."""
     if len(all_series) == 1 and not all_series[0].subject and names.has_torch_name(all_series[0].name):
-        return [all_series[0].entries]  # The usual case needs no look at the contents.
+        return [_by_time_if_need_be(all_series[0].tree, all_series[0].entries)]  # The usual case.
     fit = _fit_series(all_series, glob)
-    # `best.pt` is a copy of an earlier step, so it is only a fallback.
-    main = [series for series in fit if series.is_numbered or not names.has_word("best", series.name)] or fit
+    # `best.pt` and `ckpt_old.pt` are copies of an earlier step, so they are only fallbacks.
+    main = [series for series in fit if series.is_numbered or not names.has_word(_EARLIER_COPY, series.name)] or fit
     main = _most_complete(_without_starting_points(main))
     groups = list(filter(None, _by_subject(main) if glob is None else [main]))[:_MAX_COMPETING]
     chosen = set(main)
@@ -175,8 +176,18 @@ def _in_order(group: list[NameSeries], fallbacks: list[NameSeries]) -> list[Entr
     spare = [
         series
         for series in fallbacks
-        if series.fitness >= needed and (series.subject in subjects or names.has_word("best", series.name))
+        if series.fitness >= needed and (series.subject in subjects or names.has_word(_EARLIER_COPY, series.name))
     ]
     overwritten = {series.entries[0] for series in group if _is_one_off(series)}
     first = sort_newest_first([entry for series in group for entry in series.entries], overwritten)
+    first = _by_time_if_need_be(group[0].tree, first)
     return first + sort_newest_first([entry for series in spare for entry in series.entries])
+
+
+def _by_time_if_need_be(tree: FolderTree, by_name: list[Entry]) -> list[Entry]:
+    """Sort by time if the last file written records a later step than the first by name, as with scores and dates."""
+    by_time = sorted(by_name, key=lambda entry: entry.modified, reverse=True)
+    if by_time[0] is by_name[0] or not (first := tree.peek(by_name[0])) or not (last := tree.peek(by_time[0])):
+        return by_name
+    before, after = (first.step, last.step) if None not in (first.step, last.step) else (first.epoch, last.epoch)
+    return by_time if before is not None and after is not None and after > before else by_name

@@ -71,14 +71,15 @@ def _install_hooks():
     imports = _load("imports")
     sys.meta_path.insert(0, _Package(imports))
     imports.when_imported("torch", _start_guard)
+    open_hook = _load("open_hook")
     if "saves" not in os.environ.get("TORCHWARD_WITHOUT", ""):
-        _load("open_hook").install(imports)
+        open_hook.install(imports)
         if os.environ.get("_TORCHWARD_EARLIER"):
             __import__("torchward.guard.keep", fromlist=["keep"]).watch_earlier_attempt()
     if "_TORCHWARD_RELAYS" in os.environ:
-        _load("stdio").install()
+        _load("stdio").install(open_hook.thread)
     if "_TORCHWARD_RESUME" in os.environ:
-        __import__("torchward.resume.startup", fromlist=["start"]).start(imports, _load("open_hook"))
+        __import__("torchward.resume.startup", fromlist=["start"]).start(imports, open_hook)
 
 
 def _run_the_next_sitecustomize():

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,8 @@ from torchward.storage.target import Target, find_target
 PROTECTS = "files that the script opens itself"
 # These report a full disk at a later write, when earlier bytes are already lost. So each large write is synced.
 _NETWORK_FILE_SYSTEMS = frozenset({"nfs", "nfs4", "cifs", "smb3", "ceph", "lustre"})
+# numpy, shutil and torch ask for the descriptor in these. Without one they use `write`, which survives a full disk.
+_DESCRIPTOR_PROBES = ("isfileobj", "_fastcopy_", "_should_read_directly")
 NETWORK_BUFFER = 8 << 20
 
 unsettled: "weakref.WeakValueDictionary[str, GuardedFile]" = weakref.WeakValueDictionary()
@@ -37,7 +40,7 @@ class GuardedFile(io.FileIO):
     """A raw file whose writes spill and wait on a full disk, and whose close decides the fate of its backup."""
 
     outer: Callable[[], Any] = staticmethod(lambda: None)
-    by_zipfile = False
+    by_library = False
     _settled = True
 
     def guard(self, target: Target, entry: JournalEntry | None, *, is_text: bool) -> None:
@@ -47,6 +50,7 @@ class GuardedFile(io.FileIO):
         self._handling, self._thread = id(sys.exc_info()[1]), threading.get_ident()
         self._serializer = open_hook.thread.files
         self._failed = self._close_failed = False
+        self._begun = self._completed = 0  # Calls of serializers that were handed this file.
         self.syncs_each_write = backup.file_system_of(target.path) in _NETWORK_FILE_SYSTEMS
         self._error: WriteError | None = None
         self._rescue: tuple[str, int, int] | None = None  # The folder, its room, and the real file's descriptor.
@@ -61,11 +65,16 @@ class GuardedFile(io.FileIO):
         if self._settled or self._serializer is not None:
             return write(file)
         self._serializer, self._may_be_a_log = open_hook.thread.files, False
+        self._begun += 1
+        self._note_new_attempt()
         try:
             result = write(file)
             file.flush()
             self._end_rescue()
+            self._completed += 1
         except BaseException:
+            with suppress(OSError, ValueError):
+                file.flush()  # Whatever is written after this is the script's answer to the failure.
             self._failed = True
             with suppress(OSError):
                 self._end_rescue(complete=False)
@@ -76,7 +85,7 @@ class GuardedFile(io.FileIO):
 
     def fileno(self) -> int:
         if not self._settled:
-            if self._serializer is not None:  # numpy and shutil then use `write`, where a full disk can be survived.
+            if sys._getframe(1).f_code.co_name.startswith(_DESCRIPTOR_PROBES):
                 raise io.UnsupportedOperation("fileno")
             if self._may_be_a_log:  # Probably the output of a subprocess.
                 self._stop_guarding()
@@ -89,6 +98,8 @@ class GuardedFile(io.FileIO):
                 self._stop_guarding()
         if self._settled or self._pid != os.getpid() or self.closed:
             return super().write(data)
+        if self._serializer is None and self._error is None:
+            self._note_new_attempt()
         self._rest = memoryview(data).cast("B")
         size = len(self._rest)
         try:
@@ -104,6 +115,17 @@ class GuardedFile(io.FileIO):
         finally:
             self._rest = memoryview(b"")
         return size
+
+    def truncate(self, size: int | None = None, /) -> int:
+        size = super().truncate(size)
+        if size == 0 and not self._settled and self._rescue is None:  # The script starts again.
+            self._note_new_attempt()
+        return size
+
+    def _note_new_attempt(self) -> None:
+        """The script has handled a failure and goes on with this file, so what it leaves there is what it wants."""
+        if self._failed:
+            self._failed, self._error = False, None
 
     def close(self) -> None:
         if self._settled or self._pid != os.getpid():
@@ -146,6 +168,14 @@ class GuardedFile(io.FileIO):
                 self._end_rescue(complete=False)
             with contained(PROTECTS):
                 self._settle(interrupted or self._serializer is not None)
+
+    def release_if_flushed(self) -> None:
+        """The process is about to end on purpose, without flushing anything."""
+        if self._pid == os.getpid() and not (self._settled or self._failed or self._serializer is not None):
+            outer = self.outer()
+            with suppress(OSError, ValueError):
+                if isinstance(outer, io.BufferedIOBase) and outer.tell() == self.tell():
+                    self._stop_guarding()
 
     def _flush(self) -> int:
         with suppress(OSError, ValueError, RuntimeError):
@@ -220,7 +250,7 @@ class GuardedFile(io.FileIO):
 
     def _begin_rescue(self) -> bool:
         """Let the serializer finish on another disk, where there is a later moment at which to raise the error."""
-        if self._in_folder or not (self.by_zipfile or getattr(self._serializer, "rescue", False)):
+        if self._in_folder or not (self.by_library or getattr(self._serializer, "rescue", False)):
             return False
         for folder in rescue.new_folders(self._target.path, self.tell() + len(self._rest)):
             try:
@@ -240,12 +270,17 @@ class GuardedFile(io.FileIO):
         size = os.fstat(self._fd()).st_size
         os.dup2(real, self._fd(), inheritable=False)
         os.close(real)
-        if complete and not self._failed:
+        if complete and not self._failed and not self._lacks_records(folder):
             with suppress(OSError):
                 self._error.needed, self._error.rescued = size, rescue.keep(folder, self._target.path)
         rescue.discard(folder)
         self._failed = True
         raise OSError(self._error.code, self._error.strerror)
+
+    def _lacks_records(self, folder: str) -> bool:
+        """A script that dumps several objects into one file stops at the first error."""
+        copy = os.path.join(folder, os.path.basename(self._target.path))
+        return self._entry is not None and recovery.has_fewer_records(copy, self._entry.write.copy)
 
     def _sync(self) -> None:
         """A large file must be on the disk before its backup is deleted."""
@@ -260,10 +295,20 @@ class GuardedFile(io.FileIO):
     def _settle(self, interrupted: bool) -> None:
         self._settled, path, said, entry = True, self._target.path, None, self._entry
         if entry is not None:
-            if self._failed or interrupted:
-                said = recovery.settle(
-                    entry, "lost" if self._close_failed else "failed" if self._failed else "interrupted"
-                )
+            by_serializer = self._begun or self._serializer is not None or self.by_library
+            if (
+                self._completed and self._error is None and not interrupted
+            ):  # It skipped a record that it could not save.
+                self._failed = False
+            if self._close_failed or (self._failed and by_serializer):
+                said = recovery.settle(entry, "lost" if self._close_failed else "failed")
+            elif interrupted and by_serializer and not self.by_library:
+                said = recovery.settle(entry)
+            elif self._failed or interrupted:  # The script may still mend it, as a resumed download does.
+                unfinished_archive = interrupted and self.by_library and _is_leaving_a_with_block()
+                recovery.postpone(entry, sys.exc_info()[1] if unfinished_archive else None)
+                said = f"The previous contents of {path} are put back if it is still cut short when the job ends."
+                said = said if self._error is not None else None
             else:
                 backup.drop(entry)
         elif self._failed and self._target.old is None and not self._in_folder:
@@ -290,6 +335,10 @@ class GuardedFile(io.FileIO):
         return super().fileno()
 
 
+def _is_leaving_a_with_block() -> bool:
+    return any(frame.f_code.co_name == "__exit__" for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def _is_clean_exit(error: BaseException) -> bool:
     return isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
 
@@ -298,3 +347,17 @@ def _is_clean_exit(error: BaseException) -> bool:
 def _settle_unclosed_files() -> None:
     for file in list(unsettled.values()):
         file.settle_unclosed(interrupted=hasattr(sys, "last_value"))  # Set by an uncaught exception.
+    for sentence in recovery.settle_postponed():
+        notice(sentence)
+
+
+def _exit(status: int, *, original: Any = os._exit) -> Any:
+    """`multiprocessing` ends its children with `os._exit`, which must not be taken for a kill."""
+    try:
+        for file in list(unsettled.values()) if status == 0 else ():
+            file.release_if_flushed()
+    finally:
+        original(status)
+
+
+os._exit = _exit

@@ -6,8 +6,10 @@ until a clean close, and `guard.recovery` puts them back after a failure or a ki
 
 import io
 import os
+import re
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -18,14 +20,22 @@ from torchward.guard.safety import contained
 from torchward.guard.saves import faults
 from torchward.guard.saves.guarded_file import NETWORK_BUFFER, PROTECTS, GuardedFile, unsettled
 from torchward.record.save_report import SaveReport
-from torchward.storage import backup, syscalls
+from torchward.storage import backup, journal, syscalls
 from torchward.storage.failure import NO_SPACE
 from torchward.storage.full_disk.fallbacks import folder_holding
 from torchward.storage.journal import JournalEntry
 from torchward.storage.save import warn_of_overwrite
 from torchward.storage.target import Target, find_target
 
+_ARCHIVERS = frozenset({"zipfile", "tarfile", "gzip", "bz2", "lzma"})  # They close the file that they open.
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_MOST_BACKUPS = 32  # Each holds a descriptor. A script with more files open is writing shards of data.
 _REPEATING = "repeating"  # A value of `guard_new_files`: what is at the path is left from the first try.
+
+_LARGEST_SAMPLE = 1 << 20
+_MOST_SAMPLES = 50  # Of one folder and suffix.
+_CHECKPOINT_WORDS = re.compile("ckpt|checkpoint|model|weights|optim|state|best|last", re.IGNORECASE)
+_overwritten: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
 
 
 def open_guarded(open: Any, file: Any, mode: str, buffering: int, *text: Any) -> Any:
@@ -36,7 +46,7 @@ def open_guarded(open: Any, file: Any, mode: str, buffering: int, *text: Any) ->
     open(os.devnull, mode, buffering, *text).close()  # Bad arguments must raise before the file is touched.
     protection = None
     with contained(PROTECTS), suppress(OSError):
-        protection = _protect(os.fsdecode(file))
+        protection = _protect(os.fsdecode(file), is_text="b" not in mode)
     if protection is None:
         return None
     target, entry = protection
@@ -47,7 +57,7 @@ def open_guarded(open: Any, file: Any, mode: str, buffering: int, *text: Any) ->
             recovery.settle(entry)
         raise
     raw.guard(target, entry, is_text="b" not in mode)
-    raw.by_zipfile = sys._getframe(2).f_globals.get("__name__") == "zipfile"
+    raw.by_library = sys._getframe(2).f_globals.get("__name__") in _ARCHIVERS
     if buffering == 0:
         return raw
     usual = max(raw._blksize, io.DEFAULT_BUFFER_SIZE)  # type: ignore[attr-defined]
@@ -60,9 +70,10 @@ def open_guarded(open: Any, file: Any, mode: str, buffering: int, *text: Any) ->
     return outer
 
 
-def _protect(path: str) -> tuple[Target, JournalEntry | None] | None:
-    earlier = unsettled.get(find_target(path).path)
-    if earlier is not None and (inherited := earlier.give_way()) is not None:
+def _protect(path: str, *, is_text: bool) -> tuple[Target, JournalEntry | None] | None:
+    target = find_target(path)
+    earlier = unsettled.get(target.path)
+    if inherited := (earlier and earlier.give_way()) or recovery.take_postponed(target.path):
         return find_target(path), inherited
     if (folder := folder_holding(path)) is not None:
         folder.before_write(path)
@@ -73,11 +84,31 @@ def _protect(path: str) -> tuple[Target, JournalEntry | None] | None:
         return Target(target.path, None), None
     if folder is not None or target.old is None or not target.old.st_size:
         return (target, None) if folder is not None else None
-    entry = backup.make(target, backup.BACKUP if open_hook.thread.files is None else backup.SERIALIZER_BACKUP)
+    if journal.open_entries() >= _MOST_BACKUPS or _is_one_of_many_samples(target.path, target.old.st_size):
+        debug("%s gets no backup: it is one of many files that are being overwritten", path)
+        return None
+    if open_hook.thread.files is not None:
+        entry = backup.make(target, backup.SERIALIZER_BACKUP)
+    else:
+        is_archive = path.endswith(_ARCHIVE_SUFFIXES) and not path.endswith((".pth.tar", ".pt.tar"))
+        process: Any = sys.modules.get("multiprocessing.process")
+        kind = backup.WORKER_BACKUP if process and process.current_process().daemon else backup.BACKUP
+        entry = backup.make(target, kind, out_of_sight=is_text or is_archive)
     debug("%s is about to be overwritten; its backup is %s", path, entry and entry.write.copy)
     if entry is None and not recovery.is_plain_text(target.path):
         warn_of_overwrite(path, SaveReport(path))
     return target, entry
+
+
+def _is_one_of_many_samples(path: str, size: int) -> bool:
+    """Whether a script is rewriting a cache of small files, where backups would cost many times the writes."""
+    folder, name = os.path.split(path)
+    if size > _LARGEST_SAMPLE or _CHECKPOINT_WORDS.search(name):
+        return False
+    names = _overwritten[folder, os.path.splitext(name)[1]]
+    if len(names) < _MOST_SAMPLES:
+        names.add(name)
+    return name not in names
 
 
 def is_full_disk(error: BaseException, file: Any) -> bool:
