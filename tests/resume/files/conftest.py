@@ -53,8 +53,8 @@ class FileJob:
         job.run(plain=True)
         return job.contents()
 
-    def kept(self):
-        return {path.name: path.read_bytes() for path in self.state.glob("files/rolled-back/**/*") if path.is_file()}
+    def removed_rows(self):
+        return {path.name: path.read_bytes() for path in self.state.glob("files/rolled-back/*/rows/**/*") if path.is_file()}
 
 
 def _contents(path):

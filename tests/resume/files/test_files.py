@@ -193,7 +193,7 @@ def test_only_this_jobs_rows_are_rolled_back_and_they_are_kept(job):
     rows = (job.work / "results.csv").read_text().splitlines()
     assert [row for row in rows if "ours" in row] == [f"ours,{step}" for step in range(12)]
     assert [row[7:] for row in rows if "theirs" in row] == ["2", "6", "8", "late", "still open"]
-    assert job.kept()["results.csv.removed"].decode().split() == [f"ours,{step}" for step in range(4, 10)]
+    assert job.removed_rows()["results.csv"].decode().split() == [f"ours,{step}" for step in range(4, 10)]
 
 
 def test_rows_are_found_after_another_jobs_rollback_has_moved_them(job):

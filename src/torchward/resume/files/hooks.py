@@ -237,7 +237,9 @@ def _open_for_writing(
     with _writing() as overlay:
         if overlay and flags & os.O_CREAT:
             path = overlay.earlier_name(path)
-        if (kind := _kind(path)) not in (None, stat.S_IFREG):
+        if (kind := _kind(path)) == stat.S_IFDIR:
+            raise os_error(errno.EEXIST if flags & os.O_EXCL else errno.EISDIR, os.fspath(shown))
+        if kind not in (None, stat.S_IFREG, stat.S_IFLNK):  # A pipe or a device.
             return open_at(None)[0], None
         location = None
         if overlay:
@@ -446,13 +448,17 @@ def _rename(original: Any, src: Any, dst: Any, **options: Any) -> Any:
             (shutil.copytree if _kind(source) == stat.S_IFDIR else shutil.copy2)(overlay.locate(source), dst)
             return overlay.remove(source)
     source = source or _absolute(src, options.get("src_dir_fd"))
-    if path is None or source is None or source == path:
+    if path is None or source is None:
         return original(src, dst, **options)
     with _writing() as overlay:
         if source in state.already_gone and _kind(source) is None:
             return state.already_gone.discard(source)
         if overlay:
             _require(source, src)
+            if source == path:
+                return None
+            if path.startswith(f"{source}/"):
+                raise os_error(errno.EINVAL, os.fspath(dst))
             if _kind(path) is not None and path not in overlay.creatable:
                 _require(path, dst, folder=_kind(source) == stat.S_IFDIR)
                 if _kind(path) == stat.S_IFDIR and overlay.names_in(path):
@@ -465,8 +471,9 @@ def _rename(original: Any, src: Any, dst: Any, **options: Any) -> Any:
                 overlay.rename(source, path)
             else:
                 original(source if source in state.aliases.values() else src, dst, **options)
-        _move_open_files(path, None)
-        _move_open_files(source, path)
+        if source != path:
+            _move_open_files(path, None)
+            _move_open_files(source, path)
         return None
 
 

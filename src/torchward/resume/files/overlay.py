@@ -141,7 +141,7 @@ class Overlay:
 
     def enter(self, phase: CatchUpPhase) -> None:
         """Begin a phase. All that was held back is dropped, as are new files that the job has deleted or renamed."""
-        for path in reversed(self.new):
+        for path in reversed(self.new) if phase != CatchUpPhase.ACCEPTED else ():
             if phase == CatchUpPhase.REFUSED or (self.locate(path) != path and path not in self.aliases):
                 delete(path)
         shutil.rmtree(self._copies, ignore_errors=True)

@@ -182,6 +182,9 @@ def _advance(phase: CatchUpPhase, captured: Captured | None) -> None:
             for killed in _earlier_overlays(overlay) if phase == CatchUpPhase.SET_UP else ():
                 if killed.phase < CatchUpPhase.REFUSED:
                     killed.enter(CatchUpPhase.REFUSED)
+            for path in reversed(overlay.new):
+                if path in history.removed:  # The job has made it again, but had since deleted it.
+                    delete(path)
             overlay.enter(phase)
             if captured is not None:
                 overlay.log("gone", sorted(roll_back(overlay, _launch.journal, history.recent, captured["journal"])))
@@ -248,8 +251,7 @@ def _make_real(overlay: Overlay, captured: Captured) -> None:
     replayed = FileJournal(os.path.join(overlay.folder, "replay")).read(0).recent
     sources = {path: _replayed_contents(overlay, path) for path in replayed}
     for path in reversed(overlay.new):
-        # The replay's folders are made again after the rollback. The rest the job had deleted by the snapshot.
-        if os.path.isdir(path) if path in replayed else path in history.removed:
+        if path in replayed and (os.path.isdir(path) or sources[path] != path):  # It is made again below, if at all.
             delete(path)
     others = _changed_by_others(history, captured["time"], overlay.new)
     disk = RealFiles(os.path.join(journal.folder, "rolled-back", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
@@ -298,11 +300,11 @@ def _redo(path: str, source: str, records: list[Record]) -> None:
                 write_all(file.fileno(), data)
     elif source != path:
         with hooks.changing([path]):
-            if not source:
+            if not source or (source == FOLDER) != (fingerprint(path) == FOLDER):
                 delete(path)
-            elif source == FOLDER:
+            if source == FOLDER:
                 syscalls.makedirs(path, exist_ok=True)
-            else:
+            elif source:
                 syscalls.makedirs(os.path.dirname(path), exist_ok=True)
                 install(source, path)
 

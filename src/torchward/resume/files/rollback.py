@@ -34,7 +34,10 @@ class FileTree(Protocol):
 
 
 class RealFiles:
-    """The disk. All that is removed from it is first kept in the folder `kept`, under its full path."""
+    """The disk. All that is removed from it is first kept in the folder `kept`, under its full path.
+
+    `files/` gets whole files, `rows/` the bytes that are cut out, and `shared/` a file in which others' rows move.
+    """
 
     def __init__(self, kept: str) -> None:
         self.kept = kept
@@ -61,17 +64,17 @@ class RealFiles:
             install(copy, path)
 
     def cut(self, path: str, ranges: Ranges) -> None:
-        with open(path, "rb") as file, open(kept := self._keeping(path, ".removed"), "wb") as removed:
+        with open(path, "rb") as file, open(kept := self._keeping(path, "rows"), "wb") as removed:
             for start, end in ranges:
                 for offset in range(start, end, COPY_CHUNK):
                     removed.write(os.pread(file.fileno(), min(COPY_CHUNK, end - offset), offset))
             if os.fstat(file.fileno()).st_size - ranges[0][0] > removed.tell():  # Other jobs' rows are about to move.
-                shutil.copyfile(path, self._keeping(path, ".before"))
+                shutil.copyfile(path, self._keeping(path, "shared"))
         sync_tree(os.path.dirname(kept))
         cut_ranges(path, ranges)
 
-    def _keeping(self, path: str, suffix: str = "") -> str:
-        syscalls.makedirs(os.path.dirname(kept := self.kept + path + suffix), exist_ok=True)
+    def _keeping(self, path: str, kind: str = "files") -> str:
+        syscalls.makedirs(os.path.dirname(kept := os.path.join(self.kept, kind) + path), exist_ok=True)
         return kept
 
 
@@ -124,6 +127,8 @@ def roll_back(tree: FileTree, journal: FileJournal, recent: dict[str, list[Recor
             if plan.action == "discard" and os.path.lexists(tree.locate(path)):
                 tree.discard(path)
             elif plan.action == "restore":
+                if (found := fingerprint(tree.locate(path))) is not None and (found == FOLDER) != (plan.copy is None):
+                    tree.discard(path)
                 tree.restore(path, plan.copy)
             if plan.appends and (ranges := _find(tree.locate(path), plan.appends)):
                 tree.cut(path, ranges)
