@@ -54,7 +54,9 @@ class FileJob:
         return job.contents()
 
     def removed_rows(self):
-        return {path.name: path.read_bytes() for path in self.state.glob("files/rolled-back/*/rows/**/*") if path.is_file()}
+        return {
+            path.name: path.read_bytes() for path in self.state.glob("files/rolled-back/*/rows/**/*") if path.is_file()
+        }
 
 
 def _contents(path):

@@ -16,8 +16,10 @@ from typing import Any
 
 from torchward.findings.text import shell_path
 from torchward.record.messages import notice
-from torchward.resume.files import hooks, open_files, scope, wandb_runs
-from torchward.resume.files.hooks import state
+from torchward.resume.files import open_files, scope, wandb_runs
+from torchward.resume.files.hooks.install import install_hooks
+from torchward.resume.files.hooks.state import changing, current_overlay, state
+from torchward.resume.files.hooks.writes import end_change, follow_phase, intercept_open
 from torchward.resume.files.journal import FOLDER, FileHistory, FileJournal, Record, fingerprint
 from torchward.resume.files.overlay import CatchUpPhase, Overlay, delete
 from torchward.resume.files.rollback import RealFiles, install, roll_back
@@ -86,14 +88,14 @@ def start(
         state.overlay, state.aliases, state.resolved = overlay, overlay.aliases, overlay.resolved
         state.on_release = _release
         _advance(CatchUpPhase.SET_UP, captured)
-        hooks.current_overlay()
+        current_overlay()
     else:
         earlier = functools.cache(functools.partial(journal.read, before_attempt=attempt))
         state.journal = journal
         state.already_made = lambda path: not journal.loop_thread and earlier().created.pop(path, False) is not False
         journal.add("attempt", attempt)
-    open_hook.intercept(hooks.intercept_open)
-    hooks.install(open_hook.imitating)
+    open_hook.intercept(intercept_open)
+    install_hooks(open_hook.imitating)
     when_imported("wandb", functools.partial(wandb_runs.install, journal=journal))
     atexit.register(_at_exit)
 
@@ -136,7 +138,7 @@ def capture() -> Captured:
         state.resolved.clear()
         files = open_files.all_open()
         for file in files:
-            hooks.end_change(file)
+            end_change(file)
         archives = sorted({file.path for file in files if file.is_archive})
         for path in archives:
             notice(f"{_cannot_continue(path)} A resume from a snapshot that is taken while it is open is refused.")
@@ -194,7 +196,7 @@ def _advance(phase: CatchUpPhase, captured: Captured | None) -> None:
                 overlay.log("history", hidden, list(history.created), sites)
         state.already_gone = overlay.gone
         for file in open_files.all_open():
-            hooks.follow_phase(file)
+            follow_phase(file)
 
 
 def _earlier_overlays(overlay: Overlay) -> Iterator[Overlay]:
@@ -241,7 +243,7 @@ def accept(captured: Captured) -> None:
             with overlay.locked():
                 if overlay.phase < CatchUpPhase.REFUSED:
                     _make_real(overlay, captured)
-                hooks.current_overlay()
+                current_overlay()
     wandb_runs.accept(_launch.journal)
 
 
@@ -299,7 +301,7 @@ def _redo(path: str, source: str, records: list[Record]) -> None:
                 journal.append(path, os.fstat(file.fileno()).st_size, data)
                 write_all(file.fileno(), data)
     elif source != path:
-        with hooks.changing([path]):
+        with changing([path]):
             if not source or (source == FOLDER) != (fingerprint(path) == FOLDER):
                 delete(path)
             if source == FOLDER:
@@ -383,7 +385,7 @@ def _at_exit() -> None:
         file.flush()
     with scope.unguarded:
         for file in open_files.all_open():
-            hooks.end_change(file)
+            end_change(file)
         for path in _launch.overlay.own_aliases if _launch.overlay else ():
             _remove_alias(path)
 

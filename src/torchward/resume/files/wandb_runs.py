@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchward.findings.debug import debug
-from torchward.resume.files.hooks import current_overlay, state
+from torchward.resume.files.hooks.state import current_overlay, state
 from torchward.resume.files.journal import FileJournal
 from torchward.resume.files.overlay import CatchUpPhase
 from torchward.resume.files.scope import unguarded
