@@ -9,7 +9,6 @@ from torchward.diagnosis.rank.observations import GuardReport, RunObservations, 
 from torchward.findings import Finding, Fix, root_cause
 from torchward.findings.units import count
 from torchward.host.platforms import current_platforms
-from torchward.resume.protocol import REFUSED_EXIT_CODE
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.process import signals
 from torchward.supervisor.process.attempt import Attempt
@@ -48,8 +47,8 @@ class AttemptOutcome:
 def outcome_of(attempt: Attempt, context: RunContext) -> AttemptOutcome:
     """Return the outcome of an attempt that has ended."""
     outcome = AttemptOutcome(attempt.started, attempt.seconds, attempt.exit_code)
-    if context.resume and context.resume.is_refused:  # Whatever a launcher has made of the job's own exit code.
-        return replace(outcome, exit_code=REFUSED_EXIT_CODE)
+    if context.resume and context.resume.is_refused:
+        return outcome
     stop_signal = _stop_signal(attempt)
     outcome.interrupted = stop_signal in signals.FROM_THE_KEYBOARD
     outcome.stopped = stop_signal is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)

@@ -210,7 +210,8 @@ FOLDER_SAVE_ON_A_FULL_DISK = """
     import torch
     from torchward.guard.saves import folders
 
-    with folders.saving("disk/step_1", make=True):
+    os.mkdir("disk/step_1")
+    with folders.saving("disk/step_1"):
         torch.save(torch.zeros(100_000), "disk/step_1/model.pt")
         print("saving", flush=True)
         while not os.path.exists("go"):

@@ -1,4 +1,4 @@
-"""`run`'s side of `--resume`. These jobs import no torch: they send the engine's events themselves."""
+"""`run`'s side of `--resume`. Most of these jobs import no torch: they send the engine's events themselves."""
 
 import json
 import os
@@ -17,6 +17,7 @@ TOKEN = "hf_" + "aB3xK9mQ2w" * 4
 ENGINE = """
 from torchward.checkpoint import layout
 from torchward.record import channel, events
+from torchward.resume import notes
 from torchward.resume.protocol import ResumeSettings
 from torchward.storage import lock, remote
 
@@ -32,6 +33,8 @@ def snapshot(number=None):
     path = layout.step_path(folder, step + 1000, sharded=False)
     with remote.upload(path) as file:
         file.write(b"weights")
+    with remote.upload(notes.path_of(folder, step + 1000)) as file:
+        file.write(notes.SnapshotNotes(step=step + 1000, weights=["model"]).encode())
     channel.send(events.SaveFinished(path, 7, 0.1))
     channel.send(events.SnapshotSaved(step + 1000, "epoch 1", path, 7, 0.8, 0.1, number))
 
@@ -61,7 +64,7 @@ def job(jobs, source, *arguments):
 
 
 def contents(folder):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("*.*")}
 
 
 def test_stopped_job_continues_and_a_finished_one_is_not_started_again(jobs):
@@ -103,7 +106,7 @@ def test_changed_command_is_refused_until_it_is_accepted(jobs):
     result = jobs.run(changed, *RESUME, "--restarts", 2)
     assert (result.returncode, jobs.report["resume"]) == (125, {"step": 1000, "verdict": "refused"})
     assert "--lr 0.1 is now --lr 0.2" in result.stderr
-    assert "The weights are in state/step-00001000.pt" in result.stderr
+    assert "torch.load('state/step-00001000.pt')['model']" in result.stderr
     assert contents(jobs.folder / "state") == before
     pasted = shlex.split(next(line for line in result.stderr.splitlines() if "--accept-changes" in line))
     assert "resumed at step 1,000" in run(sys.executable, "-m", *pasted, cwd=jobs.folder).stderr
@@ -214,7 +217,7 @@ def test_sets_keep_their_order_from_one_start_to_the_next(jobs):
 def test_folder_may_be_in_object_storage(jobs, s3):
     command, option = job(jobs, FAILS_ONCE), ("--resume", f"{s3.url}/state/")
     assert [jobs.run(command, *option).stdout for _ in range(3)] == ["from 0\n", "from 1000\n", ""]
-    assert s3.names() == ["state/step-00001000.pt", "state/step-00002000.pt", f"state/{NAME}"]
+    assert {"state/step-00002000.pt", f"state/{NAME}"} <= set(s3.names())
 
 
 def test_verdict_on_a_stopped_job_recommends_resume_with_its_own_command(jobs):
@@ -241,3 +244,19 @@ def test_verdict_on_a_stopped_job_recommends_resume_with_its_own_command(jobs):
 def test_bad_options_start_nothing(jobs, options, message):
     result = jobs.run("print('started')", *options)
     assert (result.returncode, result.stdout, message in result.stderr) == (125, "", True)
+
+
+def test_finished_run_continues_with_edited_source_only_when_that_is_accepted(jobs):
+    source = """
+        import torch
+        weight = torch.zeros(1, requires_grad=True)
+        for step in range({}):
+            weight.sum().backward()
+        print(int(weight.grad))
+    """
+    assert jobs.run(source.format(10), *RESUME).stdout == "10\n"
+    result = jobs.run(source.format(20), *RESUME)
+    assert (result.returncode, result.stdout, "job.py has changed since" in result.stderr) == (0, "", True)
+    assert jobs.run(source.format(20), *RESUME, "--accept-changes").stdout == "20\n"
+    assert jobs.report["resume"]["verdict"] == "exact"
+    assert jobs.run(source.format(20), *RESUME, "--accept-changes").stdout == ""

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from torchward.findings.units import format_time
+from torchward.resume.protocol import REFUSED_EXIT_CODE
 from torchward.supervisor.context import RunContext
 from torchward.supervisor.observations import Observations, SaveInProgress
 from torchward.supervisor.process import process_tree, signals
@@ -73,6 +74,8 @@ class Attempt:
     @property
     def exit_code(self) -> int:
         """The job's exit code as a shell gives it. A job that was ended as hung has failed, even if it exited 0."""
+        if self._context.resume and self._context.resume.is_refused:  # Whatever a launcher has made of the job's own.
+            return REFUSED_EXIT_CODE
         if self.died_of:
             return 128 + self.died_of
         return self._process.returncode or (0 if self.stacks is None else 128 + signal.SIGTERM)

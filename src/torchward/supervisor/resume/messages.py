@@ -16,7 +16,7 @@ def place(step: int, position: str = "") -> str:
 
 
 def saved(event: events.SnapshotSaved, folder: str) -> str:
-    text = f"saved {place(event.step, event.position)} in {event.seconds:.1f} s"
+    text = f"saved {place(event.step, event.position)} in {event.seconds:.{1 if event.seconds >= 0.1 else 2}f} s"
     if event.signal:
         return f"{text}; stopping on {name_of(event.signal)}"
     return f"{text} ({format_size(event.bytes)} in {folder}); later snapshots are taken silently"
@@ -39,7 +39,7 @@ def unsaved(event: events.UnsavedState) -> str:
     return block(heading, event.values)
 
 
-def refused(event: events.ResumeRefused, folder: str, accept_command: str) -> str:
+def refused(event: events.ResumeRefused, accept_command: str) -> str:
     """Say what differs, where the weights are, and how to go on."""
     at = "" if event.step is None else f" at {place(event.step)}"
     lines = [block(f"refused to resume{at}: {event.reason}", event.differences), ""]
@@ -50,7 +50,7 @@ def refused(event: events.ResumeRefused, folder: str, accept_command: str) -> st
     if path.endswith(".pt"):
         loads = [f"torch.load({path!r})" + "".join(f"[{key!r}]" for key in keys) for keys in event.weights]
         lines += [f"       {printable(load)}" for load in loads[:_MOST_LINES]]
-    choices = [(f"To start over, move {folder} away or give --resume another folder.", "")]
+    choices = [("To start over, give --resume another folder.", "")]
     if event.can_accept:
         choices[:0] = [
             ("If something changed by mistake, undo that and run the same command again.", ""),

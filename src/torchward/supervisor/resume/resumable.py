@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torchward.checkpoint.layout import StoredStep, list_steps
 from torchward.guard.launch import unprotected
 from torchward.record import events
+from torchward.resume import notes
+from torchward.resume.loops import sources
 from torchward.resume.protocol import REFUSED_EXIT_CODE, ResumeSettings
 from torchward.storage import folders, locations, remote
 from torchward.storage.lock import lock_folder
@@ -104,12 +106,12 @@ class ResumableRun:
             case events.UnsavedState():
                 self._console.print_once(self._masked(messages.unsaved(event)))
             case events.SnapshotSaved():
-                is_news = self.saved is None or (event.signal and event.step != self._stopped_at)
+                is_news = event.step != self._stopped_at if event.signal else not (self.saved or self.start)
                 self._stopped_at = event.step if event.signal else None
                 if is_news and not self._options.drill_steps:
                     self._console.say(messages.saved(event, self._name))
                 self.saved = event
-            case events.Resumed() if self.verdict is None:
+            case events.Resumed(step) if self.verdict is None or (self.verdict.step != step and not self.is_refused):
                 self._set_verdict(event, event.verdict, messages.proof(event))
                 self._record_command()
                 if not self._options.drill_steps:
@@ -131,18 +133,19 @@ class ResumableRun:
         self._record_command()
 
     def newest(self) -> StoredStep | None:
-        """Return the newest snapshot, unverified."""
+        """Return the snapshot that the job would try first."""
         with self._console.optional("listing the snapshots"):
-            return next(iter(list_steps(self.folder)), None)
+            return _newest(self.folder)
         return None
 
     def has_progressed(self) -> bool:
         """Whether this attempt has added a snapshot. Only one node of a job hears of each, so look in the folder."""
         newest = self.newest()
-        return newest is not None and (self.start is None or newest.step > self.start.step)
+        return bool(self.saved or (newest and (self.start is None or newest.step > self.start.step)))
 
     def holds(self, path: str) -> bool:
-        return path.startswith(locations.join(self.folder, "step-"))
+        """Whether a saved file is part of a snapshot. The job may save its own checkpoints in the same folder."""
+        return path.startswith(tuple(locations.join(self.folder, name) for name in ("step-", "resume-", "script-")))
 
     def say_how_to_continue(self, outcome: "AttemptOutcome") -> None:
         """Print the refusal, or where an unfinished job will continue."""
@@ -164,7 +167,7 @@ class ResumableRun:
         return not self._ranks or 0 in self._ranks
 
     def _compare_command(self) -> int | None:
-        self.start = next(iter(list_steps(self.folder)), None)
+        self.start = _newest(self.folder)
         try:
             recorded, problem = read_manifest(self.folder), "the record of its command is missing"
         except ValueError as error:
@@ -172,10 +175,8 @@ class ResumableRun:
         if recorded is not None:
             self._manifest = replace(self._manifest, hash_seed=_hash_seed(recorded.hash_seed))
             if recorded.is_for(self._options.command):
-                if recorded.finished:
-                    self._console.say(f"this run has already finished. To run it again, remove {self._name}")
-                self._manifest = replace(recorded, hash_seed=self._manifest.hash_seed)
-                return 0 if recorded.finished else None
+                self._manifest = replace(recorded, hash_seed=self._manifest.hash_seed, finished=False)
+                return self._check_finished() if recorded.finished else None
         if self.start is None and not (recorded and recorded.finished):
             return None  # Nothing is at stake, as after a mistyped command.
         if self._options.accept_changes:
@@ -190,6 +191,18 @@ class ResumableRun:
             refusal = self._refuse(self.start, reason, recorded.differences(self._manifest), can_accept=True)
         self._say_refusal(refusal)
         return REFUSED_EXIT_CODE
+
+    def _check_finished(self) -> int | None:
+        """A finished run is started again only to continue with source that has been edited since."""
+        known = self.start and notes.read(self.folder, self.start.step)
+        digests = known.sources if known else {}
+        edited = [name for name in digests if sources.digest_on_disk(name) not in (None, digests[name])]
+        if edited and self._options.accept_changes:
+            return None
+        self._console.say("this run has already finished. To run it again, give --resume another folder")
+        if edited:
+            self._console.say(f"{edited[0]} has changed since. To continue with it, add --accept-changes")
+        return 0
 
     def _claim_folder(self) -> None:
         """Fail now if the folder is busy or cannot be written. The job takes the lock itself, for all its nodes."""
@@ -219,9 +232,10 @@ class ResumableRun:
         self, snapshot: StoredStep | None, reason: str, differences: list[str], *, can_accept: bool
     ) -> events.ResumeRefused:
         step, path = (snapshot.step, snapshot.path) if snapshot else (None, None)
-        self._set_verdict(
-            refusal := events.ResumeRefused(step, reason, differences, path, [], can_accept), "refused", reason
-        )
+        known = snapshot and notes.read(self.folder, snapshot.step)
+        weights = [[name] for name in known.weights] if known else []
+        refusal = events.ResumeRefused(step, reason, differences, path, weights, can_accept)
+        self._set_verdict(refusal, "refused", reason)
         return refusal
 
     def _set_verdict(self, event: events.Resumed | events.ResumeRefused, verdict: str, text: str) -> None:
@@ -230,10 +244,14 @@ class ResumableRun:
 
     def _say_refusal(self, refusal: events.ResumeRefused) -> None:
         accept = self._context.command_with("--accept-changes")
-        self._console.print(self._masked(messages.refused(refusal, self._name, accept)))
+        self._console.print(self._masked(messages.refused(refusal, accept)))
 
     def _masked(self, text: str) -> str:
         return self._context.masker.mask(text)
+
+
+def _newest(folder: str) -> StoredStep | None:
+    return next(iter([stored for stored, _ in notes.candidates(folder)] or list_steps(folder)), None)
 
 
 def _hash_seed(otherwise: str) -> str:
