@@ -1,6 +1,8 @@
-"""Run train.py into a real failed save, without torchward and then with it.
+"""Show torchward on two ordinary scripts and two real faults.
 
-The fault is a limit on file size (`ulimit -f`), which needs no root. To PyTorch it looks just like a full disk.
+1. classify.py, which has no resume code, is stopped by SIGTERM and continues under `torchward run --resume`.
+2. train.py runs into a failed save, without torchward and then with it. The fault is a limit on file size
+   (`ulimit -f`), which needs no root. To PyTorch it looks just like a full disk.
 """
 
 import os
@@ -9,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 ROOM = 1_000_000
@@ -41,20 +44,54 @@ def fail_and_resume(title, command):
     return shell(f"{command} 3") == 0
 
 
-def main():
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    script = Path(__file__).resolve().with_name("train.py")
-    with tempfile.TemporaryDirectory(prefix="demo-") as folder:
-        os.chdir(folder)
-        shutil.copy(script, folder)
-        say("A job trains for two epochs, and saves each.")
-        if shell(f"{PLAIN} 2"):
-            sys.exit("The job did not run.")
-        os.rename("model.pt", "epoch-2.pt")
-        results = {title: fail_and_resume(title, command) for title, command in RUNS.items()}
+def last_line_of(command, *, stop_after=None):
+    """Run a command and show its output. It gets SIGTERM just after it has printed `stop_after`."""
+    print(f"$ {command}", flush=True)
+    line = ""
+    with subprocess.Popen(command.split(), stdout=subprocess.PIPE, text=True) as job:
+        for line in job.stdout:
+            print(line, end="", flush=True)
+            if stop_after and line.startswith(stop_after):
+                time.sleep(0.05)
+                job.terminate()
+    return line.strip()
+
+
+def show_resume():
+    """Returns whether the resumed job ended with the same weights as an unbroken one."""
+    say("A script with no resume code runs to its end.")
+    unbroken = last_line_of("python classify.py")
+    say("The same script runs under torchward, and gets SIGTERM in its third epoch.")
+    command = "torchward run --resume state -- python classify.py"
+    last_line_of(command, stop_after="epoch 2:")
+    say("The same command continues it.")
+    is_same = unbroken.startswith("weights:") and last_line_of(command) == unbroken
+    say(f"The resumed job ended with {'the same' if is_same else 'OTHER'} weights, compared bit for bit.")
+    return is_same
+
+
+def show_failed_save():
+    """Returns whether torchward kept the checkpoint."""
+    say("Another job trains for two epochs, and saves each.")
+    if shell(f"{PLAIN} 2"):
+        sys.exit("The job did not run.")
+    os.rename("model.pt", "epoch-2.pt")
+    results = {title: fail_and_resume(title, command) for title, command in RUNS.items()}
     for title, resumed in results.items():
         say(f"{title}: {'the checkpoint was kept, and the job resumed' if resumed else 'the checkpoint was lost'}.")
-    sys.exit(not results["With torchward"])
+    return results["With torchward"]
+
+
+def main():
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Models this small are slower on several threads.
+    examples = Path(__file__).resolve().parent
+    with tempfile.TemporaryDirectory(prefix="demo-") as folder:
+        os.chdir(folder)
+        for name in ("classify.py", "train.py"):
+            shutil.copy(examples / name, folder)
+        results = [show_resume(), show_failed_save()]
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

@@ -28,8 +28,10 @@ def test_bad_usage_gets_one_line(arguments):
     assert (result.returncode, result.stderr.count("\n"), "\x1b" in result.stderr) == (2, 1, False)
 
 
-def test_demo_shows_a_checkpoint_lost_and_then_kept():
+def test_demo_shows_an_exact_resume_and_a_checkpoint_lost_and_then_kept():
     result = run(sys.executable, ROOT / "examples" / "demo.py")
     assert result.returncode == 0
+    assert "replayed steps match the first run exactly" in result.stderr
+    assert "ended with the same weights" in result.stdout
     assert "Without torchward: the checkpoint was lost" in result.stdout
     assert "torchward: file-too-large (certain)" in result.stderr
