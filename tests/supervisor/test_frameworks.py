@@ -68,7 +68,7 @@ def test_job_resumes_after_a_full_disk(job, jobs, mounts):
 
 
 def test_job_is_restarted_after_a_kill_in_its_third_save(job, jobs):
-    result = jobs.run(job.command(KILLER), "--checkpoint-dir", "out", "--restarts", 1, env=OFFLINE)
+    result = jobs.run(job.command(KILLER), "--restarts", 1, env=OFFLINE)
     assert "resumed from step 20" in result.stdout, result.stderr
     assert ending_of(result) == job.ending
 

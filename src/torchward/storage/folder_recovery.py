@@ -4,7 +4,7 @@ The same code ends a live save and recovers a killed one, so each step here can 
 folder for each rank. Its markers are empty files, which even a full disk accepts:
 
     new/            the staged files
-    for-FOLDER      the name of the target, which is being written in place
+    for-HASH        identifies the target, which is being written in place
     created         the target did not exist, and is being written in place
     added-NAME      a new file is being written in place
     replaced-NAME   a file is being overwritten in place
@@ -99,14 +99,17 @@ class WorkFolder:
     def discard_new_files(self, *, keep_new_folder: bool) -> None:
         """Free the space of an uncommitted save. With `keep_new_folder`, leave that for `undo` to set aside."""
         doomed = [self.staging]
-        if not (keep_new_folder and self.has("created")):
+        if not (is_kept := keep_new_folder and self.has("created")):
             doomed += [self.in_target(name) for name in self.marked("added")]
             doomed += [self.in_target(name) for name in self.marked("replaced") if self._old_copy(name) is not None]
+        doomed += [self.marker("old", name) for name in self.marked("old") if self._holds_another_ranks_file(name)]
         for folder in {os.path.dirname(self.in_target(name)) for name in self.marked("added", "replaced", "moved")}:
             sweep_temporary(folder)
         for path in doomed:
             with suppress(FileNotFoundError):
                 delete_tree(path)
+        for name in self.marked("added") if not is_kept else ():
+            syscalls.unlink(self.marker("added", name))  # Another rank may be about to restore a file of this name.
 
     def undo(self) -> str | None:
         """Put the old files back, after `discard_new_files`. Return a message if a folder was set aside."""
@@ -172,12 +175,17 @@ class WorkFolder:
 
     def is_claimed_by_others(self, name: str) -> bool:
         """Whether another rank has begun to write the same file, and so is the one to undo it."""
-        others = [
-            work
-            for work in self._siblings()
-            if work.path != self.path and work.has("for", os.path.basename(self.target))
-        ]
-        return any(work.has(kind, name) for work in others for kind in ("old", "added"))
+        return any(work.has(kind, name) for work in self._other_ranks() for kind in ("old", "added"))
+
+    def _holds_another_ranks_file(self, name: str) -> bool:
+        """Two ranks that write one file can both keep what they find there. Only the earlier one has the old file."""
+        kept = _modified(self.marker("old", name))
+        times = (_modified(work.marker(kind, name)) for work in self._other_ranks() for kind in ("old", "added"))
+        return any(0 < moment < kept for moment in times)
+
+    def _other_ranks(self) -> list["WorkFolder"]:
+        own = self.marked("for")
+        return [work for work in self._siblings() if own and work.path != self.path and work.has("for", own[0])]
 
     def _siblings(self) -> list["WorkFolder"]:
         folder = os.path.dirname(self.path)
@@ -220,11 +228,16 @@ def recover(entries: Iterable[journal.JournalEntry]) -> list[str]:
     undone = [work for work in works.values() if work not in committed and work.target not in superseded]
     created = {work.target for work in undone if work.has("created")}
     messages = []
+    errors = {}
     for work in undone:
-        with suppress(OSError):  # It is tried again below, where the error is reported.
+        try:
             work.discard_new_files(keep_new_folder=work.target in created)
+        except OSError as error:
+            errors[work] = error
     for entry, work in works.items():
         try:
+            if work in errors:
+                raise errors[work]
             if work.target in superseded:
                 debug("%s was saved again after the save that %s records", work.target, work.path)
             elif work in committed:
@@ -234,7 +247,6 @@ def recover(entries: Iterable[journal.JournalEntry]) -> list[str]:
             else:
                 if work.marked("old", "moved"):
                     messages.append(f"Restored the previous {work.target}, because its save was interrupted.")
-                work.discard_new_files(keep_new_folder=work.target in created)
                 messages.append(work.undo() or "")
             work.delete()
             entry.remove()

@@ -7,6 +7,7 @@ the end. `folder_recovery` describes the record from which either kind is finish
 
 import errno
 import glob
+import hashlib
 import os
 import shutil
 import threading
@@ -162,7 +163,7 @@ class FolderTransaction:
         if not self._is_marked and os.path.isdir(self.path):
             self._is_marked = True
             self._cleanup.enter_context(writing(self.path))
-        is_first = name not in self._written
+        is_first, exists = name not in self._written, os.path.lexists(path)
         self._written.add(name)
         try:
             if threading.get_ident() != self._thread:
@@ -173,7 +174,7 @@ class FolderTransaction:
                         work.mark(kind, name)
             elif work.is_claimed_by_others(name):
                 return
-            elif not os.path.lexists(path):
+            elif not exists:
                 work.mark("added", name)
             elif spill.copy_behind(path) or (_is_plain_file(path) and os.access(path, os.W_OK)):
                 if not work.has("old", name):
@@ -334,7 +335,7 @@ class FolderTransaction:
         if not self.is_staged:
             debug("%s is written in place", self.path)
             with suppress(OSError):
-                self._work.mark("for", os.path.basename(self.path))
+                self._work.mark("for", hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16])
                 if self.dedicated and not exists:
                     self._work.mark("created")
 

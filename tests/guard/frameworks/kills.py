@@ -26,7 +26,7 @@ def launch(job, ranks=1, prepare=lambda: None):
         port = probe.getsockname()[1]
 
     def start(rank):
-        gc.disable()  # A collection would copy every page of the parent.
+        gc.freeze()  # A collection would copy every page of the parent.
         prepare()
         if ranks > 1:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))

@@ -1,9 +1,12 @@
 """A tiny model and a `Trainer` job for it."""
 
 import importlib
+import itertools
 
 import pytest
 import torch
+
+from torchward.guard.activation import HOOKS
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -62,5 +65,5 @@ def warm_up(out):
     train(out, max_steps=1)
     train(out, max_steps=2, resume=out / "checkpoint-1")
     importlib.import_module("accelerate.state").AcceleratorState._reset_state(reset_partial_state=True)
-    for name in ("frameworks.trainer", "frameworks.pretrained", "saves.torch_save", "saves.script_files", "activation"):
-        importlib.import_module(f"torchward.guard.{name}")
+    for hook in itertools.chain(*HOOKS.values()):
+        importlib.import_module(f"torchward.guard.{hook.install.rpartition('.')[0]}")

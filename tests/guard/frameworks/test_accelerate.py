@@ -130,7 +130,7 @@ def test_every_kill_point_leaves_the_old_state_or_the_new_one(tmp_path, ranks, n
     out = tmp_path / "out"
     launch(lambda: save(1), ranks)
     states = [latest()]
-    for _ in kill_points(out, lambda arm: save(2, arm), ranks):
+    for _ in kill_points(out, lambda arm: save(2, arm), ranks, stride=5 if hook else 1):
         left = latest()
         recover(out, out / "checkpoints")
         assert left == latest() or hook

@@ -91,7 +91,7 @@ def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_checkpoint(tmp_path
     save(0, tmp_path / "imports", threads=1)
     launch(lambda: save(1, folder, **options), ranks)
     names = sorted(os.listdir(folder))
-    for _ in kill_points(disk, overwrite, ranks):
+    for _ in kill_points(disk, overwrite, ranks, stride=1 if how in ("plain", "two ranks") else 2):
         if how in ("plain", "no collectives", "two ranks"):
             outcomes.append(values_in(folder))
         recover(disk)

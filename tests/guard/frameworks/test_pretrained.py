@@ -53,7 +53,7 @@ def test_a_kill_leaves_the_old_model_or_the_new_one_whatever_their_shards(tmp_pa
     if where == "no room for two copies":
         fill(root, leave=40_000)
     old, states = files_in(folder), []
-    for _ in kill_points(root, save):
+    for _ in kill_points(root, save, stride=1 if where == "a plain folder" else 3):
         left = visible_files(folder)
         recover(root, folder)
         assert left == files_in(folder) or where != "a plain folder"

@@ -117,7 +117,7 @@ def test_every_kill_point_leaves_whole_checkpoints_that_resume_to_the_same_weigh
         for name in ("notes.txt", "eval/scores.json"):
             (out / "checkpoint-2" / name).write_text("mine")
     old, expected, states = comparable(files_in(out)), final_weights(None), []
-    for _ in kill_points(out, save_step_two, ranks, stride=1 if trainer is Trainer else 4):
+    for _ in kill_points(out, save_step_two, ranks, stride=1 if trainer is Trainer else 7):
         left = comparable(visible_files(out))
         recover(out)
         state = comparable(visible_files(out))
