@@ -5,9 +5,12 @@ import shutil
 import pytest
 
 from tests.storage.faults import each_failure, power_losses
-from torchward.storage import folders
-from torchward.storage.commit import commit
+from torchward.record.save_report import SaveReport
+from torchward.storage import folder_recovery, folders
+from torchward.storage.folder_transaction import FolderTransaction
+from torchward.storage.save import FileContent, save_file
 
+OBSERVER = SaveReport("step")
 OLD, NEW = {"index": b"old", "shard": b"old shard"}, {"index": b"new", "shard": b"new shard"}
 
 
@@ -15,7 +18,7 @@ def lay_out(folder, tree):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for name, data in tree.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
 
 
@@ -23,28 +26,38 @@ def holding(files):
     return {f"step/{name}": data for name, data in (files or {}).items()}
 
 
-def save(folder):
-    staging = folders.stage(str(folder / "step"))
+def save(folder, staged=True):
+    transaction = FolderTransaction(str(folder / "step"), OBSERVER, staged=staged, dedicated=True, strict=True)
     try:
-        for name, data in NEW.items():
-            with commit(os.path.join(staging.folder, name)) as draft:
-                draft.write(data)
-        folders.publish(staging, NEW)
-    except BaseException:
-        folders.discard(staging)
-        raise
+        with transaction.receiving_files():
+            transaction.make()
+            for name, data in NEW.items():
+                save_file(
+                    os.path.join(transaction.folder, name),
+                    FileContent(lambda temp, data=data: temp.write(data)),
+                    OBSERVER,
+                    strict=True,
+                )
+        transaction.commit()
+    finally:
+        transaction.abort()
 
 
 def after_a_restart(folder):
     folders.sweep(str(folder))
+    folder_recovery.recover_in(str(folder))
+    for entry in folder.glob("*pending~"):
+        if not entry.stat().st_size:  # The journal removes an empty entry only after a minute.
+            entry.unlink()
     assert set(os.listdir(folder)) <= {"step"}
     return {path.name: path.read_bytes() for path in (folder / "step").iterdir()} if os.listdir(folder) else None
 
 
 @pytest.mark.parametrize("old", [OLD, None], ids=["replace", "new"])
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "io"), KeyboardInterrupt()], ids=repr)
-def test_a_folder_is_whole_whichever_call_fails(tmp_path, old, error):
-    for call, raised in each_failure(lambda: lay_out(tmp_path, holding(old)), lambda: save(tmp_path), error):
+@pytest.mark.parametrize("staged", [True, False], ids=["staged", "in place"])
+def test_a_folder_is_whole_whichever_call_fails(tmp_path, old, error, staged):
+    for call, raised in each_failure(lambda: lay_out(tmp_path, holding(old)), lambda: save(tmp_path, staged), error):
         assert after_a_restart(tmp_path) in ([old, NEW] if raised else [NEW]), call
 
 

@@ -1,14 +1,13 @@
-"""Committing and removing checkpoint folders, so that each is either whole or not there, whatever happens.
+"""Creating, moving and removing checkpoint folders, on a disk or in object storage.
 
-On a disk a folder comes and goes by one rename. Object storage has none, so there a folder is written in place, and
-holds the file `UNFINISHED` for as long as it is not whole.
+On a disk, `folder_transaction` saves them. Object storage has no rename, so there a folder is uploaded in place, and
+holds the file `UNFINISHED` for as long as it is incomplete.
 """
 
 import errno
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 
 from torchward.findings.debug import debug
 from torchward.storage import locations, quarantine, remote, syscalls, tempfiles
@@ -19,26 +18,14 @@ from torchward.storage.target import Target, find_target
 
 UNFINISHED = ".torchward-unfinished"
 
+# Earlier releases staged a folder under the first prefix, and renamed the one that it replaced to the second.
 _NEW = ".torchward-new-"
 _REPLACED = ".torchward-replaced-"
 _REMOVED = ".torchward-removed-"
 
 
-@dataclass(frozen=True)
-class Staging:
-    """Files written to `folder` will appear at `path`.
-
-    `taken` names the files of a whole checkpoint that is being replaced in place. Only its index may be overwritten,
-    and that last.
-    """
-
-    path: str
-    folder: str
-    taken: frozenset[str] = frozenset()
-
-
 def make_folder(path: str) -> None:
-    """Make `path` and its parents, durably."""
+    """Create `path` and its parents, durably."""
     if locations.is_url(path):
         remote.make_folder(path)
     elif not os.path.isdir(path := os.path.abspath(path)):
@@ -53,51 +40,28 @@ def make_folder(path: str) -> None:
         sync_folder(parent)
 
 
-def stage(path: str) -> Staging:
-    if not locations.is_url(path):
-        staging = Staging(path, _beside(path, _NEW))
-        syscalls.mkdir(staging.folder)
-        return staging
-    names = _names(path)
+def begin_upload(url: str) -> frozenset[str]:
+    """Prepare to upload a folder, and return the names of the complete checkpoint that it replaces, if any.
+
+    Of those, only the index may be overwritten, and only as the last step.
+    """
+    names = _names(url)
     if names and UNFINISHED not in names:
-        return Staging(path, path, names)
-    _mark_unfinished(path)
-    return Staging(path, path)
+        return names
+    _mark_unfinished(url)
+    return frozenset()
 
 
-def publish(staging: Staging, written: Collection[str]) -> None:
-    """Make a folder appear with the files `written`, each of which is already durable."""
-    path = staging.path
-    if locations.is_url(path):
-        for name in sorted(_names(path).difference(written), key=UNFINISHED.__eq__):
-            remote.remove_file(locations.join(path, name))
-        return
-    parent, name = os.path.split(path)
-    sync_folder(staging.folder)
-    old = os.path.join(parent, _REPLACED + name) if os.path.lexists(path) else None
-    if old is not None:
-        if os.path.lexists(old):
-            remove(old)
-        syscalls.rename(path, old)  # `sweep` brings it back if the next rename never happens.
-    try:
-        syscalls.rename(staging.folder, path)
-    except BaseException:
-        if old is not None and not os.path.lexists(path):
-            syscalls.rename(old, path)
-        raise
-    sync_folder(parent)
-    if old is not None:
-        with suppress(OSError):
-            remove(old)
+def finish_upload(url: str, written: Collection[str]) -> None:
+    """Remove all but the files `written`, and the marker last."""
+    for name in sorted(_names(url).difference(written), key=UNFINISHED.__eq__):
+        remote.remove_file(locations.join(url, name))
 
 
-def discard(staging: Staging) -> None:
-    """Give back the space of a folder that was not published. What this cannot do, `sweep` will."""
+def discard_upload(url: str) -> None:
     with suppress(OSError):
-        if not locations.is_url(staging.folder):
-            delete_tree(staging.folder)
-        elif is_unfinished(staging.folder):
-            remove(staging.folder)
+        if is_unfinished(url):
+            remove(url)
 
 
 def is_unfinished(folder: str) -> bool:
@@ -109,13 +73,13 @@ def is_unfinished(folder: str) -> bool:
 
 
 def remove(path: str) -> None:
-    """Remove a file or a folder. Of a symlink, only the link goes."""
+    """Remove a file or a folder. A symlink is not followed, but a spilled copy behind it is deleted."""
     if locations.is_url(path):
         if locations.entry(path).is_folder:
             _mark_unfinished(path)
         _delete_remote(locations.entry(path))
     elif os.path.isdir(path) and not os.path.islink(path):
-        doomed = _beside(path, _REMOVED)
+        doomed = os.path.join(os.path.dirname(path), f"{_REMOVED}{os.urandom(8).hex()}")
         syscalls.rename(path, doomed)
         sync_folder(os.path.dirname(path))
         delete_tree(doomed)
@@ -135,7 +99,7 @@ def set_aside(path: str) -> str:
 
 
 def sweep(folder: str) -> None:
-    """Finish what a killed job left half done on a disk. Only the job that holds the folder may call this."""
+    """Finish the removals that a killed job began. Only the job that holds the folder's lock may call this."""
     if locations.is_url(folder):
         return
     for name in os.listdir(folder):
@@ -150,10 +114,6 @@ def sweep(folder: str) -> None:
         elif name.startswith((_NEW, _REMOVED)):
             with suppress(OSError):
                 delete_tree(path)
-
-
-def _beside(path: str, prefix: str) -> str:
-    return os.path.join(os.path.dirname(path), f"{prefix}{os.urandom(8).hex()}")
 
 
 def files_under(folder: str) -> list[str]:

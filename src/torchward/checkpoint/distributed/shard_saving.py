@@ -7,12 +7,10 @@ saves its own.
 
 import ctypes
 import dataclasses
-import errno
 import itertools
-import os
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,17 +21,14 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemT
 
 from torchward.checkpoint import internals, layout
 from torchward.checkpoint.distributed.ranks import RankGroup
+from torchward.checkpoint.distributed.shard_folder import new_folder
 from torchward.checkpoint.state import values
 from torchward.checkpoint.state.values import KeyPath
-from torchward.findings import SaveError
 from torchward.formats.zip.crc import crc32
 from torchward.serialization.archive import Archive, Joined, Raw, host_address, pack
 from torchward.serialization.saving import reported, store
 from torchward.serialization.snapshot import Snapshot
-from torchward.storage import folders, locations
-from torchward.storage.failure import save_error
-
-_NOT_SHARED = "The ranks do not see the same folder. Save to a shared file system, or to object storage"
+from torchward.storage import locations
 
 
 @dataclass(frozen=True)
@@ -65,19 +60,16 @@ class ShardedSave:
         """Call this on every rank. The folder appears once every shard is durable, or all raise the same error."""
         with reported(path) if ranks.rank == 0 else nullcontext() as report:
             candidates = ranks.gather(ranks.on_all(lambda: self._list_candidates(snapshot)))
-            staging = ranks.on_first(lambda: _stage(path))
-            try:
-                shards = _shard_names(ranks.size, staging.taken)
+            with new_folder(path, ranks) as folder:
+                shards = _shard_names(ranks.size, folder.taken)
                 plan = ranks.on_all(lambda: _plan(candidates, shards) if candidates else None)
                 share = ranks.scatter(plan[0] if plan else [])
-                ranks.on_all(lambda: self._write_shard(staging, shards[ranks.rank], share, snapshot))
-                size = ranks.on_first(lambda: _publish(staging, plan[1], shards) if plan else 0)
-            except BaseException:
-                if ranks.rank == 0:
-                    folders.discard(staging)
-                raise
+                parts = [self.parts[index] if snapshot is None else snapshot.part(index) for index in share]
+                shard = locations.join(folder.path, shards[ranks.rank])
+                sizes = ranks.gather(ranks.on_all(lambda: store(shard, Joined(parts), asked_for=path)))
+                index_size = ranks.on_first(lambda: folder.finish(_index(plan[1]), shards) if plan else 0)
             if report is not None:
-                report.size = size
+                report.size = sum(sizes) + index_size
 
     def _list_candidates(self, snapshot: Snapshot | None) -> list[_Candidate]:
         crcs = dict(self._crcs)
@@ -87,12 +79,6 @@ class ShardedSave:
             _Candidate(item, self._paths[item.index.fqn], size, crcs.get(index))
             for index, (item, size) in enumerate(zip(self._items, self._sizes, strict=True))
         ]
-
-    def _write_shard(self, staging: folders.Staging, name: str, share: list[int], snapshot: Snapshot | None) -> None:
-        if not locations.is_url(staging.folder) and not os.path.isdir(staging.folder):
-            raise SaveError(errno.ENOENT, _NOT_SHARED, staging.path)
-        parts = [self.parts[index] if snapshot is None else snapshot.part(index) for index in share]
-        store(locations.join(staging.folder, name), Joined(parts), asked_for=staging.path)
 
 
 def _flatten(
@@ -201,27 +187,5 @@ def _contents(candidate: _Candidate) -> tuple[object, ...]:
     return () if tensor is None else (tensor.size, tensor.properties.dtype, candidate.crc)
 
 
-@contextmanager
-def _as_save_error(path: str) -> Iterator[None]:
-    try:
-        yield
-    except SaveError:
-        raise
-    except OSError as error:
-        raise save_error(error, path, rank=0) from None
-
-
-def _stage(path: str) -> folders.Staging:
-    with _as_save_error(path):
-        return folders.stage(path)
-
-
-def _publish(staging: folders.Staging, metadata: Metadata, shards: list[str]) -> int:
-    with _as_save_error(staging.path):
-        sizes = {entry.name: entry.size for entry in locations.entries(staging.folder)}
-        if not sizes.keys() >= set(shards):
-            raise SaveError(errno.ENOENT, _NOT_SHARED, staging.path)
-        index = Raw(layout.with_checksum(pickle.dumps(metadata, protocol=4)))
-        store(locations.join(staging.folder, layout.METADATA_FILE), index, asked_for=staging.path)
-        folders.publish(staging, [*shards, layout.METADATA_FILE])
-    return index.size + sum(sizes[shard] for shard in shards)
+def _index(metadata: Metadata) -> Raw:
+    return Raw(layout.with_checksum(pickle.dumps(metadata, protocol=4)))
