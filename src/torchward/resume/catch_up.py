@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from torchward.checkpoint.distributed.ranks import world_size
-from torchward.findings import DamagedCheckpoint
 from torchward.findings.debug import debug
 from torchward.record import channel, events
 from torchward.resume import files, proof, refusal
@@ -25,10 +24,11 @@ _SPARE_STEPS = 100
 
 
 class CatchUp:
-    """Attributes:
+    """One process's attempt to continue from a snapshot.
 
-    has_begun: Whether this process has entered a training loop. Other processes of the job never do.
-    steps_to_replay: How many steps the snapshot's proof has.
+    Attributes:
+        has_begun: Whether this process has entered a training loop. Other processes of the job never do.
+        steps_to_replay: How many steps the snapshot's proof has.
     """
 
     def __init__(self, launch: ResumeLaunch, folder: SnapshotFolder) -> None:
@@ -48,7 +48,7 @@ class CatchUp:
             try:
                 self._folder.store.lock()
                 self._snapshot = self._folder.load()
-            except (DamagedCheckpoint, OSError) as error:
+            except Exception as error:
                 self.refuse("the snapshot cannot be loaded", str(error).splitlines()[:1], can_accept=False)
             if self._snapshot is None:
                 self.refuse("the snapshot has disappeared", [], can_accept=False)

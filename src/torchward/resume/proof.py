@@ -108,10 +108,10 @@ def compare(recorded: Proof, replayed: Proof) -> ReplayVerdict:
         differences.append(f"the loop ended after {len(replayed.steps)} of {len(recorded.steps)} steps")
     has_states = recorded.state is not None and len(replayed.steps) == len(recorded.steps)
     has_states = has_states and recorded.at_end == replayed.at_end
-    for name, first in (recorded.state or {}).items() if has_states else ():
-        if (second := (replayed.state or {}).get(name)) is None or first[0] != second[0]:
+    for name, before in (recorded.state or {}).items() if has_states else ():
+        if (after := (replayed.state or {}).get(name)) is None or before[0] != after[0]:
             is_exact = False
-            if second is None or not _is_near(first, second):
+            if after is None or not _is_near(before, after):
                 differences.append(f"{name} is different after the replayed steps")
     if differences:
         return ReplayVerdict("refused", differences)

@@ -18,17 +18,19 @@ _MAX_DIFFERENCES = 12
 def refuse(
     saved: SnapshotNotes | None, path: str | None, reason: str, differences: list[str], *, can_accept: bool
 ) -> NoReturn:
-    files.refuse()
     if (more := len(differences) - _MAX_DIFFERENCES) > 0:
         differences = [*differences[:_MAX_DIFFERENCES], f"and {more:,} more"]
     weights = [[name] for name in saved.weights] if saved else []
-    leave(events.ResumeRefused(saved and saved.step, reason, differences, path, weights, can_accept), REFUSED_EXIT_CODE)
+    step = saved.step if saved else None
+    leave(events.ResumeRefused(step, reason, differences, path, weights, can_accept), REFUSED_EXIT_CODE)
 
 
-def leave(event: events.JobEvent, code: int) -> NoReturn:
+def leave(event: events.JobEvent | None, code: int) -> NoReturn:
     """Send a last event and exit. The script's `finally` blocks and exit handlers might write files."""
+    files.refuse()
     flush_output()
-    channel.send(event)
+    if event is not None:
+        channel.send(event)
     time.sleep(_SECONDS_FOR_RUN)
     for child in sys.modules["multiprocessing"].active_children() if "multiprocessing" in sys.modules else ():
         child.terminate()

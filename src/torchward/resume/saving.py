@@ -3,7 +3,6 @@
 import threading
 import time
 import traceback
-from contextlib import suppress
 
 from torchward.findings.debug import debug
 from torchward.record import channel, events, messages
@@ -30,8 +29,7 @@ class SnapshotInProgress:
         self._signal: int | None = None
         self._steps_at_finish: int | None = None
         self._error: OSError | None = None
-        self._saved: events.SnapshotSaved | None = None
-        self._is_drill = False
+        self._is_saved = False
         try:
             folder.start_save(notes, captured)
         except OSError as error:
@@ -51,7 +49,8 @@ class SnapshotInProgress:
     def finish(self, proof: Proof | None, signal: int | None, *, steps: int | None = None) -> "SnapshotInProgress":
         """Give the snapshot its proof. Only the first call counts, from whichever thread."""
         if not self._is_finished.is_set():
-            self._notes.proof, self._signal, self._steps_at_finish = proof and vars(proof), signal, steps
+            self._notes.proof = vars(proof) if proof else None
+            self._signal, self._steps_at_finish = signal, steps
             self._is_finished.set()
         return self
 
@@ -60,7 +59,7 @@ class SnapshotInProgress:
 
     def end_drill(self) -> None:
         self.wait()
-        refusal.leave(events.Notice("") if self._saved is None else self._saved, int(self._saved is None))
+        refusal.leave(None, int(not self._is_saved))
 
     def _complete(self) -> None:
         folder, notes = self._folder, self._notes
@@ -77,12 +76,11 @@ class SnapshotInProgress:
                 folder.write_notes(notes)
                 folder.tidy()
                 path, size = folder.find(notes.step)
-                self._saved = events.SnapshotSaved(
-                    notes.step, notes.position, path, size, seconds, self._paused, self._signal
+                channel.send(
+                    events.SnapshotSaved(notes.step, notes.position, path, size, seconds, self._paused, self._signal)
                 )
-                channel.send(self._saved)
+            self._is_saved = True
         except Exception as error:
             debug("the snapshot failed:\n%s", traceback.format_exc())
-            with suppress(IndexError):
-                reason = str(error).splitlines()[0]
-                messages.notice(f"The snapshot of step {notes.step:,} failed, and the job goes on: {reason}", reason)
+            reason = str(error).partition("\n")[0]
+            messages.notice(f"The snapshot of step {notes.step:,} failed, and the job goes on: {reason}", "snapshot")

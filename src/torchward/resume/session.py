@@ -62,11 +62,12 @@ class StepDriver(Protocol):
 
 
 class ResumeSession:
-    """Attributes:
+    """The state of `--resume` in a process that has imported torch.
 
-    steps: The number of backward passes so far, with those of earlier launches.
-    saved: The notes of the snapshot that this process resumes from, until it has a verdict.
-    is_catching_up: Whether it has yet to reach that snapshot's position.
+    Attributes:
+        steps: The number of backward passes so far, with those of earlier launches.
+        saved: The notes of the snapshot that this process resumes from, until it has a verdict.
+        is_catching_up: Whether it has yet to reach that snapshot's position.
     """
 
     def __init__(self, launch: ResumeLaunch, when_imported: Callable[..., None]) -> None:
@@ -82,7 +83,7 @@ class ResumeSession:
         self._snapshot: SnapshotInProgress | None = None
         self._has_loop, self._is_on, self._has_snapshot = False, True, self.is_catching_up
         self._due_at = 0.0
-        self._pause = self._step_seconds = 0.0
+        self._pause = self._step_seconds = self._previous_seconds = 0.0
         self._last_step_at: float | None = None
         self._named: set[str] = set()
         self.driver: StepDriver = LoopDriver(self)
@@ -99,14 +100,16 @@ class ResumeSession:
         """Remember the job's objects as they are before training. Return whether that worked."""
         if self._catch_up is not None:
             files.loop_started(self._catch_up.load().notes.files)
-        with self._containing_errors("looking at the script's variables"):
+        with self.containing_errors("looking at the script's variables"):
             self.baseline = Baseline(roots, for_restore=self.is_catching_up, is_late=is_late)
         return self.baseline is not None
 
     def between_steps(self, can_snapshot: Callable[[], bool] = lambda: True) -> None:
         """Take a snapshot if one is due, or finish a proof. After a signal, this may raise or end the process."""
         now = time.monotonic()
-        self._step_seconds, self._last_step_at = now - (self._last_step_at or now), now
+        seconds, self._last_step_at = now - (self._last_step_at or now), now
+        # The shorter of the last two, since one of them may have included an evaluation.
+        self._step_seconds, self._previous_seconds = min(seconds, self._previous_seconds or seconds), seconds
         if self._recorder is not None:
             if len(self._recorder.proof.steps) < (self._catch_up.steps_to_replay if self._catch_up else proof.STEPS):
                 return
@@ -122,10 +125,10 @@ class ResumeSession:
 
     def loop_ended(self) -> None:
         """No step is expected soon. This may run in a finalizer."""
-        with self._containing_errors("finishing a snapshot"):
+        with self.containing_errors("finishing a snapshot"):
             if self._recorder is not None and (self._catch_up or self._signals.received or self.settings.drill_steps):
                 self._finish_proof(at_end=True)
-            self._recorder = self._recorder and self._recorder.cancel()
+            self._cancel_proof()
             if self._snapshot is not None and not self._signals.is_cancelled:
                 self._snapshot.finish(None, self._signals.received).wait()
         self._signals.release(can_raise=False)
@@ -166,7 +169,7 @@ class ResumeSession:
             self._signals.release(can_raise=False)
 
     @contextmanager
-    def _containing_errors(self, doing: str) -> Iterator[None]:
+    def containing_errors(self, doing: str) -> Iterator[None]:
         """torchward's own failure never stops a job that is not resuming."""
         try:
             yield
@@ -174,12 +177,10 @@ class ResumeSession:
             debug("failure while %s:\n%s", doing, traceback.format_exc())
             self.give_up(f"torchward failed while {doing}: {error!r}")
 
-    refusing_on_error = _containing_errors
-
     def module_imported(self, namespace: dict[str, Any]) -> None:
         if self.baseline is not None and threading.current_thread() is threading.main_thread():
             roots: Roots = {("module", *names): each for names, each in sources.namespaces.items() if each is namespace}
-            with self._containing_errors("looking at a module's variables"):
+            with self.containing_errors("looking at a module's variables"):
                 self.baseline.add({key: each for key, each in roots.items() if key not in self.baseline.roots})
 
     # Steps
@@ -190,7 +191,7 @@ class ResumeSession:
         self.steps += 1
         where = self.driver.on_step() if threading.current_thread() is threading.main_thread() else None
         if self._recorder is not None:
-            with self._containing_errors("recording a step"):
+            with self.containing_errors("recording a step"):
                 self._recorder.on_step(loss)
         elif self._catch_up is not None:
             self._catch_up.check_progress(self.steps)
@@ -239,7 +240,7 @@ class ResumeSession:
         if self._snapshot is not None:
             self._snapshot.wait()
         began, self._snapshot = time.monotonic(), None
-        with self._containing_errors("taking a snapshot"):
+        with self.containing_errors("taking a snapshot"):
             assert self.baseline is not None
             captured = capture.capture(self.driver.roots(), self.baseline)
             captured.graph |= {
@@ -280,10 +281,15 @@ class ResumeSession:
         automatic = min(max(self._pause * _INTERVAL_PER_PAUSE, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
         self._due_at = time.monotonic() + (self.settings.save_every or automatic)
 
+    def _cancel_proof(self) -> None:
+        if self._recorder is not None:
+            self._recorder.cancel()
+            self._recorder = None
+
     def _finish_proof(self, *, at_end: bool = False) -> None:
         recorder, self._recorder, began = self._recorder, None, time.monotonic()
         assert recorder is not None
-        with self._containing_errors("recording the steps after a snapshot"):
+        with self.containing_errors("recording the steps after a snapshot"):
             recorded = recorder.finish(at_end=at_end)
             if self._catch_up is not None:
                 verdict = self._agree_on_verdict(self._catch_up.judge(recorded))
@@ -328,7 +334,7 @@ class ResumeSession:
 
     def _switch_off(self) -> None:
         self._is_on, self.baseline = False, None
-        self._recorder = self._recorder and self._recorder.cancel()
+        self._cancel_proof()
         self.driver.close()
 
     def _after_fork(self) -> None:

@@ -42,7 +42,7 @@ def start(imports: Any, open_hook: ModuleType) -> None:
         return
     launch = _find_snapshot(settings)
     is_held_back = launch.saved is not None or settings.drill_steps is not None
-    captured = launch.saved and launch.saved.files
+    captured = launch.saved.files if launch.saved else None
     files.start(
         launch.folder, launch.attempt, is_held_back, captured, open_hook=open_hook, when_imported=imports.when_imported
     )
@@ -50,10 +50,14 @@ def start(imports: Any, open_hook: ModuleType) -> None:
 
     def on_module_start(file: sources.SourceFile, namespace: dict[str, Any]) -> None:
         if len(sources.namespaces) == 1 and not launch.seeds:
-            _check_before_set_up(launch, file)
+            _check_before_set_up(launch)
             _seed_generators(launch, file, imports)
         for loop in file.rewritten.loops:
             hooks.LoopSite(file, loop, namespace)
+
+    def on_module_end(namespace: dict[str, Any]) -> None:
+        for session in sessions:
+            session.module_imported(namespace)
 
     def start_session(torch: ModuleType) -> None:
         if hasattr(torch, "autograd"):
@@ -64,7 +68,7 @@ def start(imports: Any, open_hook: ModuleType) -> None:
             except Exception as error:
                 channel.send(events.SnapshotsUnavailable(f"torchward failed with {error!r}"))
 
-    sources.install(on_module_start, lambda namespace: [each.module_imported(namespace) for each in sessions] and None)
+    sources.install(on_module_start, on_module_end)
     imports.when_imported("torch", start_session)
 
 
@@ -80,7 +84,7 @@ def _find_snapshot(settings: ResumeSettings) -> ResumeLaunch:
     return ResumeLaunch(settings, folder, attempt, found[0][1], found[0][0].path, {})
 
 
-def _check_before_set_up(launch: ResumeLaunch, main: sources.SourceFile) -> None:
+def _check_before_set_up(launch: ResumeLaunch) -> None:
     if (saved := launch.saved) is None:
         if steps := layout.list_steps(launch.folder):
             reason = f"{printable(launch.folder)} holds checkpoints that --resume has no notes of"

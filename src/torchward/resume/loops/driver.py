@@ -103,7 +103,7 @@ class LoopDriver:
         while loop is not None and not loop.trains:
             self._mark_as_training(loop)
             loop = loop.outer
-        return top and top.site.where
+        return top.site.where if top else None
 
     def roots(self) -> Roots:
         loops = self._active()
@@ -304,7 +304,7 @@ class LoopDriver:
 
     def _skip_iterations(self, loop: ActiveLoop, level: dict[str, Any]) -> None:
         self._mark_as_training(loop)
-        with self._session.refusing_on_error(f"skipping the iterations of the loop at {loop.site.where}"):
+        with self._session.containing_errors(f"skipping the iterations of the loop at {loop.site.where}"):
             if not loop.site.is_while:
                 loaders.skip(loop.iterator, level["done"])
             loop.started, loop.generators = level["done"], level["generators"]

@@ -49,8 +49,9 @@ def install(on_start: Callable[[SourceFile, dict[str, Any]], None], on_end: Call
         on_start(source, frame.f_globals)
 
     vars(builtins).update({rewrite.START_HOOK: start, rewrite.END_HOOK: lambda: on_end(sys._getframe(1).f_globals)})
-    get_code = SourceFileLoader.get_code
-    SourceFileLoader.get_code = lambda self, name: _compile(self.path) or get_code(self, name)  # type: ignore[method-assign,assignment]
+    loader: Any = SourceFileLoader
+    get_code = loader.get_code
+    loader.get_code = lambda self, name: _compile(self.path) or get_code(self, name)
     _rewrite_run_path()
     _rewrite_main_script()
 

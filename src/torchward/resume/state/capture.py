@@ -157,7 +157,7 @@ class _Capture:
         if id(visit.value) not in self._indices:
             before = self._anchor(visit)
             self._indices[id(visit.value)] = len(self._objects)
-            path, name = before and self._path(before), objects.type_name(type(visit.value))
+            path, name = self._path(before) if before else None, objects.type_name(type(visit.value))
             self._objects.append(SavedObject(visit.kind.name, name, path, {}, is_whole=False, has_payload=False))
         return self._indices[id(visit.value)]
 
@@ -170,7 +170,7 @@ class _Capture:
             each = each.parent
         for each in reversed(chain):
             self._path_indices[id(each)] = len(self._paths)
-            self._paths.append((each.parent and self._path_indices[id(each.parent)], each.key))
+            self._paths.append((self._path_indices[id(each.parent)] if each.parent else None, each.key))
         return self._path_indices[id(record)]
 
     def _encode(self, value: Any, key: Any = None) -> Any:
@@ -194,7 +194,7 @@ class _Capture:
 
     def _refer_to_secret(self, secret: str) -> tuple[int | None, Any]:
         record, key = self._secrets[secret]
-        return record and self._path(record), key
+        return self._path(record) if record else None, key
 
     def _add_models(self) -> None:
         found = [visit for visit in self._visits.values() if visit.kind.name != "External"]

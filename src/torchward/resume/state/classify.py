@@ -115,7 +115,7 @@ def _instance_kind(default: str, value: Any) -> str:
 
 
 def _tensor_kind(tensor: Any) -> str:
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         return "External"
     return "Tensor" if tensors.is_plain_tensor(tensor) else "SpecialTensor"
 

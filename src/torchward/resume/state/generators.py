@@ -34,7 +34,7 @@ def unpack(state: Any) -> Any:
     return [unpack(each) for each in state] if isinstance(state, list) else state
 
 
-def create(kind: type, device: str | None, state: Any) -> Any:
+def create(kind: Any, device: str | None, state: Any) -> Any:
     """Return a new generator that can take `state`."""
     if issubclass(kind, torch.Generator):
         return torch.Generator(device)
@@ -42,7 +42,8 @@ def create(kind: type, device: str | None, state: Any) -> Any:
         return random.Random()
     numpy_random = sys.modules["numpy.random"]
     algorithm = getattr(numpy_random, state["bit_generator"])
-    if not (issubclass(algorithm, numpy_random.BitGenerator) and rng.is_generator(generator := kind.__new__(kind))):
-        raise TypeError(f"{kind.__name__} is not a random number generator")
-    generator.__init__(algorithm())
-    return generator
+    if kind not in (numpy_random.Generator, numpy_random.RandomState):
+        raise TypeError(f"{kind.__name__} is not one of numpy's generators")
+    if not issubclass(algorithm, numpy_random.BitGenerator):
+        raise TypeError(f"{algorithm!r} is not a bit generator")
+    return kind(algorithm())

@@ -108,8 +108,8 @@ def reduce_iterator(value: Any) -> tuple[Any, ...] | None:
     with warnings.catch_warnings(), suppress(TypeError):
         warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.14 drops this for itertools.
         factory, arguments, *state = value.__reduce__()
-        if _FACTORIES.get(getattr(factory, "__name__", "")) is factory:
-            return factory.__name__, arguments, state[0] if state else None
+        if _FACTORIES.get(name := getattr(factory, "__name__", "")) is factory:
+            return name, arguments, state[0] if state else None
     return None
 
 

@@ -157,7 +157,7 @@ def _generators_of(owner: Any, prefix: str = "", depth: int = _SEARCH_DEPTH) -> 
     """Find the generators in a loader or a dataset, such as those of its samplers and transforms."""
     if rng.is_generator(owner):
         return {prefix: owner}
-    parts = owner if type(owner) in (list, tuple, dict) else getattr(owner, "__dict__", None)
+    parts: Any = owner if type(owner) in (list, tuple, dict) else getattr(owner, "__dict__", None)
     if not depth or isinstance(owner, type | type(sys)) or type(parts) not in (list, tuple, dict):
         return {}
     found: dict[str, Any] = {}

@@ -106,7 +106,7 @@ class InstanceKind(ObjectKind):
         if base in (object, SimpleNamespace):
             return attributes_of(value)
         if not issubclass(base, dict):
-            items = dict(enumerate(base.__iter__(value)))
+            items: Slots = dict(enumerate(base.__iter__(value)))
         elif all(map(is_scalar, base.keys(value))):
             items = {(key,): each for key, each in base.items(value)}
         else:
@@ -160,7 +160,8 @@ class TupleKind(InstanceKind):
             return live
         kind = materials.find_type(materials.saved.type_name)
         items = [None if each is MISSING else each for key, each in slots.items() if type(key) is int]
-        value = (tuple if issubclass(kind, tuple) else frozenset).__new__(kind, items)  # type: ignore[attr-defined]
+        base: Any = tuple if issubclass(kind, tuple) else frozenset
+        value = base.__new__(kind, items)
         set_attributes(value, slots)
         return value
 
@@ -272,8 +273,11 @@ class CellKind(AttributeKind):
 class UserClassKind(ObjectKind):
     def slots(self, value: Any) -> Slots:
         members = {name: getattr(each, "__func__", each) for name, each in vars(value).items()}
-        is_wanted = lambda name, each: isinstance(each, FunctionType) or not _is_definition(name, each)  # noqa: E731
-        slots = {name: each for name, each in members.items() if is_wanted(name, each) and name != "_abc_impl"}
+        slots = {
+            name: each
+            for name, each in members.items()
+            if isinstance(each, FunctionType) or not (_is_definition(name, each) or name == "_abc_impl")
+        }
         return slots | {index: base for index, base in enumerate(value.__bases__) if base is not object}
 
     def fingerprint(self, value: Any) -> Any:

@@ -38,7 +38,7 @@ class ChecksumPickler(pickle.Pickler):
 
     def __init__(self, reduce: Callable[[Any], Any]) -> None:
         self._sink = _ChecksumSink()
-        self.reducer_override = reduce  # type: ignore[method-assign,assignment]
+        self.reducer_override = reduce  # type: ignore[method-assign]
         super().__init__(self._sink, protocol=5)
 
     def checksum(self, value: object) -> int | None:

@@ -235,7 +235,7 @@ class StateRestore:
         return Materials(saved, self._live.get(index, MISSING), slots, self._find_type, self._tensors)
 
     def _find_type(self, name: tuple[str, str]) -> type:
-        found = objects.find_by_name(name)
+        found: type | None = objects.find_by_name(name)
         if not isinstance(found, type):
             live = (each if isinstance(each, type) else type(each) for each in self._live.values())
             found = self._types.get(name) or next((each for each in live if objects.type_name(each) == name), None)

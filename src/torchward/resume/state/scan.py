@@ -162,7 +162,7 @@ class Baseline:
         made: dict[int, BaselineObject] = dict(known)
         for number, visit in visits.items():
             if number not in known:
-                made[number] = BaselineObject(visit, visit.parent and made[id(visit.parent.value)])
+                made[number] = BaselineObject(visit, made[id(visit.parent.value)] if visit.parent else None)
         for number, visit in visits.items():
             if number not in known and not _is_restarted(visit):
                 self._record(visit, made, checksums.get(number))

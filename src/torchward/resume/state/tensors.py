@@ -19,8 +19,7 @@ _LARGEST_INLINE_BYTES = 4096  # A record of its own costs more than that for eac
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     is_special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    is_lazy = isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
-    return tensor.layout is torch.strided and not (is_special or is_wrapper or is_lazy)
+    return tensor.layout is torch.strided and not (is_special or is_wrapper)
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
