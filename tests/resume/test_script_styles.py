@@ -218,6 +218,17 @@ class Batches:
         done += train(student, torch.optim.AdamW(student.parameters()), targets, done + 1)
         report(model, student, best, done)
     """,
+    "results that are added up": """
+        def fit():
+            for iteration in range(6):
+                loss = step(model, optimizer, X, Y)
+            return model(X).sum().item()
+        total = fit()
+        total += fit()
+        for iteration in range(20):
+            step(model, optimizer, X, Y)
+        report(model, total)
+    """,
     "folds in a comprehension": """
         def fit(seed):
             net = make_model()
@@ -294,7 +305,7 @@ class Batches:
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_script_resumes_exactly(script, style):
-    script(STYLES[style]).assert_resumes_exactly(8, 14 if "comprehension" in style else 9)
+    script(STYLES[style]).assert_resumes_exactly(8, 14 if "comprehension" in style or "added" in style else 9)
 
 
 def test_a_loop_inside_a_class_in_another_module(script):

@@ -50,8 +50,9 @@ class SnapshotInProgress:
         """Give the snapshot its proof. Only the first call counts, from whichever thread."""
         if not self._is_finished.is_set():
             self._notes.proof = vars(proof) if proof else None
-            self._signal, self._steps_at_finish = signal, steps
+            self._signal = signal
             self._is_finished.set()
+        self._steps_at_finish = steps or self._steps_at_finish
         return self
 
     def wait(self) -> None:

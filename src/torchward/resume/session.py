@@ -30,7 +30,7 @@ from torchward.resume.saving import SnapshotInProgress
 from torchward.resume.signals import StopSignals
 from torchward.resume.snapshots import SnapshotFolder
 from torchward.resume.startup import ResumeLaunch
-from torchward.resume.state import capture, generators, loaders, rates
+from torchward.resume.state import capture, foreign, generators, loaders, rates
 from torchward.resume.state.scan import Baseline, Roots
 
 _FIRST_SNAPSHOT_STEP = 3  # Early, so that state which cannot be saved is named at once.
@@ -89,6 +89,7 @@ class ResumeSession:
         self.driver: StepDriver = LoopDriver(self)
         hooks.is_compiling = torch.compiler.is_compiling
         loaders.install()
+        foreign.count_messages()
         steps.watch(self._on_step, when_imported)
         if sys.platform != "win32":
             os.register_at_fork(after_in_child=self._after_fork)

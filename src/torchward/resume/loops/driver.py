@@ -8,6 +8,7 @@ variables which it defines exist. A loop of the position skips to its iteration.
 """
 
 import itertools
+import os
 import time
 from _thread import get_ident
 from collections import Counter
@@ -56,8 +57,10 @@ class LoopIteration:
 
     def add_training_loop(self, entry: tuple[str, int], path: _CallPath) -> None:
         self.first = self.first or entry
+        if self._paths and not self.hides_results:
+            is_separate = all(_are_separate_statements(path, earlier) for earlier in self._paths)
+            self.hides_results = not is_separate or any(_reads_before_call(*each) for each in path)
         if not self.hides_results:
-            self.hides_results = not all(_are_separate_statements(path, earlier) for earlier in self._paths)
             self._paths.append(path)
 
 
@@ -319,7 +322,7 @@ class LoopDriver:
 
 
 def _roots(frame: FrameType, loops: list[ActiveLoop]) -> Roots:
-    roots: Roots = {}
+    roots: Roots = {("environment",): os.environ}
     for depth, each in enumerate(each for each in sources.users_frames(frame) if frames.is_function(each)):
         roots["frame", depth, each.f_code.co_name] = each
     roots |= {("module", *names): namespace for names, namespace in sources.namespaces.items()}
@@ -338,3 +341,8 @@ def _are_separate_statements(one: _CallPath, other: _CallPath) -> bool:
         if code is not other_code or line != other_line:
             return code is other_code and code.co_filename in sources.files
     return False
+
+
+def _reads_before_call(code: CodeType, line: int) -> bool:
+    """Whether a statement such as `total += train()` holds a variable's value while its call runs."""
+    return code.co_filename in sources.files and line in sources.files[code.co_filename].rewritten.combining_lines

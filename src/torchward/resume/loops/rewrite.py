@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 START_HOOK = "__torchward_start__"
 END_HOOK = "__torchward_end__"
@@ -44,10 +45,16 @@ class LoopSource:
 
 @dataclass
 class RewrittenModule:
-    """The loops of a module, and the first line of the statement that each continuation line belongs to."""
+    """What is known of a module's code.
+
+    Attributes:
+        statement_lines: For each continuation line, the first line of its statement.
+        combining_lines: The statements that combine a call's result with a value that they read before the call.
+    """
 
     loops: list[LoopSource] = field(default_factory=list)
     statement_lines: dict[int, int] = field(default_factory=dict)
+    combining_lines: set[int] = field(default_factory=set)
 
 
 def rewrite(tree: ast.Module) -> RewrittenModule:
@@ -91,6 +98,8 @@ class _LoopRewriter:
             blocks = list(_blocks(node))
             last_line = blocks[0][0].lineno - 1 if blocks else node.end_lineno or 0
             self.result.statement_lines.update(dict.fromkeys(range(node.lineno + 1, last_line + 1), node.lineno))
+            if not blocks and any(map(_combines_with_call, ast.walk(node))):
+                self.result.combining_lines.add(node.lineno)
             for inner in blocks:
                 self.visit_block(inner, inner_scope, inner_may_train)
 
@@ -143,6 +152,16 @@ class _LoopRewriter:
             LoopSource(hook, f"{key} #{self._key_counts[key]}", loop.lineno, variable, probably_trains)
         )
         return loop
+
+
+def _combines_with_call(node: ast.AST) -> bool:
+    parts: list[Any] = getattr(node, "elts", None) or getattr(node, "values", None) or []
+    if isinstance(node, ast.BinOp | ast.AugAssign):
+        parts = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.target, node.value]
+    elif isinstance(node, ast.Call) and _called_name(node) in ("max", "min", "print"):
+        parts = node.args
+    calls = [index for index, part in enumerate(parts) if any(isinstance(each, ast.Call) for each in ast.walk(part))]
+    return bool(calls) and not all(isinstance(part, ast.Constant) for part in parts[: calls[-1]])
 
 
 def _call(name: str, *arguments: ast.expr) -> ast.Call:

@@ -31,6 +31,10 @@ class SourceFile:
     code: CodeType
     rewritten: rewrite.RewrittenModule
 
+    @functools.cached_property
+    def strings(self) -> set[str]:
+        return {each for code in code_objects(self.code) for each in code.co_consts if isinstance(each, str)}
+
 
 files: dict[str, SourceFile] = {}
 """The files that have been compiled, by `co_filename`."""

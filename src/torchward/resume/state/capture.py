@@ -3,14 +3,16 @@
 import os
 import pickle
 import re
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from torchward.record.masking.names import is_secret, kind_of_name
-from torchward.resume import internals
-from torchward.resume.state import objects, pickling, scan
+from torchward.resume import frames, internals
+from torchward.resume.loops import sources
+from torchward.resume.state import liveness, objects, pickling, scan
 from torchward.resume.state.classify import ALL_KINDS
 from torchward.resume.state.kind import MISSING, SCALARS, SavedObject, is_scalar, same_scalar
 from torchward.resume.state.scan import Baseline, BaselineObject, Roots, Visit
@@ -23,11 +25,13 @@ _UNCHANGED_SHARE_OF_WEIGHTS = 0.1  # A model's unchanged tensors are saved too i
 class CapturedObjects:
     """A job's state as data. The tensors are still the live ones.
 
-    In a slot, `(index,)` refers to an object, and a list is a string or a float that comes from the job's settings.
+    In a slot, `(index,)` refers to an object, and `{"id of": index}` is its id. A list is a string or a float that
+    comes from the job's settings.
 
     Attributes:
         graph: Built-in values only. `objects` are `SavedObject`s as tuples. `paths` lead to the objects that existed
             when the loop began, each as its parent's index and a key. `checks` are the checksums of unchanged data.
+            A resume goes on without the `optional` objects if it has to.
         weights: The changed part of each model's `state_dict`, for people to read with plain torch.
         watched: The models, optimizers and loose parameters that the replay compares, by name.
         unsaved: What has changed and cannot be saved, in words.
@@ -59,10 +63,13 @@ class _Capture:
         self._path_indices: dict[int, int] = {}
         self._paths: list[tuple[int | None, Any]] = []
         self._checks: list[tuple[int, Any]] = []
+        self._optional: list[int] = []
+        self._frames = sources.users_frames(sys._getframe())
         self._secrets = self._find_secrets()
         self._secret_pattern = re.compile(f"({'|'.join(map(re.escape, self._secrets)) or '(?!)'})")
-        self.result = CapturedObjects({"paths": self._paths, "checks": self._checks})
+        self.result = CapturedObjects({"paths": self._paths, "checks": self._checks, "optional": self._optional})
         scan.walk(roots, self._visits, self._is_leaf)
+        self._read_again = self._find_iterators_read_again()
         for visit in self._visits.values():
             self._save(visit)
         self._add_models()
@@ -83,8 +90,8 @@ class _Capture:
         items = value.values() if type(value) is dict else value
         if any(id(each) in self._visits for each in items if type(each) not in SCALARS and type(each) is not tuple):
             return False  # A variable holds one of the items, and has to go on holding that same one.
-        if before and before.slots is not None and type(value) is dict:
-            return False  # It may be the job's settings.
+        if type(value) is dict and ((before and before.slots is not None) or any(key in self._visits for key in value)):
+            return False  # It may be the job's settings, or have ids as its keys.
         try:
             pickling.dump_builtins(list(value) if type(value) is not dict else value)
         except (pickle.PicklingError, RecursionError):
@@ -96,12 +103,25 @@ class _Capture:
         """Return the baseline's record of an object, or None if the object is new."""
         if (number := id(visit.value)) not in self._anchors:
             before = self._baseline.find(visit.value) if visit.parent else self._baseline.roots.get(visit.key)
-            self._anchors[number] = before = None if visit.kind.is_iterator else before
+            if visit.kind.is_iterator or not (before and self._is_known(visit, before)):
+                before = None
+            self._anchors[number] = before
             if before and not visit.kind.is_mutable and number not in self._unchanged_containers:
                 is_same = before.slots is not None and before.fingerprint == scan.fingerprint(visit)
                 if not is_same or before.slots.keys() != visit.slots.keys() or self._changed_keys(visit, before):  # type: ignore[union-attr]
                     self._anchors[number] = None
         return self._anchors[number]
+
+    def _is_known(self, visit: Visit, before: BaselineObject) -> bool:
+        """A list or a dict has no weak reference, and a new one may have a dead one's id. So look for more signs."""
+        if before.reference or visit.parent is None or not visit.kind.is_mutable:
+            return True
+        holder = self._baseline.find(visit.parent.value) or self._baseline.roots.get(visit.parent.key)
+        if id(visit.value) in self._unchanged_containers or (holder and holder.had(visit.key, before)):
+            return True
+        now = {key: each if is_scalar(each) else self._baseline.find(each) or self for key, each in visit.slots.items()}
+        kept = (before.had(key, each) for key, each in now.items())
+        return bool(visit.slots) and len(visit.slots) == len(before.slots or ()) and all(kept)
 
     def _changed_keys(self, visit: Visit, before: BaselineObject) -> list[Any]:
         earlier, changed = before.slots or {}, []
@@ -137,21 +157,66 @@ class _Capture:
             saved.removed = tuple(key for key in earlier if key not in visit.slots)
             if has_other_keys and isinstance(visit.value, dict) and visit.parent:
                 saved.order = list(visit.slots)
-        if fingerprint != before.fingerprint or (self._baseline.is_late and visit.kind.is_data):
+        # Within one buffer's length, a generator's file shows no change.
+        is_read = visit.kind.name == "IteratedFile" and visit.is_private
+        if is_read or fingerprint != before.fingerprint or (self._baseline.is_late and visit.kind.is_data):
             self._add_payload(visit, self._objects[self._index(visit)], before)
         elif visit.kind.is_data and before.is_checked:
             self._checks.append((self._path(before), fingerprint))
-        elif visit.kind.name == "Opaque" and fingerprint is None:
+        elif visit.kind.is_opaque and fingerprint is None:
             self.result.unchecked.append(_in_words(visit))
 
     def _add_payload(self, visit: Visit, saved: SavedObject, before: BaselineObject | None) -> None:
         saved.has_payload, saved.payload = True, visit.kind.payload(visit.value, self.result.tensors)
         self._stored.add(id(visit.value))
-        if visit.kind.name == "Opaque" and visit.parent is not None and saved.payload is not None:
-            holder = self._anchor(visit.parent)
-            is_temporary = visit.parent.parent is None and not (holder and visit.key in (holder.slots or ()))
-            if before or (holder and not is_temporary):
-                self.result.unsaved.append(_in_words(visit))
+        is_fragile = visit.kind.is_opaque or visit.kind.name in (
+            "Generator",
+            "Function",
+            "Named",
+            "UserClass",
+            "Memory",
+        )
+        if is_fragile and self._is_dead(visit):
+            self._optional.append(self._index(visit))
+        elif visit.kind.name == "IteratedFile" and id(visit.value) in self._read_again:
+            saved.kind = "External"
+        elif visit.kind.is_opaque and saved.payload and (before or visit.is_private or self._is_lasting(visit)):
+            saved.payload = "changed"  # No object of a resumed job can stand in for it.
+            self.result.unsaved.append(_in_words(visit))
+
+    def _is_lasting(self, visit: Visit) -> bool:
+        """Whether a new object has been put into one of the set-up's, so that catching up will not make it again."""
+        while visit.parent is not None and not (holder := self._anchor(visit.parent)):
+            visit = visit.parent
+        return visit.parent is not None and bool(visit.parent.parent or (holder and visit.key in (holder.slots or ())))
+
+    def _is_dead(self, visit: Visit) -> bool:
+        """Whether a new object is held by a variable that the script will assign before it reads it."""
+        while visit.parent is not None and visit.parent.parent is not None and not self._anchor(visit):
+            visit = visit.parent
+        if visit.parent is None or self._anchor(visit):
+            return False
+        variables = visit.parent.value
+        frame = next(
+            (each for each in self._frames if variables is (each if frames.is_function(each) else each.f_globals)), None
+        )
+        return frame is not None and not liveness.may_be_read(frame, visit.key)
+
+    def _find_iterators_read_again(self) -> set[int]:
+        """Return the ids of what a resumed job moves by reading as many items as the first run did."""
+        waiting = [each for each in self._visits.values() if each.kind.name in ("Loop", "LoaderIterator")]
+        found: set[int] = set()
+        while waiting:
+            visit = waiting.pop()
+            for each in (self._visits.get(id(each)) for key, each in visit.slots.items() if key != "loader"):
+                if (
+                    each
+                    and id(each.value) not in found
+                    and (each.kind.is_iterator or each.is_private or each.kind.is_opaque)
+                ):
+                    found.add(id(each.value))
+                    waiting.append(each)
+        return found
 
     def _index(self, visit: Visit) -> int:
         if id(visit.value) not in self._indices:
@@ -179,6 +244,8 @@ class _Capture:
         if id(value) in self._baseline.shared and (type(value) is str or type(key) is not int):
             record, key, _ = self._baseline.shared[id(value)]
             return [(self._path(record), key)]
+        if objects.may_be_address(value) and value in self._visits:
+            return {"id of": self._index(self._visits[value])}
         if type(value) is str and len(parts := self._secret_pattern.split(value)) > 1:
             return [self._refer_to_secret(part) if index % 2 else part for index, part in enumerate(parts)]
         return value

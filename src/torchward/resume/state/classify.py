@@ -5,6 +5,7 @@ import functools
 import io
 import sys
 import weakref
+from contextlib import suppress
 from types import BuiltinFunctionType, CellType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from torchward.checkpoint.state import rng
 from torchward.resume.loops import sources
-from torchward.resume.state import iterators, loaders, objects, tensors
+from torchward.resume.state import foreign, iterators, loaders, objects, tensors
 from torchward.resume.state.kind import ObjectKind
 
 # Objects of these packages report on training or connect it to the machine. They are not its state.
@@ -20,20 +21,34 @@ _EXTERNAL_PACKAGES = (
     *("torchward", "wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "visdom"),
     *("trackio", "swanlab", "dvclive", "loguru", "structlog", "absl", "rich", "matplotlib", "seaborn", "plotly"),
     *("IPython", "click", "typer", "fsspec", "botocore", "boto3", "requests", "urllib3", "httpx", "psutil", "pyarrow"),
-    *("h5py", "filelock", "triton", "pygame", "tokenizers", "sentencepiece", "tiktoken", "regex", "jinja2"),
+    *(
+        "h5py",
+        "filelock",
+        "triton",
+        "cv2",
+        "imageio",
+        "pygame",
+        "tokenizers",
+        "sentencepiece",
+        "tiktoken",
+        "regex",
+        "jinja2",
+    ),
     *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._C", "torch.fx", "torch.autograd"),
     *("torch.profiler", "torch.utils.tensorboard", "torch.cuda.streams", "torch.cuda.graphs", "torch.futures"),
     *("torch.distributed.distributed_c10d", "torch.distributed.device_mesh", "torch.multiprocessing"),
 )
 _STANDARD_LIBRARY_STATE = frozenset(
     {"builtins", "collections", "types", "functools", "itertools", "array", "datetime", "decimal", "fractions"}
-    | {"pathlib", "uuid", "re", "dataclasses", "random", "statistics", "queue", "configparser"}
+    | {"pathlib", "uuid", "re", "dataclasses", "random", "statistics", "queue", "configparser", "zlib"}
+    | {"multiprocessing.sharedctypes", *foreign.HASH_MODULES}
 )
+_CONNECTIONS = (("multiprocessing.connection", "Connection"), ("multiprocessing.queues", "Queue"))
 _COUNTED_ITERATORS = ("dict_", "odict_", "set_", "_deque_")
 
 ALL_KINDS: dict[str, ObjectKind] = {
     kind.name: kind
-    for module in (objects, tensors, iterators)
+    for module in (objects, tensors, iterators, foreign)
     for kind in (each() for each in vars(module).values() if isinstance(each, type) and issubclass(each, ObjectKind))
 }
 
@@ -65,7 +80,13 @@ def _name_by_type(kind: type) -> Any:
     if kind is BuiltinFunctionType:
         return lambda value: "Named" if isinstance(value.__self__, type(sys) | None) else "External"
     if issubclass(kind, io.IOBase):
-        return lambda value: "InputFile" if iterators.is_file_being_read(value) else "External"
+        return _file_kind
+    if kind is bytearray or any(each.__module__ == "_ctypes" for each in kind.__mro__):
+        return _memory_kind
+    if any(objects.type_name(each) in _CONNECTIONS for each in kind.__mro__):
+        return "Connection"
+    if (module, name) == ("sqlite3", "Connection"):
+        return _database_kind
     if kind is torch.ScriptModule:
         return "ScriptModule"
     if any(each.__module__.startswith("tqdm.") and each.__name__ == "tqdm" for each in kind.__mro__):
@@ -78,7 +99,7 @@ def _default_kind(kind: type, module: str, name: str) -> str:
     is_users = sources.is_users_module(module)
     is_external = any(module == each or module.startswith(each + ".") for each in _EXTERNAL_PACKAGES)
     if package in sys.stdlib_module_names and module != "__main__":
-        is_external = package not in _STANDARD_LIBRARY_STATE and (module, name) != ("argparse", "Namespace")
+        is_external = not {package, module} & _STANDARD_LIBRARY_STATE and (module, name) != ("argparse", "Namespace")
     if is_users:  # A user's subclass of a logger or a thread holds its base class's connections.
         bases = [each for each in kind.__mro__ if each.__module__ in ("logging", "threading", "argparse")]
         is_external = any(each.__name__ != "Namespace" and each.__name__[0] != "_" for each in bases)
@@ -87,13 +108,8 @@ def _default_kind(kind: type, module: str, name: str) -> str:
     if base is not None:
         return "Tuple" if base in (tuple, frozenset) else "Instance"
     if package in ("builtins", "itertools", "collections", "_collections") and hasattr(kind, "__next__"):
-        return (
-            "RangeIterator"
-            if "range" in name
-            else "CountedIterator"
-            if name.startswith(_COUNTED_ITERATORS)
-            else "BuiltinIterator"
-        )
+        is_counted = name.startswith(_COUNTED_ITERATORS)
+        return "CountedIterator" if is_counted else "RangeIterator" if "range" in name else "BuiltinIterator"
     return "Opaque"
 
 
@@ -106,12 +122,36 @@ def _instance_kind(default: str, value: Any) -> str:
         return default
     if rng.is_generator(value):
         return "RandomGenerator"
-    if objects.reduce_value(value):
+    if foreign.reduce_value(value):
         return "Value"
     # Rust extensions report `builtins` as their module, but their classes are made at run time.
     is_pythons = type(value).__module__ == "builtins" and not type(value).__flags__ & objects.IS_HEAP_TYPE
     is_machinery = is_pythons or type(value).__module__ in ("functools", "re", "types")
     return "External" if is_machinery or isinstance(value, BaseException) else "Opaque"
+
+
+def _file_kind(file: Any) -> str:
+    with suppress(OSError, ValueError, AttributeError):
+        if isinstance(file, io.StringIO | io.BytesIO) and not file.closed:
+            return "Memory"
+        if isinstance(file.name, str) and file.mode in ("r", "rt", "rb") and file.seekable():
+            return "InputFile" if iterators.reading_position(file) else "IteratedFile"
+    return "External"
+
+
+def _memory_kind(value: Any) -> str:
+    """Addresses mean nothing in another process."""
+    with suppress(TypeError):
+        if not set(memoryview(value).format) & set("&PXOzZ"):
+            return "Memory"
+    return "External"
+
+
+def _database_kind(connection: Any) -> str:
+    with suppress(sys.modules["sqlite3"].Error):
+        if not connection.execute("pragma database_list").fetchone()[2]:
+            return "Opaque"  # It is in memory.
+    return "External"
 
 
 def _tensor_kind(tensor: Any) -> str:

@@ -2,12 +2,11 @@
 
 import gc
 import inspect
-import io
 import itertools
 import operator
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from contextlib import suppress
 from types import CellType
 from typing import Any
@@ -52,6 +51,9 @@ class GeneratorKind(IteratorKind):
         line = {inspect.GEN_CREATED: -1, inspect.GEN_CLOSED: _FINISHED}.get(state)
         return code.co_name, value.gi_frame.f_lineno - code.co_firstlineno if line is None else line
 
+    def payload(self, value: Any, _: list[Any], /) -> Any:
+        return *self.fingerprint(value), [_remaining(each) for each in self._loops(value)]
+
     def is_fixed(self, key: Any) -> bool:
         return isinstance(key, int)
 
@@ -62,9 +64,39 @@ class GeneratorKind(IteratorKind):
         if saved.payload[1] == _FINISHED:
             live.close()
         with loaders.standing_in():
-            for _ in range(_MAX_ITEMS_TO_REACH_A_YIELD if saved.payload[1] >= 0 else 0):
-                if live.gi_running or self.fingerprint(live) == saved.payload or next(live, MISSING) is MISSING:
-                    break
+            self._run_to_yield(live, saved)
+            # An inner loop iterates over what the outer loop's item gave it, so have the generator take that item.
+            for level, remaining in enumerate(saved.payload[2]):
+                loops = self._loops(live)
+                if len(loops) == len(saved.payload[2]) and None not in map(_remaining, loops[level:]):
+                    self._move_loop(live, saved, level, remaining)
+
+    def _loops(self, generator: Any) -> list[Any]:
+        hidden = (each for key, each in self.slots(generator).items() if isinstance(key, int))
+        return [each for each in hidden if not isinstance(each, CellType)]
+
+    def _run_to_yield(self, live: Any, saved: SavedObject) -> None:
+        for _ in range(_MAX_ITEMS_TO_REACH_A_YIELD if saved.payload[1] >= 0 else 0):
+            if live.gi_running or self.fingerprint(live) == saved.payload[:2] or next(live, MISSING) is MISSING:
+                break
+
+    def _move_loop(self, live: Any, saved: SavedObject, level: int, remaining: int | None) -> None:
+        def finish(loops: list[Any]) -> None:
+            for each in loops:
+                deque(each, maxlen=0)
+            next(live, None)
+            self._run_to_yield(live, saved)
+
+        loops = self._loops(live)
+        if remaining is None:
+            return
+        cannot_go_back = type(loops[level]) in _RANGE_ITERATORS and sys.version_info >= (3, 12)
+        if cannot_go_back and level == 0 and remaining > operator.length_hint(loops[0]):
+            finish(loops)  # An endless generator starts the range again.
+            loops = self._loops(live)
+        if loops[level + 1 :] and (gap := operator.length_hint(loops[level]) - remaining) > 0:
+            loaders.skip(loops[level], gap - 1)
+            finish(loops[level + 1 :])
 
     def create(self, materials: Materials) -> Any:
         if materials.saved.payload[1] == _FINISHED:
@@ -72,7 +104,7 @@ class GeneratorKind(IteratorKind):
         raise CannotRestore("it is a generator that the script does not create on its way to this position")
 
     def load(self, value: Any, materials: Materials) -> None:
-        if self.fingerprint(value) != materials.saved.payload:
+        if self.fingerprint(value) != materials.saved.payload[:2]:
             raise CannotRestore("it is a generator that cannot be brought to the same `yield`")
 
     def fill(self, value: Any, slots: Slots) -> None:
@@ -81,6 +113,12 @@ class GeneratorKind(IteratorKind):
             raise CannotRestore("it is a generator whose inner loop cannot be brought to the same item")
         if now:
             frames.write(value.gi_frame, {key: each for key, each in slots.items() if isinstance(key, str)})
+
+
+def _remaining(iterator: Any) -> int | None:
+    """Return how many items an iterator over a built-in sequence has left, or None for any other iterator."""
+    is_builtin = type(iterator).__module__ == "builtins" and hasattr(iterator, "__length_hint__")
+    return operator.length_hint(iterator) if is_builtin else None
 
 
 class RangeIteratorKind(IteratorKind):
@@ -137,7 +175,7 @@ class BuiltinIteratorKind(IteratorKind):
         slots, live, (factory, has_tuple) = materials.slots(), materials.live, materials.saved.payload
         state = tuple(each for key, each in slots.items() if isinstance(key, str))
         if live is not MISSING:
-            if factory in ("iter", "reversed") and type(state[0]) is int and self.slots(live)[0] is slots[0]:
+            if factory in ("iter", "reversed") and type(state[0]) is int and _is_same(self.slots(live)[0], slots[0]):
                 live.__setstate__(state[0])
             if self._has_slots(live, slots):
                 return live
@@ -152,15 +190,20 @@ class BuiltinIteratorKind(IteratorKind):
 
     def _has_slots(self, live: Any, slots: Slots) -> bool:
         def same(one: Any, other: Any) -> bool:
-            if one is other or type(one) is not type(other):
-                return one is other
-            if is_scalar(one) or (type(one) in (list, tuple) and not one):
-                return bool(one == other)
             # After its first pass, `cycle` describes itself with a new iterator each time.
-            return type(live) is itertools.cycle and self._has_slots(one, self.slots(other))
+            is_described = type(live) is itertools.cycle and type(one) is type(other) is type(iter([]))
+            return _is_same(one, other) or (is_described and self._has_slots(one, self.slots(other)))
 
         now = self.slots(live)
         return now.keys() == slots.keys() and all(same(now[key], slots[key]) for key in now)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Whether one sequence can stand for the other. Lists that are equal now might not stay so."""
+    if type(one) is not type(other) or one is other:
+        return one is other
+    is_constant = is_scalar(one) or (type(one) is tuple and all(map(is_scalar, one + other)))
+    return (is_constant or (type(one) is list and not one)) and bool(one == other)
 
 
 class CountedIteratorKind(IteratorKind):
@@ -205,20 +248,15 @@ class LoaderIteratorKind(IteratorKind):
         loaders.resume(value, slots["in flight"])
 
 
-def is_file_being_read(value: Any) -> bool:
-    return isinstance(value, io.TextIOWrapper | io.BufferedReader) and _reading_position(value) is not None
-
-
-def _reading_position(file: Any) -> tuple[Any, ...] | None:
-    with suppress(OSError, ValueError, AttributeError):  # A text file cannot tell while it is being iterated.
-        if isinstance(file.name, str) and file.mode in ("r", "rt", "rb") and file.seekable():
-            return file.name, getattr(file, "encoding", None), file.tell()
+def reading_position(file: Any) -> tuple[Any, ...] | None:
+    with suppress(OSError):  # A text file cannot tell while it is being iterated.
+        return file.name, getattr(file, "encoding", None), file.tell()
     return None
 
 
 class InputFileKind(IteratorKind):
     def fingerprint(self, value: Any) -> Any:
-        return _reading_position(value)
+        return reading_position(value)
 
     def create(self, materials: Materials) -> Any:
         file, (path, encoding, offset) = materials.live, materials.saved.payload

@@ -76,11 +76,13 @@ class ObjectKind:
         is_mutable: Whether it is filled after it is made. Otherwise it is made from its slots.
         is_iterator: Whether it has a position. An iterator is always saved.
         is_data: Whether its fingerprint is a checksum of contents, which a resumed job must reproduce or load.
+        is_opaque: Whether its state cannot be saved. Its fingerprint only shows whether that state has changed.
     """
 
     is_mutable = True
     is_iterator = False
     is_data = False
+    is_opaque = False
 
     @property
     def name(self) -> str:

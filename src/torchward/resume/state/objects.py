@@ -1,8 +1,6 @@
-"""Containers, instances, functions and classes, and the objects that a snapshot cannot see into."""
+"""Containers, instances, functions and classes: the objects whose state Python code can see."""
 
-import copyreg
 import functools
-import pickle
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -21,21 +19,15 @@ from typing import Any
 import torch
 
 from torchward.checkpoint.state import rng
-from torchward.resume import frames, internals
+from torchward.resume import frames
 from torchward.resume.loops import sources
-from torchward.resume.state import generators, pickling, tensors
+from torchward.resume.state import generators, pickling
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, ObjectKind, SavedObject, Slots, is_scalar
 
 _TRANSPARENT = (object, dict, OrderedDict, defaultdict, list, deque, set, tuple, frozenset, SimpleNamespace)
 IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
-# The only callables that a restore calls by name. None of them runs code that it is given, or touches a file.
-_VALUE_CLASSES = (
-    *(f"builtins.{name}" for name in ("range", "slice", "bytearray", "int", "float", "str", "list", "dict", "set")),
-    *("array.", "datetime.", "decimal.Decimal", "fractions.Fraction", "pathlib.", "functools.partial", "re._compile"),
-    *("torch.Size", "torch.device", "torch.return_types.", "numpy.dtype", "numpy.random.bit_generator."),
-    *("pandas._libs.internals.", "pandas._libs.arrays.", "pandas._libs.tslibs.", "pandas.core.internals.managers."),
-)
+_LOWEST_ADDRESS = 1 << 32
 _NAMED_FUNCTIONS = ("torch.nn.functional", "torch._C._nn", "math")
 
 
@@ -99,7 +91,7 @@ def set_attributes(value: Any, slots: Slots) -> None:
 
 
 class InstanceKind(ObjectKind):
-    """An instance of a Python class or a built-in container. A dict with objects as keys is a list of pairs."""
+    """An instance of a Python class or a built-in container. A dict with objects or ids as keys is a list of pairs."""
 
     def slots(self, value: Any) -> Slots:
         base: Any = builtin_base(type(value))  # type: ignore[arg-type]
@@ -107,7 +99,7 @@ class InstanceKind(ObjectKind):
             return attributes_of(value)
         if not issubclass(base, dict):
             items: Slots = dict(enumerate(base.__iter__(value)))
-        elif all(map(is_scalar, base.keys(value))):
+        elif all(is_scalar(key) and not may_be_address(key) for key in base.keys(value)):
             items = {(key,): each for key, each in base.items(value)}
         else:
             items = dict(enumerate(each for pair in base.items(value) for each in pair))
@@ -137,6 +129,11 @@ class InstanceKind(ObjectKind):
             set_items(
                 value, base, [*pairs, *zip(items[::2], items[1::2], strict=True)] if issubclass(base, dict) else items
             )
+
+
+def may_be_address(value: Any) -> bool:
+    """An `id` or a `data_ptr` is another number in the resumed job."""
+    return type(value) is int and value > _LOWEST_ADDRESS
 
 
 def set_items(value: Any, base: Any, items: Any) -> None:
@@ -236,6 +233,18 @@ def _is_definition(name: object, value: object) -> bool:
     return type(name) is not str or (name[:2] == name[-2:] == "__") or isinstance(value, type(sys))
 
 
+class EnvironmentKind(ObjectKind):
+    """The environment variables that the user's source names. Libraries set others that belong to one process."""
+
+    def slots(self, value: Any) -> Slots:
+        return {
+            name: each for name, each in value.items() if any(name in file.strings for file in sources.files.values())
+        }
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        value.update(slots)
+
+
 class AttributeKind(ObjectKind):
     """An object of which only one attribute is state."""
 
@@ -321,6 +330,8 @@ class FunctionKind(ObjectKind):
         if file is None or namespace is None or number is None:
             if name[0] in _NAMED_FUNCTIONS and callable(found := find_by_name(name)):
                 return found
+            if code_name == "wrapper" and name[0].startswith("torch.optim"):
+                return MISSING  # A scheduler wraps `optimizer.step` only to warn about the order of the calls.
             raise CannotRestore("it is a library's function that the script does not reach on its way to this position")
         code = [each for each in sources.code_objects(file.code) if each.co_name == code_name][number]
         cells = tuple(each for key, each in materials.slots().items() if type(key) is int)
@@ -367,129 +378,3 @@ class RandomGeneratorKind(ObjectKind):
 
     def load(self, value: Any, materials: Materials) -> None:
         rng.restore(value, generators.unpack(materials.saved.payload[1]))
-
-
-class NamedKind(ObjectKind):
-    """A constant that is found by its name: a library's class, a member of an enum, a dtype or a function in C."""
-
-    is_mutable = False
-
-    def fingerprint(self, value: Any) -> Any:
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return "torch", str(value).rpartition(".")[2]
-        if isinstance(value, BuiltinFunctionType):
-            return str(value.__module__), value.__name__
-        if isinstance(value, type):
-            return type_name(value)
-        module, name = type_name(type(value))
-        return module, name, value.value if is_scalar(value.value) else None, value.name
-
-    def create(self, materials: Materials) -> Any:
-        name = materials.saved.payload
-        if materials.live is not MISSING and self.fingerprint(materials.live) == name:
-            return materials.live
-        if len(name) > 2:
-            members: Any = materials.find_type(name[:2])
-            return members.__members__[name[3]] if name[3] in members.__members__ else members(name[2])
-        found = find_by_name(name)
-        is_harmless = name[0].partition(".")[0] in ("torch", "numpy", "math") or _is_value_class(".".join(name))
-        if found is MISSING or not (is_harmless or sources.is_users_module(name[0])):
-            raise CannotRestore("it is a library's class or function that the set-up does not use")
-        return found
-
-
-def _is_value_class(name: str) -> bool:
-    return any(name == each or (each.endswith(".") and name.startswith(each)) for each in _VALUE_CLASSES)
-
-
-def reduce_value(value: Any) -> tuple[Any, ...] | None:
-    """Return pickle's recipe for a value such as a date, a path or a `partial`, or None for any other object."""
-    with suppress(Exception):  # A class's own `__reduce__` may raise anything.
-        reducer: Any = copyreg.dispatch_table.get(type(value))
-        factory, arguments, *state = reducer(value) if reducer else value.__reduce_ex__(3)
-        name = ".".join(type_name(factory))
-        if _is_value_class(name) and not any(state[1:]):
-            return type_name(factory), arguments, state[0] if state else None
-    return None
-
-
-class ValueKind(ObjectKind):
-    """An object that is rebuilt from pickle's recipe, by one of a few harmless classes."""
-
-    is_mutable = False
-
-    def slots(self, value: Any) -> Slots:
-        _, arguments, state = reduce_value(value) or (None, (), None)
-        parts = enumerate(state) if type(state) is tuple else [("whole", state)]
-        return dict(enumerate(arguments)) | {f"state {index}": each for index, each in parts}
-
-    def fingerprint(self, value: Any) -> Any:
-        return (reduce_value(value) or (None,))[0]
-
-    def create(self, materials: Materials) -> Any:
-        name, slots = materials.saved.payload, materials.slots()
-        if not _is_value_class(".".join(name)) or (factory := find_by_name(name)) is MISSING:
-            raise CannotRestore("its class cannot be found")
-        if any(each is MISSING for each in slots.values()):
-            return MISSING
-        value = factory(*(each for key, each in slots.items() if type(key) is int))
-        state = slots.get("state whole", tuple(each for key, each in slots.items() if type(key) is str))
-        if state is not None:
-            value.__setstate__(state)
-        return value
-
-
-class ExternalKind(ObjectKind):
-    """A file, a logger, a thread or the like. It is no part of the training state, so the resumed job keeps its own."""
-
-    def create(self, materials: Materials) -> Any:
-        return MISSING
-
-
-class OpaqueKind(ObjectKind):
-    """An object with state in C. Its pickle shows whether it has changed, but loading that would run code."""
-
-    def slots(self, value: Any) -> Slots:
-        return attributes_of(value)
-
-    def fingerprint(self, value: Any) -> Any:
-        pickler = pickling.ChecksumPickler(_reduce_without_tensors)
-        pickler.fast = True  # Without its memo, pickle gives equal objects equal bytes in every process.
-        return pickler.checksum(value)
-
-    def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
-        return bool(self.fingerprint(live) == saved.payload)
-
-    def create(self, materials: Materials) -> Any:
-        if materials.saved.payload is None:  # A handle, such as a database connection, that is opened on demand.
-            return MISSING
-        raise CannotRestore("it keeps its state in compiled code")
-
-    def fill(self, value: Any, slots: Slots) -> None:
-        if slots:
-            set_attributes(value, slots)
-
-    def load(self, value: Any, materials: Materials) -> None:
-        if self.fingerprint(value) != materials.saved.payload:
-            raise CannotRestore("it keeps its state in compiled code")
-
-
-def _reduce_without_tensors(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return int, (tensors.checksum(value),)
-    if isinstance(value, torch.nn.Module):
-        raise pickle.PicklingError
-    return NotImplemented
-
-
-class ScriptModuleKind(ObjectKind):
-    """The compiled half of a `torch.jit` module, which holds its parameters."""
-
-    def slots(self, value: Any) -> Slots:
-        return internals.script_module_attributes(value)
-
-    def fill(self, value: Any, slots: Slots) -> None:
-        now = self.slots(value)
-        for name, each in slots.items():
-            if now.get(name) is not each:
-                value.setattr(name, each)

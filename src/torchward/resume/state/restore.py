@@ -37,6 +37,7 @@ class StateRestore:
         self.lost: list[str] = []
         self._graph, self._tensors, self._baseline, self._with_iterators = graph, tensors, baseline, with_iterators
         self._saved = [SavedObject(*each) for each in graph["objects"]]
+        self._optional = set(graph["optional"])
         self._records = self._follow_paths()
         self._live: dict[int, Any] = {}  # What the job has in the place of each saved object.
         self._targets: dict[int, Any] = {}  # The objects that are filled in place.
@@ -66,6 +67,8 @@ class StateRestore:
         """Return the restored value of a slot, or `MISSING`."""
         if type(encoded) is tuple:
             return self._value(encoded[0])
+        if type(encoded) is dict:
+            return id(self._value(encoded["id of"]))
         if type(encoded) is not list:
             return encoded
         parts = [part if type(part) is str else self._setting(*part) for part in encoded]
@@ -94,7 +97,7 @@ class StateRestore:
             each.is_checked = id(each) in checked
         for saved in self._saved:
             if saved.anchor is not None and (record := self._records[saved.anchor]):
-                if saved.has_payload and record.kind.name != "Opaque":
+                if saved.has_payload and not record.kind.is_opaque:
                     record.fingerprint = MISSING
                 for key in saved.slots.keys() & (record.slots or {}).keys():
                     record.slots[key] = MISSING  # type: ignore[index]
@@ -121,7 +124,7 @@ class StateRestore:
         for key, index in self._graph["roots"].items():
             if key in roots:
                 self._take(index, roots[key])
-            elif self._saved[index].slots and self._with_iterators and key[0] != "module":
+            elif self._saved[index].slots and self._with_iterators and key[0] == "frame":
                 self.problems.append(f"the function {key[-1]} is no longer on the way to the loop")
         for index, saved in enumerate(self._saved):
             record = None if saved.anchor is None or index in root_indices else self._records[saved.anchor]
@@ -180,7 +183,7 @@ class StateRestore:
         """An object of the set-up must not be overwritten with another's state: `best = model` may be a copy by now."""
         if live is MISSING or (id(live) in self._claimed and saved.kind != "External"):
             return False
-        if ALL_KINDS[saved.kind].is_iterator or saved.kind in ("External", "Opaque"):
+        if ALL_KINDS[saved.kind].is_iterator or ALL_KINDS[saved.kind].is_opaque or saved.kind == "External":
             return True
         record = self._baseline.find(live)
         return (record.is_private and is_fixed) if record else id(live) not in self._baseline.pinned
@@ -227,6 +230,7 @@ class StateRestore:
             restored = {key: self.value_of(each) for key, each in saved.slots.items()}
             for key, each in saved.slots.items():
                 if type(each) is tuple and each[0] in self._failures:
+                    self._optional.update([index] if each[0] in self._optional else [])
                     raise CannotRestore(self._failures[each[0]])
                 if type(each) is tuple and (saved.kind == "Value" or ALL_KINDS[saved.kind].is_iterator):
                     self._complete(restored[key], each[0], only_if_new=saved.kind == "Value")
@@ -312,17 +316,15 @@ class StateRestore:
         return {key: each for key, each in slots.items() if each is not MISSING}
 
     def _slot_value(self, index: int, key: Any, encoded: Any, now: Slots) -> Any:
-        saved, value = self._saved[index], self.value_of(encoded)
+        value = self.value_of(encoded)
         child = encoded[0] if type(encoded) is tuple else None
         if child is not None and (key == "grad" or (type(key) is int and _hashes_items(self._values[index], key))):
             self._complete(value, child, only_if_new=True)
         if value is not MISSING:
             return value
         if child in self._failures and self._with_iterators:
-            record = None if saved.anchor is None else self._records[saved.anchor]
-            is_temporary = saved.kind == "Variables" and not (record and key in (record.slots or ()))
-            if is_temporary and self._saved[child].kind != "Generator":
-                return None  # If the script does read it before it assigns it, that fails rather than misleads.
+            if child in self._optional:
+                return None  # If the script does read it after all, that fails rather than misleads.
             self._report(child, self._failures[child])
         return now.get(key, None if type(key) is int else MISSING)
 
@@ -342,9 +344,9 @@ class StateRestore:
             record.kind.load(record.value, replace(self._materials(0), saved=saved))
 
     def _report(self, index: int, reason: str) -> None:
-        (self.lost if self._saved[index].kind == "Opaque" else self.problems).append(
-            f"{self._describe(index)}: {reason}"
-        )
+        if index not in self._optional:
+            is_opaque = ALL_KINDS[self._saved[index].kind].is_opaque
+            (self.lost if is_opaque else self.problems).append(f"{self._describe(index)}: {reason}")
 
     def _describe(self, index: int) -> str:
         parts, seen = [], set()
@@ -367,7 +369,7 @@ def _initial_slots(record: BaselineObject) -> Slots:
 def _is_same_type(live: Any, saved: SavedObject) -> bool:
     if objects.type_name(type(live)) != saved.type_name or is_scalar(live):
         return False
-    return saved.kind in ("Packed", "InputFile") or kind_of(live).name == saved.kind
+    return saved.kind in ("Packed", "InputFile", "External") or kind_of(live).name == saved.kind
 
 
 def _hashes_items(container: Any, key: int) -> bool:

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from torchward.findings.debug import debug
-from torchward.resume.state import objects, pickling, tensors
+from torchward.resume.state import pickling, tensors
 from torchward.resume.state.classify import ALL_KINDS, kind_of
-from torchward.resume.state.kind import ObjectKind, Slots, is_scalar, same_scalar
+from torchward.resume.state.kind import MISSING, ObjectKind, Slots, is_scalar, same_scalar
 
 Roots = dict[tuple[Any, ...], Any]
-"""Where a walk starts: `("frame", depth, function)`, `("module", file, name)` and `("loop", depth)`."""
+"""Keys are `("frame", depth, function)`, `("module", file, name)`, `("loop", depth)`, `("environment",)`."""
 
+_ROOT_KINDS = {"loop": "Loop", "environment": "Environment"}
 _LONG_CONTAINER = 256
 _SHORTEST_SHARED_STRING = 8
 
@@ -36,7 +37,7 @@ def walk(roots: Roots, visits: dict[int, Visit], is_leaf: Callable[[Visit], bool
     """Add each object to `visits` by its id, nearest first. Long containers come late, and iterators last."""
     queues: tuple[deque[Visit], ...] = (deque(), deque(), deque())
     for key, root in roots.items():
-        visits[id(root)] = Visit(root, ALL_KINDS["Loop" if key[0] == "loop" else "Variables"], None, key)
+        visits[id(root)] = Visit(root, ALL_KINDS[_ROOT_KINDS.get(key[0], "Variables")], None, key)
         queues[0].append(visits[id(root)])
     while queue := queues[0] or queues[1] or queues[2]:
         visit = queue.popleft()
@@ -70,10 +71,10 @@ def describe(place: Any) -> str:
     return f"the loop's iterator{text}" if place.key[0] == "loop" else text.removeprefix(".")
 
 
-def contents_checksum(container: Any, members: set[int] | None = None) -> int | None:
+def contents_checksum(container: Any, members: dict[int, Any] | None = None) -> int | None:
     """Return one checksum for a long container of plain data, such as a data set, or None for any other.
 
-    Pickle walks it many times faster than Python could. The ids of the objects inside are added to `members`.
+    Pickle walks it many times faster than Python could. The objects inside are added by id to `members`.
     """
 
     def reduce(value: Any) -> Any:
@@ -122,6 +123,11 @@ class BaselineObject:
         with suppress(TypeError):
             self.reference = weakref.ref(visit.value)
 
+    def had(self, key: Any, value: Any) -> bool:
+        """Whether a slot held this scalar or this `BaselineObject`."""
+        earlier = (self.slots or {}).get(key, MISSING)
+        return earlier is value or (is_scalar(value) and same_scalar(earlier, value))
+
 
 class Baseline:
     """A job's objects when its first training loop began. It keeps none of them alive, unless `for_restore`.
@@ -131,14 +137,14 @@ class Baseline:
     Attributes:
         is_late: Whether it was taken only at the first step. Numbers then count as changed.
         shared: By id, where each string and float was, so that a copy of a setting is saved as a reference to it.
-        pinned: The ids of the objects inside long containers.
+        pinned: By id, the objects inside long containers.
     """
 
     def __init__(self, roots: Roots, *, for_restore: bool = False, is_late: bool = False) -> None:
         self.for_restore, self.is_late = for_restore, is_late
         self.roots: dict[tuple[Any, ...], BaselineObject] = {}
         self.shared: dict[int, tuple[BaselineObject, Any, Any]] = {}
-        self.pinned: set[int] = set()
+        self.pinned: dict[int, Any] = {}
         self._objects: dict[int, BaselineObject] = {}
         self.add(roots)
 
@@ -168,7 +174,7 @@ class Baseline:
                 self._record(visit, made, checksums.get(number))
 
     def find(self, value: Any) -> BaselineObject | None:
-        """Return the record of an object. For a list or a dict it may be that of a dead one, which is harmless."""
+        """Return the record of an object. For a list or a dict it may be that of a dead one."""
         found = self._objects.get(id(value))
         if found is None or found.type is not type(value) or (found.reference and found.reference() is not value):
             return None
@@ -179,13 +185,12 @@ class Baseline:
         yield from self._objects.values()
 
     def release(self) -> None:
-        self.for_restore, self.pinned = False, set()
+        self.for_restore, self.pinned = False, {}
         for each in self:
             each.value = None
 
     def has_scalar(self, root: tuple[Any, ...], name: str, value: Any) -> bool:
-        slots = self.roots[root].slots if root in self.roots else None
-        return bool(slots and name in slots and not self.is_late and same_scalar(slots[name], value))
+        return root in self.roots and not self.is_late and self.roots[root].had(name, value)
 
     def _record(self, visit: Visit, made: dict[int, BaselineObject], checksum: int | None) -> None:
         record = made[id(visit.value)]
@@ -211,7 +216,7 @@ def fingerprint(visit: Visit) -> Any:
         return visit.kind.fingerprint(visit.value)
     except Exception as error:
         debug("cannot tell whether %s changes: %r", describe(visit), error)
-        visit.kind = objects.OpaqueKind()
+        visit.kind = ALL_KINDS["Opaque"]
         return None
 
 

@@ -1,0 +1,151 @@
+"""State that three replayed steps do not exercise. Each script uses it only later, and must still end the same."""
+
+import pytest
+
+LOOP = """
+for epoch in range(6):
+    for x, y in DataLoader(data, 4, shuffle=True):
+        loss = step(model, optimizer, x, y)
+"""
+
+# Each is the set-up, what runs at the end of each epoch, and what is compared.
+CASES = {
+    "a plateau scheduler": (
+        "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=2)",
+        "plateau.step(1.0 + epoch)",
+        "plateau.state_dict()",
+    ),
+    "a value that starts as None": ("best = None", "best = best or (loss, copy.deepcopy(model))", "best"),
+    "a counter that is back at its first value": ("bad = 0", "bad = (bad + 1) % 2; seen.append(bad)", "bad"),
+    "a state_dict that shares the model's memory": ("kept = {}", "kept = kept or model.state_dict()", "kept"),
+    "variables that swap": ("one, other = [1], [2]", "one, other = other, one; one.append(loss)", "one, other"),
+    "an alias of a list's item": (
+        "rows = [[n] for n in range(300)]; row = rows[0]",
+        "row.append(loss); row = rows[epoch // 2]",
+        "rows",
+    ),
+    "a closure": (
+        "def counter():\n    count = 0\n    def bump():\n        nonlocal count\n        count += 1\n"
+        "        return count\n    return bump\nbump = counter()",
+        "seen.append(bump())",
+        "",
+    ),
+    "a function that is made in the loop": (
+        "scale = None\ndef times(factor):\n    return lambda value: value * factor",
+        "scale = scale or times(loss); seen.append(scale(2))",
+        "",
+    ),
+    "a default argument and a function attribute": (
+        "def note(value, values=[]):\n    values.append(value)\n    note.calls = len(values)\n    return sum(values)",
+        "seen.append(note(loss))",
+        "note.calls",
+    ),
+    "slots, a dataclass and an enum": (
+        "import dataclasses, enum\nPhase = enum.Enum('Phase', 'A B C')\n@dataclasses.dataclass(slots=True)\n"
+        "class Stopper:\n    count: int = 0\n    phase: Phase = Phase.A\nstopper = Stopper()",
+        "stopper.count += 1; stopper.phase = Phase(epoch % 3 + 1); seen.append(Stopper(epoch))",
+        "stopper",
+    ),
+    "standard library values": (
+        "import array, datetime, fractions, pathlib, functools, queue, io\nday = datetime.date(2020, 1, 1)\n"
+        "part, path, raw = fractions.Fraction(1), pathlib.Path('a'), array.array('d')\n"
+        "counts, groups = collections.Counter(), collections.defaultdict(list)\n"
+        "best, text, numbers = queue.PriorityQueue(), io.StringIO(), itertools.count(5)",
+        "day += datetime.timedelta(1); part /= 3; path /= 'b'; raw.append(loss); counts[epoch % 2] += 1\n"
+        "groups[(epoch % 2, 'x')].append(np.float32(loss)); best.put(loss); text.write(str(next(numbers)))",
+        "day, part, path, raw, counts, groups, best.queue, text.getvalue()",
+    ),
+    "a third-party metric": (
+        "import torchmetrics\nmetric = torchmetrics.CatMetric()",
+        "metric.update(loss)",
+        "metric.compute()",
+    ),
+    "generators that only evaluation uses": (
+        "own, other, legacy = torch.Generator().manual_seed(1), np.random.default_rng(1), random.Random(1)",
+        "seen.append((torch.rand(1, generator=own), other.random(), legacy.random(), np.random.rand()))",
+        "",
+    ),
+    "a validation loader with persistent workers": (
+        "class Noisy(Dataset):\n    def __len__(self):\n        return 4\n    def __getitem__(self, index):\n"
+        "        return torch.rand(1)\nvalidation = DataLoader(Noisy(), 2, num_workers=1, persistent_workers=True)",
+        "seen.extend(validation)",
+        "",
+    ),
+    "a data set that is shuffled and edited in place": (
+        "examples = [(n, [n, n + 1]) for n in range(1000)]; labels = np.zeros((50, 100)); column = labels[:, 3]",
+        "random.shuffle(examples); column += loss; X.data[epoch] += 1; seen.append(examples[0])",
+        "examples, labels, X",
+    ),
+    "layers that are unfrozen and added": (
+        "model[0].requires_grad_(False)",
+        "if epoch == 0:\n    model[0].requires_grad_(True); model.append(nn.Linear(1, 1)); model[2].eval()\n"
+        "    optimizer.add_param_group({'params': model[-1].parameters()})",
+        "optimizer",
+    ),
+    "a hook that is registered in the loop": (
+        "",
+        "if epoch == 0:\n    handle = model.register_forward_hook(lambda module, inputs, output: output * 2)\n"
+        "if epoch == 4:\n    handle.remove()",
+        "",
+    ),
+    "a new optimizer and scheduler": (
+        "schedule = None",
+        "if epoch == 0:\n    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)\n"
+        "    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 0.9**done)\nschedule.step()",
+        "optimizer",
+    ),
+    "a generator that only evaluation advances": (
+        "def prompts():\n    for name in 'abcdefgh':\n        for number in range(2):\n"
+        "            yield name, number\nstream = prompts()",
+        "seen.append(next(stream))",
+        "",
+    ),
+    "a generator over nested data": (
+        "groups = [[1], [2, 3], [4, 5, 6]]\nstream = (item for group in groups for item in group)",
+        "seen.append(next(stream))",
+        "groups",
+    ),
+    "a dict with ids as its keys": (
+        "shadow, late = {id(each): each.detach().clone() for each in model.parameters()}, {}",
+        "for each in model.parameters():\n    shadow[id(each)] = shadow[id(each)] + each.data\n"
+        "    late[id(each)] = late.get(id(each), 0) + 1",
+        "list(shadow.values()), list(late.values())",
+    ),
+    "shared memory and a seed sequence": (
+        "import multiprocessing\ncount, seeds = multiprocessing.Value('i'), np.random.SeedSequence(1)",
+        "count.value += 1; seen.append(np.random.default_rng(seeds.spawn(1)[0]).random())",
+        "count.value",
+    ),
+    "a temporary that cannot be saved": (
+        "import hashlib",
+        "digest = hashlib.sha256(repr(loss).encode()); seen.append(digest.hexdigest())",
+        "",
+    ),
+    "a deleted key and a deleted variable": (
+        "todo = dict.fromkeys('abcdefg'); warm = 1",
+        "todo.pop(next(iter(todo))); globals().pop('warm', None)",
+        "todo, 'warm' in globals()",
+    ),
+    "a cached function": (
+        "import functools\n@functools.cache\ndef table(size):\n    return torch.arange(size)",
+        "seen.append(table(3) * epoch)",
+        "",
+    ),
+    "an environment variable": (
+        "",
+        "seen.append(os.environ.get('PHASE', ''))\nif epoch == 0:\n    os.environ['PHASE'] = 'late'",
+        "",
+    ),
+    "a memory map that changes": (
+        "for n in range(6):\n    np.full(4, n).tofile(f'{n}.bin')\nshard = np.memmap('0.bin', int, 'r')",
+        "seen.append(int(shard[0])); shard = np.memmap(f'{epoch}.bin', int, 'r'); part = shard[1:]",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_state_that_the_replay_does_not_exercise_is_restored(script, case):
+    set_up, each_epoch, result = CASES[case]
+    body = "".join(f"    {line}\n" for line in each_epoch.splitlines())
+    script(f"seen = []\n{set_up}\n{LOOP}{body}report(model, seen, {result})").assert_resumes_exactly(13, 12)
