@@ -48,7 +48,8 @@ class _Thread(_thread._local):
     import_module: "Any" = None
 
     intercept: "Any" = None
-    """See `intercept`."""
+    is_held_back: "Any" = staticmethod(lambda path: False)
+    """See `intercept` for both."""
 
 
 # This file can be loaded twice, by path and by name, and both copies have to share their state.
@@ -74,9 +75,12 @@ def install(imports: "Any") -> None:
         imports.when_imported(name, _guard_serializers)
 
 
-def intercept(handler: "Callable[..., Any]") -> None:
-    """Offer each call of `open` to `handler` first. It gets all eight arguments, and returns the file or None."""
-    type(thread).intercept = staticmethod(handler)
+def intercept(handler: "Callable[..., Any]", is_held_back: "Callable[[str], bool]") -> None:
+    """For `--resume`: offer each call of `open` to `handler`, which gets all arguments and returns the file or None.
+
+    `is_held_back` tells the guard that it must not leave the save of a path to a library's own writer.
+    """
+    type(thread).intercept, type(thread).is_held_back = staticmethod(handler), staticmethod(is_held_back)
 
 
 def imitating(original: "Any", wrapper: "Any", module: str) -> "Any":

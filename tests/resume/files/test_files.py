@@ -398,7 +398,7 @@ def test_a_worker_that_was_forked_while_catching_up_writes_through_after_the_pro
 def test_the_guarded_savers_are_held_back_and_rolled_back(job):
     job.write("""
         import numpy, torch, torchward
-        from safetensors.torch import save_file
+        from safetensors.torch import load_file, save_file
         def save(step):
             weights = {"w": torch.full([100_000], step)}
             torch.save(weights, "last.pt")
@@ -407,17 +407,17 @@ def test_the_guarded_savers_are_held_back_and_rolled_back(job):
             save_file(weights, "model.safetensors")
             numpy.save("array.npy", weights["w"].numpy())
             assert torch.load("last.pt")["w"][0] == numpy.load("array.npy")[0] == torch.load(f"small{step}.pt") == step
+            assert load_file("model.safetensors")["w"][0] == torch.load("last.pt", mmap=True)["w"][0] == step
         save(-2)
         for step in steps(12, lambda: save(-1)):
             if step in (2, 5, 9):
                 save(step)
     """)
-    job.run(snapshot=4, kill=6)
-    at_step_5 = job.contents()
+    job.run(snapshot=4, kill=10)
     before = job.everything()
     job.run(refuse=True)
     assert job.everything() == before
-    job.run(kill=10)
-    assert job.contents() != at_step_5
     job.run(kill=8)
-    assert job.contents() == at_step_5
+    assert {name for name in job.contents() if "small" in name} == {f"small{step}.pt" for step in (-2, -1, 2, 5)}
+    for name in ("last.pt", "library.pt", "model.safetensors", "array.npy"):
+        assert (5).to_bytes(8, "little") * 1000 in job.contents()[name]

@@ -19,7 +19,7 @@ from torchward.record.messages import notice
 from torchward.resume.files import open_files, scope, wandb_runs
 from torchward.resume.files.hooks.install import install_hooks
 from torchward.resume.files.hooks.state import changing, current_overlay, state
-from torchward.resume.files.hooks.writes import end_change, follow_phase, intercept_open
+from torchward.resume.files.hooks.writes import end_change, follow_phase, intercept_open, is_held_back
 from torchward.resume.files.journal import FOLDER, FileHistory, FileJournal, Record, fingerprint
 from torchward.resume.files.overlay import CatchUpPhase, Overlay, delete
 from torchward.resume.files.rollback import RealFiles, install, roll_back
@@ -94,8 +94,8 @@ def start(
         state.journal = journal
         state.already_made = lambda path: not journal.loop_thread and earlier().created.pop(path, False) is not False
         journal.add("attempt", attempt)
-    open_hook.intercept(intercept_open)
-    install_hooks(open_hook.imitating)
+    open_hook.intercept(intercept_open, is_held_back)
+    install_hooks(open_hook.imitating, when_imported)
     when_imported("wandb", functools.partial(wandb_runs.install, journal=journal))
     atexit.register(_at_exit)
 

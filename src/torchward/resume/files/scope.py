@@ -8,13 +8,14 @@ from types import FrameType
 
 # These pass on another module's request, so the module that called them decides.
 _PLUMBING = sys.stdlib_module_names | {"torchward", "fsspec"}
+_COMPILER_WRAPPERS = ("torch._dynamo.", "torch._compile.")  # The guard's `torch.save` runs inside these.
 _CACHES = tuple(
     f"{module}."
     for module in (
         *("datasets.arrow_writer", "datasets.builder", "datasets.download", "datasets.load", "datasets.utils"),
         *("filelock", "huggingface_hub._local_folder", "huggingface_hub.file_download", "huggingface_hub.utils"),
         *("matplotlib.font_manager", "numba", "tiktoken", "transformers.dynamic_module_utils", "triton", "wandb"),
-        *("torch._dynamo", "torch._functorch", "torch._inductor", "torch.distributed.elastic", "torch.hub"),
+        *("torch._functorch", "torch._inductor", "torch.distributed.elastic", "torch.hub"),
         *("torch.utils.cpp_extension", "torch.utils.file_baton", "torchaudio.datasets", "torchvision.datasets"),
         *("torchward.guard.keep", "torchward.guard.recovery", "torchward.storage.backup", "torchward.storage.journal"),
     )
@@ -65,7 +66,8 @@ def caller() -> FrameType | None:
         module = f"{frame.f_globals.get('__name__')}."
         if module.startswith(_CACHES):
             return None
-        if module.partition(".")[0] not in _PLUMBING or frame.f_back is None:
+        is_plumbing = module.partition(".")[0] in _PLUMBING or module.startswith(_COMPILER_WRAPPERS)
+        if not is_plumbing or frame.f_back is None:
             return frame
         frame = frame.f_back
 

@@ -33,8 +33,11 @@ _WHILE_CATCHING_UP: dict[str, Callable[..., Any]] = {
 _WHILE_CATCHING_UP.update(dict.fromkeys(("chmod", "chown", "utime", "setxattr"), folders.set_attributes))
 
 
-def install_hooks(imitating: Callable[[Any, Any, str], Any]) -> None:
+def install_hooks(imitating: Callable[[Any, Any, str], Any], when_imported: Callable[..., None]) -> None:
     """Wrap the functions. `imitating(original, wrapper, module)` makes a wrapper pass for a built-in function."""
+    if state.overlay:
+        when_imported("safetensors", reads.hook_safetensors)
+        when_imported("torch", reads.hook_torch)
     hooks = _WRITERS | (_WHILE_CATCHING_UP if state.overlay else {})
     hooked = [(os, name, hook) for name, hook in hooks.items() if hasattr(os, name)]
     hooked += [

@@ -85,3 +85,25 @@ class _Entries(AbstractContextManager["_Entries"]):
         self._entries = iter(())
 
     __exit__ = close
+
+
+def hook_safetensors(module: Any) -> None:
+    """safetensors opens files from Rust."""
+    original = module.safe_open
+
+    class safe_open:  # A class, since the original is used in annotations.
+        def __new__(cls, filename: Any, *arguments: Any, **options: Any) -> Any:
+            return original(readable(filename, follow=True, see_hidden=True) or filename, *arguments, **options)
+
+    module.safe_open = safe_open
+
+
+def hook_torch(torch: Any) -> None:
+    """`torch.load(mmap=True)` maps the file from C++."""
+    if (storage := getattr(torch, "UntypedStorage", None)) is not None:
+        original = storage.from_file
+
+        def from_file(filename: Any, *arguments: Any, **options: Any) -> Any:
+            return original(readable(filename, follow=True, see_hidden=True) or filename, *arguments, **options)
+
+        storage.from_file = staticmethod(from_file)

@@ -68,6 +68,14 @@ def intercept_open(file: Any, mode: Any, *arguments: Any) -> Any:
     return opened
 
 
+def is_held_back(path: str) -> bool:
+    """Whether a C library that wrote to `path` now would change a file that has to stay as it is."""
+    absolute = job_path(path, follow=True)
+    with unguarded:
+        overlay = state.overlay
+        return bool(absolute and overlay and os.path.isfile(absolute) and not overlay.is_disposable(absolute))
+
+
 def _raw(file: Any) -> Any:
     return getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
 
