@@ -2,6 +2,7 @@ import pytest
 
 from torchward.record import events
 
+LOCK = ".torchward-lock"
 TRAINING = """
 import csv, json, logging, shutil
 shutil.rmtree("out", ignore_errors=True)
@@ -30,7 +31,7 @@ report(model)
 
 
 def contents(folder):
-    paths = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    paths = [path for path in folder.rglob("*") if path.is_file() and not {"__pycache__", LOCK} & {*path.parts}]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
@@ -40,7 +41,8 @@ def test_a_script_that_is_stopped_refused_and_killed_leaves_the_files_of_an_unbr
     job.run(stop_at=stop_at)
     before = contents(job.folder), contents(job.state)
     assert job.run(env={"SCALE": "2"}).all(events.ResumeRefused)
-    assert (contents(job.folder), contents(job.state)) == before
+    assert contents(job.folder) == before[0]
+    assert contents(job.state) == before[1]
     assert job.run(stop_at=14, signal="SIGKILL").one(events.Resumed).verdict == "exact"
     assert job.run().result == job.unbroken().result
     assert contents(job.folder) == contents(job.root / "unbroken")
