@@ -25,6 +25,7 @@ def test_a_cut_file_is_in_progress_for_as_long_as_its_writer_lives(tmp_path):
 
 
 def test_a_marked_folder_is_in_progress_even_if_it_looks_whole(tmp_path):
+    (tmp_path / "step_1").mkdir()
     with writing(str(tmp_path / "step_1")):
         assert [result.verdict for result in formats.check(tmp_path)] == ["in-progress"]
         (tmp_path / "step_1/model.pt").write_bytes(GOOD)

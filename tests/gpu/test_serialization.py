@@ -11,7 +11,7 @@ import torchward
 from tests.support.processes import run
 from torchward.serialization import background, snapshot
 from torchward.serialization.archive import can_pack
-from torchward.storage.stream import address_of
+from torchward.storage.files.stream import address_of
 
 MIB = 1 << 20
 SLOW_KERNEL_CYCLES = 400_000_000

@@ -20,7 +20,7 @@ with writing(sys.argv[1]):
 
 
 def test_a_mark_is_shared_and_leaves_no_file(tmp_path):
-    folder = str(tmp_path / "step_1")
+    folder = str(tmp_path)
     with writers.writing(folder):
         with writers.writing(folder):
             assert os.listdir(folder) == []
@@ -38,7 +38,7 @@ def test_a_mark_dies_with_its_process_although_a_forked_worker_lives_on(tmp_path
         assert not writers.is_marked(str(tmp_path))
 
 
-def test_a_folder_that_cannot_be_made_stops_nothing(tmp_path):
+def test_a_folder_that_cannot_be_opened_stops_nothing(tmp_path):
     (tmp_path / "file").touch()
     with writers.writing(str(tmp_path / "file" / "step_1")):
         assert not writers.is_marked(str(tmp_path / "file" / "step_1"))

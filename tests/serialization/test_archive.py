@@ -16,7 +16,7 @@ from torch.utils.serialization import config
 from tests.serialization.objects import DENSE_DTYPES, by_torch, noise, objects, of_each_kind
 from torchward.formats.zip.crc import crc32
 from torchward.serialization import archive
-from torchward.serialization.archive import Archive, Joined, Raw, can_pack, pack
+from torchward.serialization.archive import Archive, ConcatenatedParts, RawBytes, can_pack, pack
 from torchward.serialization.snapshot import Snapshot, StagingBuffer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -83,16 +83,16 @@ def test_over_4_gib_gives_torchs_bytes():
     assert contents.size == theirs.state[0]
 
 
-@given(st.lists(objects | st.binary().map(Raw), max_size=4))
+@given(st.lists(objects | st.binary().map(RawBytes), max_size=4))
 @settings(max_examples=60)
 def test_snapshot_holds_its_parts_end_to_end(things):
-    parts = [thing if isinstance(thing, Raw) else pack(thing) for thing in things]
-    expected = [thing.data if isinstance(thing, Raw) else by_torch(thing) for thing in things]
-    buffer = StagingBuffer(Joined(parts).size)
+    parts = [thing if isinstance(thing, RawBytes) else pack(thing) for thing in things]
+    expected = [thing.data if isinstance(thing, RawBytes) else by_torch(thing) for thing in things]
+    buffer = StagingBuffer(ConcatenatedParts(parts).size)
     buffer.memory[:] = b"\xff" * len(buffer.memory)
     snapshot = Snapshot(parts, buffer)
     assert [snapshot.part(index).data for index in range(len(parts) // 2)] == expected[: len(parts) // 2]
-    assert written(snapshot) == written(Joined(parts)) == b"".join(expected)
+    assert written(snapshot) == written(ConcatenatedParts(parts)) == b"".join(expected)
 
 
 @pytest.mark.parametrize("as_if_on_a_device", [False, True])

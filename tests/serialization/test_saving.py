@@ -18,7 +18,7 @@ from tests.storage.faults import each_failure, power_losses
 from tests.support.processes import run
 from torchward.record import channel
 from torchward.serialization import archive
-from torchward.storage import stream
+from torchward.storage.files import stream
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

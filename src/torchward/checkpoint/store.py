@@ -20,8 +20,9 @@ from torchward.record import channel, events, messages
 from torchward.serialization import saving
 from torchward.serialization.background import in_background, save_then, snapshot_fits
 from torchward.serialization.snapshot import Snapshot
-from torchward.storage import folder_recovery, folders, locations, remote
+from torchward.storage import folders, locations, remote
 from torchward.storage.failure import save_error
+from torchward.storage.folders import recovery
 from torchward.storage.lock import Lock, lock_folder
 
 
@@ -153,7 +154,7 @@ class StepStore:
         if self._lock.held:  # Otherwise the unfinished work may be that of another job, which is still running.
             folders.sweep(self.folder)
         if not locations.is_url(self.folder):
-            for message in folder_recovery.recover_in(self.folder, wait=True):
+            for message in recovery.recover_in(self.folder, wait=True):
                 messages.notice(message)
 
     def _prepare_path(self, step: int, *, sharded: bool) -> str:

@@ -34,13 +34,13 @@ def command(record: str | None, output: str | None, as_json: bool) -> None:
 
 def _write_page(run: RecordedRun, output: str) -> None:
     from torchward.render.html import run_as_html
-    from torchward.storage.commit import commit
+    from torchward.storage.files.commit import commit
 
     if os.path.isfile(output) and not output.lower().endswith((".html", ".htm")) and os.path.getsize(output):
         raise click.UsageError(f"{output} already exists, and only a .html file is replaced")
     page = run_as_html(run).encode()
     try:
-        with commit(output) as draft:
-            draft.write(page)
+        with commit(output) as temp:
+            temp.write(page)
     except OSError as error:
         raise OSError(error.errno, error.strerror, output) from None

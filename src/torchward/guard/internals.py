@@ -32,6 +32,19 @@ def inner_folder_name(torch: Any, path: str) -> str:
     return str(writer.archive_name())
 
 
+DCP_SAVE = "_save_state_dict"
+"""The function of `torch.distributed.checkpoint.state_dict_saver` in which every save ends."""
+
+
+def dcp_item_size(filesystem: Any) -> Callable[[Any], int]:
+    """Return the function that gives the size of a `WriteItem` that holds a tensor."""
+    return filesystem._item_size  # type: ignore[no-any-return]
+
+
+def default_store(distributed: Any) -> Any:
+    return distributed.distributed_c10d._get_default_store()
+
+
 def collective_timeout() -> float | None:
     """Return how many seconds the other ranks wait in a collective. None if there are none, or torch does not tell."""
     try:

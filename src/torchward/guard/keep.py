@@ -122,5 +122,7 @@ def _is_the_jobs_own_read() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name != "open")
     modules = (frame.f_globals.get("__name__", "") for frame in frames)
     caller = next((name for name in modules if name != __name__), "")
-    backs_up = caller.startswith(("torchward.storage.commit", "torchward.guard.recovery")) or "open_hook" in caller
+    backs_up = (
+        caller.startswith(("torchward.storage.files.commit", "torchward.guard.recovery")) or "open_hook" in caller
+    )
     return not backs_up and caller != "shutil"

@@ -17,8 +17,10 @@ from torchward.findings.debug import debug
 from torchward.findings.text import shell_path
 from torchward.host.mounts import is_within
 from torchward.host.writers import any_open_for_writing
-from torchward.storage import backup, folder_recovery, journal, quarantine
-from torchward.storage.commit import COPY_IN
+from torchward.storage import journal, quarantine
+from torchward.storage.files import backup
+from torchward.storage.files.commit import COPY_IN
+from torchward.storage.folders import recovery
 from torchward.storage.journal import JournalEntry
 from torchward.storage.sync import COPY_CHUNK
 
@@ -52,13 +54,13 @@ def recover(folders: Iterable[str] = (), *, within: str | None = None) -> list[s
     for entry in journal.abandoned(folders):
         if within is not None and not is_within(os.path.realpath(entry.write.target), os.path.realpath(within)):
             entry.release()
-        elif entry.write.kind == folder_recovery.KIND:
+        elif entry.write.kind == recovery.KIND:
             folder_saves.append(entry)
         elif os.path.isfile(entry.write.target) and any_open_for_writing([entry.write.target]):
             entry.release()
         elif sentence := settle(entry):
             sentences.append(sentence)
-    return sentences + folder_recovery.recover(folder_saves)
+    return sentences + recovery.recover(folder_saves)
 
 
 def postpone(entry: JournalEntry, cut_by: BaseException | None) -> None:

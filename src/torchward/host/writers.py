@@ -17,7 +17,7 @@ _marks: set[int] = set()
 
 @contextmanager
 def writing(folder: str) -> Iterator[None]:
-    """Mark `folder` as in progress until the block ends or this process dies. The folder is made if needed.
+    """Mark `folder` as in progress until the block ends or this process dies.
 
     The mark is a shared lock on the folder itself: any number of ranks may hold it, it follows a rename, and it leaves
     no file. Where such a lock is not possible (Windows, a full disk, some network mounts), the block runs without one.
@@ -27,7 +27,6 @@ def writing(folder: str) -> Iterator[None]:
         import fcntl
 
         try:
-            os.makedirs(folder, exist_ok=True)
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             _marks.add(fd)
             _lock(fd, fcntl.LOCK_SH)

@@ -14,7 +14,7 @@ from torchward.findings.debug import debug
 from torchward.serialization import internals
 from torchward.serialization.gc_pause import collector_paused
 from torchward.serialization.layout import ZipLayout
-from torchward.storage.stream import Write
+from torchward.storage.files.stream import Write
 
 DEFAULT_NAME = "archive"
 DEFAULT_PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
@@ -61,7 +61,7 @@ class Archive:
 
 
 @dataclass(frozen=True)
-class Raw:
+class RawBytes:
     """Bytes that are already serialized."""
 
     data: bytes | memoryview
@@ -75,10 +75,10 @@ class Raw:
 
 
 @dataclass(frozen=True)
-class Joined:
+class ConcatenatedParts:
     """Several parts end to end, as in a shard of `torch.distributed.checkpoint`."""
 
-    parts: Sequence[Archive | Raw]
+    parts: Sequence[Archive | RawBytes]
 
     @property
     def size(self) -> int:
@@ -106,15 +106,15 @@ def can_pack() -> bool:
     )
 
 
-def pack(obj: object, name: str = DEFAULT_NAME, protocol: int | None = DEFAULT_PROTOCOL) -> Archive | Raw:
+def pack(obj: object, name: str = DEFAULT_NAME, protocol: int | None = DEFAULT_PROTOCOL) -> Archive | RawBytes:
     """Pickle `obj`, raising what `torch.save` would. If `can_pack()` is false, torch serializes it into memory."""
     return _pack(obj, name, protocol) if can_pack() else saved_by_torch(obj, pickle_protocol=protocol)
 
 
-def saved_by_torch(obj: object, **options: Any) -> Raw:
+def saved_by_torch(obj: object, **options: Any) -> RawBytes:
     file = io.BytesIO()
     internals.unguarded("save")(obj, file, **options)
-    return Raw(file.getbuffer())
+    return RawBytes(file.getbuffer())
 
 
 def host_address(storage: torch.UntypedStorage, size: int) -> int:

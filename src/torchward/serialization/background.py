@@ -12,9 +12,9 @@ from typing import Any
 
 from torchward.findings.units import format_size
 from torchward.serialization import pending
-from torchward.serialization.archive import DEFAULT_PROTOCOL, Archive, Raw, pack, saved_by_torch
+from torchward.serialization.archive import DEFAULT_PROTOCOL, Archive, RawBytes, pack, saved_by_torch
 from torchward.serialization.gc_pause import collector_paused
-from torchward.serialization.saving import Options, absolute, name_inside, reported, store
+from torchward.serialization.saving import SaveOptions, absolute, name_inside, reported, store
 from torchward.serialization.snapshot import Snapshot, StagingBuffer
 from torchward.storage.failure import save_error
 from torchward.storage.places import free_memory
@@ -24,7 +24,7 @@ _MAX_BUFFERS = 2
 _FIRST_BUFFER_SHARE = 1 / 2
 _SECOND_BUFFER_SHARE = 1 / 16
 _LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-_DEFAULT_OPTIONS = Options()
+_DEFAULT_OPTIONS = SaveOptions()
 
 
 class _BufferPool:
@@ -83,15 +83,17 @@ def save_async(
     """
     if not isinstance(f, str | os.PathLike):
         raise TypeError(f"save_async takes a path or a URL, not {type(f).__name__}")
-    options = Options(pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
+    options = SaveOptions(pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
     return save_then(obj, os.fsdecode(f), lambda: None, options)
 
 
-def save_then(obj: object, path: str, then: Callable[[], object], options: Options = _DEFAULT_OPTIONS) -> Future[None]:
+def save_then(
+    obj: object, path: str, then: Callable[[], object], options: SaveOptions = _DEFAULT_OPTIONS
+) -> Future[None]:
     """Like `save_async`, and call `then()` on the writing thread once the file is durable. Its error fails the save."""
     target = absolute(path)
 
-    def write(contents: Snapshot | Archive | Raw) -> None:
+    def write(contents: Snapshot | Archive | RawBytes) -> None:
         with reported(target) as report:
             report.size = store(target, contents, asked_for=path)
         then()
@@ -132,7 +134,7 @@ def _explain_foreground_saves(size: str) -> None:
     pending.print_to_stderr(f"saving in the foreground, because a copy of {size} would leave too little free memory")
 
 
-def in_background(path: str, parts: Sequence[Archive | Raw], job: Callable[[Snapshot], object]) -> Future[None]:
+def in_background(path: str, parts: Sequence[Archive | RawBytes], job: Callable[[Snapshot], object]) -> Future[None]:
     """Take a snapshot of `parts`, and queue `job` to save it to `path`. Ask `snapshot_fits` first.
 
     `job` must not keep the snapshot, because its memory is reused.

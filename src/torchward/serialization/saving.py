@@ -13,16 +13,16 @@ from torchward.record.save_report import SaveReport
 from torchward.serialization import internals, pending
 from torchward.serialization.archive import DEFAULT_NAME, DEFAULT_PROTOCOL, Contents, archive_name, can_pack, pack
 from torchward.storage.failure import save_error
+from torchward.storage.files.stream import Write
 from torchward.storage.locations import is_url
 from torchward.storage.save import save_stream
-from torchward.storage.stream import Write
 from torchward.storage.sync import sync_file
 
 _ZEROS_PER_WRITE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Options:
+class SaveOptions:
     """The arguments of `torch.save` that follow the file."""
 
     pickle_module: Any = pickle
@@ -66,7 +66,7 @@ def save(
     Example:
         >>> torchward.save({"model": model.state_dict(), "step": step}, "ckpt/model.pt")
     """
-    options = Options(pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
+    options = SaveOptions(pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record)
     if isinstance(f, str | os.PathLike):
         path = os.fsdecode(f)
         pending.wait_for(absolute(path))
@@ -113,7 +113,7 @@ def name_inside(path: str) -> str:
     return archive_name(path) or DEFAULT_NAME
 
 
-def _contents(obj: object, name: str, options: Options) -> Contents:
+def _contents(obj: object, name: str, options: SaveOptions) -> Contents:
     return pack(obj, name, options.pickle_protocol) if options.packable else _SerializedByTorch(obj, options)
 
 
@@ -122,7 +122,7 @@ class _SerializedByTorch:
     """The fallback when `pack` cannot be used: torch produces the bytes, and torchward still writes them."""
 
     obj: object
-    options: Options
+    options: SaveOptions
     size: None = None
 
     def write_to(self, write: Write) -> None:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torchward.findings.debug import debug
-from torchward.serialization.archive import CPU, Archive, Raw, host_address
+from torchward.serialization.archive import CPU, Archive, RawBytes, host_address
 from torchward.serialization.layout import ZipLayout
-from torchward.storage.stream import Write, address_of, allocate
-from torchward.storage.thread_pool import ThreadPool, cores
+from torchward.storage.files.stream import Write, address_of, allocate
+from torchward.storage.files.thread_pool import ThreadPool, cores
 
 _SMALL_STORAGE = 32 << 10  # Copied while holding the GIL, because taking it back can cost more than the copy.
 _BYTES_PER_TASK = 16 << 20
@@ -68,7 +68,7 @@ def gpus_among(devices: Iterable[torch.device]) -> list[torch.device]:
 class Snapshot:
     """The current contents of `parts`, end to end. It stays valid until `buffer` is given to another snapshot."""
 
-    def __init__(self, parts: Sequence[Archive | Raw], buffer: StagingBuffer) -> None:
+    def __init__(self, parts: Sequence[Archive | RawBytes], buffer: StagingBuffer) -> None:
         self._bounds = list(itertools.accumulate((part.size for part in parts), initial=0))
         self.size = self._bounds[-1]
         self._memory = buffer.memory
@@ -76,7 +76,7 @@ class Snapshot:
         self._without_headers = set(self._archives)
         storages: list[tuple[int, torch.UntypedStorage, int]] = []
         for start, part in zip(self._bounds, parts, strict=False):
-            if isinstance(part, Raw):
+            if isinstance(part, RawBytes):
                 self._memory[start : start + part.size] = part.data
             else:
                 storages += zip([start + at for at in part.layout.offsets], part.storages, part.sizes, strict=True)
@@ -88,12 +88,12 @@ class Snapshot:
         memory = self._memory_of(index)
         return [memory[offset : offset + size] for offset, size in zip(layout.offsets, sizes, strict=True)]
 
-    def part(self, index: int) -> Raw:
+    def part(self, index: int) -> RawBytes:
         """Return the finished bytes of the part at `index`."""
         if index in self._without_headers:
             _fill_in_headers(self._memory_of(index), self._archives[index][0], self.storages(index))
             self._without_headers.remove(index)
-        return Raw(self._memory_of(index))
+        return RawBytes(self._memory_of(index))
 
     def write_to(self, write: Write) -> None:
         for index in self._archives:

@@ -26,7 +26,7 @@ from torchward.formats.zip.crc import crc32, crc32_combine
 from torchward.formats.zip.directory import STORED, Record, data_offset, read_directory
 from torchward.serialization.gc_pause import collector_paused
 from torchward.serialization.internals import TorchArchive
-from torchward.storage.thread_pool import ThreadPool, cores
+from torchward.storage.files.thread_pool import ThreadPool, cores
 
 _BLOCK = 64 << 10  # For the zip directory, headers and small records.
 _SMALL_RECORD = 128 << 10  # Read through the cached blocks, which is faster than a system call of its own.

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from torchward.host.mounts import space_at
 from torchward.storage import places, syscalls
-from torchward.storage.commit import copy_file
+from torchward.storage.files.commit import copy_file
+from torchward.storage.files.target import Target, find_target
 from torchward.storage.sync import sync_folder
-from torchward.storage.target import Target, find_target
 
 _SUFFIX = ".set-aside"
 

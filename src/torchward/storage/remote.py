@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from torchward.storage import tempfiles
-from torchward.storage.commit import commit
+from torchward.storage.files.commit import commit
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer

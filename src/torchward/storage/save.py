@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchward.storage import places, policy, syscalls
-from torchward.storage.commit import TempFile, commit, create_small, require_room
+from torchward.storage.files.commit import TempFile, commit, create_small, require_room
+from torchward.storage.files.stream import Write, stream
+from torchward.storage.files.target import Target, find_target
 from torchward.storage.full_disk import rescue, spill
 from torchward.storage.full_disk.fallbacks import SaveObserver, SaveSteps, folder_holding, persist
 from torchward.storage.locations import is_url
-from torchward.storage.stream import Write, stream
-from torchward.storage.target import Target, find_target
 
 SYNC_ABOVE_BYTES = 16 << 20
 _RESERVE_ABOVE_BYTES = 1 << 20  # A smaller file finds out just as quickly by being written.

@@ -7,7 +7,8 @@ import pytest
 from torchward.doctor.facts import machine
 from torchward.doctor.facts.job import Job
 from torchward.doctor.facts.write_test import try_writing_in
-from torchward.storage import commit, syscalls
+from torchward.storage import syscalls
+from torchward.storage.files import commit
 
 
 @pytest.fixture(params=["unnamed", "named, as on NFS"], autouse=True)

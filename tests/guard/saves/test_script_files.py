@@ -32,7 +32,8 @@ from tests.guard.jobs import (
 )
 from torchward.guard import recovery
 from torchward.guard.saves.guarded_file import GuardedFile
-from torchward.storage import backup, syscalls
+from torchward.storage import syscalls
+from torchward.storage.files import backup
 
 
 def through_file(dump, mode="wb", **options):

@@ -11,11 +11,11 @@ from torchward.checkpoint import layout
 from torchward.checkpoint.distributed.ranks import RankGroup
 from torchward.findings import SaveError
 from torchward.record.save_report import SaveReport
-from torchward.serialization.archive import Raw
+from torchward.serialization.archive import RawBytes
 from torchward.serialization.saving import store
 from torchward.storage import folders, locations
 from torchward.storage.failure import save_error
-from torchward.storage.folder_transaction import FolderTransaction, OtherRankError
+from torchward.storage.folders.transaction import FolderTransaction, OtherRankError
 
 _NOT_SHARED = "The ranks do not see the same folder. Save to a shared file system, or to object storage"
 
@@ -30,7 +30,7 @@ class ShardFolder:
     target: str
     taken: frozenset[str] = frozenset()
 
-    def finish(self, index: Raw, shards: list[str]) -> int:
+    def finish(self, index: RawBytes, shards: list[str]) -> int:
         """Write the index, on rank 0 once every shard is durable, and return its size."""
         is_url = locations.is_url(self.path)
         with _as_save_error(self.target):

@@ -25,7 +25,7 @@ from torchward.checkpoint.distributed.shard_folder import new_folder
 from torchward.checkpoint.state import values
 from torchward.checkpoint.state.values import KeyPath
 from torchward.formats.zip.crc import crc32
-from torchward.serialization.archive import Archive, Joined, Raw, host_address, pack
+from torchward.serialization.archive import Archive, ConcatenatedParts, RawBytes, host_address, pack
 from torchward.serialization.saving import reported, store
 from torchward.serialization.snapshot import Snapshot
 from torchward.storage import locations
@@ -66,7 +66,7 @@ class ShardedSave:
                 share = ranks.scatter(plan[0] if plan else [])
                 parts = [self.parts[index] if snapshot is None else snapshot.part(index) for index in share]
                 shard = locations.join(folder.path, shards[ranks.rank])
-                sizes = ranks.gather(ranks.on_all(lambda: store(shard, Joined(parts), asked_for=path)))
+                sizes = ranks.gather(ranks.on_all(lambda: store(shard, ConcatenatedParts(parts), asked_for=path)))
                 index_size = ranks.on_first(lambda: folder.finish(_index(plan[1]), shards) if plan else 0)
             if report is not None:
                 report.size = sum(sizes) + index_size
@@ -187,5 +187,5 @@ def _contents(candidate: _Candidate) -> tuple[object, ...]:
     return () if tensor is None else (tensor.size, tensor.properties.dtype, candidate.crc)
 
 
-def _index(metadata: Metadata) -> Raw:
-    return Raw(layout.with_checksum(pickle.dumps(metadata, protocol=4)))
+def _index(metadata: Metadata) -> RawBytes:
+    return RawBytes(layout.with_checksum(pickle.dumps(metadata, protocol=4)))

@@ -12,7 +12,7 @@ from torchward.doctor.facts.folder import FolderFacts, read_folder
 from torchward.host.limits import rlimit
 from torchward.host.mounts import nearest_existing
 from torchward.storage import tempfiles
-from torchward.storage.commit import commit
+from torchward.storage.files.commit import commit
 from torchward.storage.sync import sync_file
 
 # More than a file system keeps inside an inode, so that real blocks are needed.

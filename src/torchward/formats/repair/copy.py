@@ -8,7 +8,7 @@ from torchward.formats.errors import CannotJudge, FormatFault
 from torchward.formats.repair.salvage import Salvage, salvage_legacy, salvage_safetensors, salvage_zip
 from torchward.formats.result import CheckResult
 from torchward.formats.source import ReadPass, Source, open_source
-from torchward.storage.commit import commit
+from torchward.storage.files.commit import commit
 
 _SALVAGERS = {
     "torch-zip": salvage_zip,

@@ -19,6 +19,7 @@ from torch import distributed
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.api import CheckpointException
 
+from torchward.guard import internals
 from torchward.guard.safety import contained, require_parameters
 from torchward.guard.saves import folders
 from torchward.storage import syscalls
@@ -30,11 +31,11 @@ T = TypeVar("T")
 
 
 def install(saver: Any) -> None:
-    original = saver._save_state_dict
+    original = getattr(saver, internals.DCP_SAVE)
     require_parameters(original, "state_dict", "storage_writer", "process_group", "coordinator_rank", "no_dist")
     require_parameters(filesystem.FileSystemWriter.write_data, "self", "plan", "planner")
     require_parameters(filesystem.FileSystemWriter.finish, "self", "metadata", "results")
-    require_parameters(filesystem._item_size, "item")
+    require_parameters(internals.dcp_item_size(filesystem), "item")
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -48,7 +49,7 @@ def install(saver: Any) -> None:
         with saving:
             return original(*args, **options)
 
-    saver._save_state_dict = save_state_dict
+    setattr(saver, internals.DCP_SAVE, save_state_dict)
 
 
 @contextmanager
@@ -99,7 +100,9 @@ class _GuardedFileSystem(filesystem.FileSystem):
     def write_data(self, original: Callable[..., T], plan: Any, planner: Any) -> T:
         needed = None
         with contained(_WRITER):
-            needed = sum(filesystem._item_size(item) for item in plan.items if item.tensor_data is not None)
+            needed = sum(
+                internals.dcp_item_size(filesystem)(item) for item in plan.items if item.tensor_data is not None
+            )
             if prefix := getattr(plan.storage_data, "prefix", None):
                 self._folder.superseded += glob.glob(glob.escape(os.path.join(self._path, prefix)) + "*.distcp")
         return folders.save_files(self._home, lambda to: self._attempt(to, original, plan, planner), needed=needed)

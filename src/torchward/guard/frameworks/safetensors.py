@@ -14,7 +14,7 @@ from torchward.guard.safety import Unsupported, contained
 from torchward.host.packages import release
 
 if TYPE_CHECKING:
-    from torchward.storage.commit import TempFile
+    from torchward.storage.files.commit import TempFile
 
 _WRITER = "safetensors' files"
 _FIRST_TO_RENAME = (0, 8)

@@ -16,8 +16,8 @@ from torchward.record.messages import notice
 from torchward.record.save_report import SaveReport
 from torchward.storage import policy, syscalls
 from torchward.storage.failure import JobError, WriteError
+from torchward.storage.files.target import find_target
 from torchward.storage.save import FileContent, save_file
-from torchward.storage.target import find_target
 
 # A plain save meets these as it opens the file, before it can do harm, and then raises in the library's own words.
 _OPEN_ERRORS = frozenset(

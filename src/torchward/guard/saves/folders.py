@@ -11,9 +11,9 @@ from torchward.guard.safety import contained
 from torchward.guard.saves import faults
 from torchward.record.messages import notice
 from torchward.record.save_report import SaveReport
-from torchward.storage import folder_recovery
 from torchward.storage.failure import JobError, WriteError
-from torchward.storage.folder_transaction import AllGather, FolderTransaction, OtherRankError, RankStatus, alone
+from torchward.storage.folders import recovery
+from torchward.storage.folders.transaction import AllGather, FolderTransaction, OtherRankError, RankStatus, alone
 from torchward.storage.full_disk import fallbacks
 
 _PROTECTS = "checkpoint folders"
@@ -176,7 +176,7 @@ def save_files(path: str, write_into: Callable[[str], T], *, needed: int | None 
 def recover_in(folder: str, *, wait: bool = True) -> None:
     """Finish or undo the killed saves that are recorded in `folder`, even those of another machine."""
     with contained(_PROTECTS):
-        for message in folder_recovery.recover_in(folder, wait=wait):
+        for message in recovery.recover_in(folder, wait=wait):
             notice(message)
 
 

@@ -16,15 +16,16 @@ from torchward.guard.safety import contained
 from torchward.guard.saves import faults
 from torchward.record.messages import notice
 from torchward.record.save_report import SaveReport
-from torchward.storage import backup, places, syscalls
-from torchward.storage.commit import copy_file
+from torchward.storage import places, syscalls
 from torchward.storage.failure import WriteError
+from torchward.storage.files import backup
+from torchward.storage.files.commit import copy_file
+from torchward.storage.files.target import Target, find_target
 from torchward.storage.full_disk import rescue
 from torchward.storage.full_disk.fallbacks import SaveSteps, folder_holding, recover_from
 from torchward.storage.journal import JournalEntry
 from torchward.storage.save import warn_of_overwrite
 from torchward.storage.sync import sync_file, write_all
-from torchward.storage.target import Target, find_target
 
 PROTECTS = "files that the script opens itself"
 # These report a full disk at a later write, when earlier bytes are already lost. So each large write is synced.

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from torch import distributed
 
 from torchward.findings.debug import debug
+from torchward.guard import internals
 
 JOIN_SECONDS = 10.0
 """How long rank 0, once it has written its files, waits for the others to begin the save."""
@@ -41,7 +42,7 @@ class SavingRanks:
     def __init__(self, path: str, *, synchronized: bool = False) -> None:
         self._synchronized = synchronized
         # Private, and unchanged from torch 1.6 to 2.14. If it goes, the guard says that folders are unprotected.
-        self._store: Any = distributed.distributed_c10d._get_default_store()
+        self._store: Any = internals.default_store(distributed)
         self._rank, self._size, self._round = distributed.get_rank(), 0, 0
         self._was_late = False
         while True:

@@ -20,12 +20,13 @@ from torchward.guard.safety import contained
 from torchward.guard.saves import faults
 from torchward.guard.saves.guarded_file import NETWORK_BUFFER, PROTECTS, GuardedFile, unsettled
 from torchward.record.save_report import SaveReport
-from torchward.storage import backup, journal, syscalls
+from torchward.storage import journal, syscalls
 from torchward.storage.failure import NO_SPACE
+from torchward.storage.files import backup
+from torchward.storage.files.target import Target, find_target
 from torchward.storage.full_disk.fallbacks import folder_holding
 from torchward.storage.journal import JournalEntry
 from torchward.storage.save import warn_of_overwrite
-from torchward.storage.target import Target, find_target
 
 _ARCHIVERS = frozenset({"zipfile", "tarfile", "gzip", "bz2", "lzma"})  # They close the file that they open.
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")

@@ -14,7 +14,7 @@ from torchward.guard.memory_files import has_memory_files, memory_file
 from torchward.guard.saves import torch_writer
 from torchward.guard.saves.files import LibrarySave, save_guarded
 from torchward.serialization.archive import archive_name
-from torchward.storage.commit import TempFile
+from torchward.storage.files.commit import TempFile
 from torchward.storage.save import FileContent
 from torchward.storage.sync import copy_into
 

@@ -14,11 +14,11 @@ from torchward.guard.saves.torch_writer import SaveTo
 from torchward.record.save_report import SaveReport, saving_thread
 from torchward.serialization.archive import archive_name, pack
 from torchward.serialization.internals import defer_worker_errors
-from torchward.serialization.saving import Options
-from torchward.storage.commit import TempFile
+from torchward.serialization.saving import SaveOptions
 from torchward.storage.failure import NO_SPACE, JobError
+from torchward.storage.files.commit import TempFile
+from torchward.storage.files.stream import Write
 from torchward.storage.save import FileContent, streamed
-from torchward.storage.stream import Write
 
 _WRITER = "torch.save"
 _SMALL_BYTES = 128 << 10
@@ -35,7 +35,7 @@ def prepare(
 
     defer_worker_errors()
     try:
-        options: Options | None = Options(*args, **keywords)
+        options: SaveOptions | None = SaveOptions(*args, **keywords)
     except TypeError:  # An argument of a later torch.
         options = None
     zipped = options is None or options._use_new_zipfile_serialization
@@ -62,7 +62,7 @@ def prepare(
     return functools.partial(save_guarded, path, save)
 
 
-def _packed(path: str, name: str, obj: object, options: Options, save_to: SaveTo) -> LibrarySave:
+def _packed(path: str, name: str, obj: object, options: SaveOptions, save_to: SaveTo) -> LibrarySave:
     """`obj` is pickled once, before any file is touched, however many times it then has to be written."""
     archive = pack(obj, name, options.pickle_protocol)
 

@@ -15,8 +15,8 @@ from torchward.findings.interruptions import is_interruption
 from torchward.guard import internals
 from torchward.guard.saves.faults import chain
 from torchward.storage import syscalls
-from torchward.storage.commit import TempFile
 from torchward.storage.failure import JobError, WriteError
+from torchward.storage.files.commit import TempFile
 from torchward.storage.sync import write_all
 
 SaveTo = Callable[[Any], object]

@@ -13,9 +13,9 @@ from typing import Protocol
 from torchward.findings.debug import debug
 from torchward.resume.files.journal import FOLDER, FileJournal, Record, fingerprint
 from torchward.storage import places, syscalls
-from torchward.storage.commit import copy_file
+from torchward.storage.files.commit import copy_file
+from torchward.storage.files.target import Target, find_target
 from torchward.storage.sync import COPY_CHUNK, sync_file, sync_tree
-from torchward.storage.target import Target, find_target
 
 _SEARCH_BYTES = 16 << 20  # How far another job's rollback may have moved our rows towards the start of a shared file.
 _SEARCHES_IN_VAIN = 8

@@ -17,7 +17,12 @@ _CACHES = tuple(
         *("matplotlib.font_manager", "numba", "tiktoken", "transformers.dynamic_module_utils", "triton", "wandb"),
         *("torch._functorch", "torch._inductor", "torch.distributed.elastic", "torch.hub"),
         *("torch.utils.cpp_extension", "torch.utils.file_baton", "torchaudio.datasets", "torchvision.datasets"),
-        *("torchward.guard.keep", "torchward.guard.recovery", "torchward.storage.backup", "torchward.storage.journal"),
+        *(
+            "torchward.guard.keep",
+            "torchward.guard.recovery",
+            "torchward.storage.files.backup",
+            "torchward.storage.journal",
+        ),
     )
 )
 _SYSTEM = ("/dev/", "/proc/", "/sys/")

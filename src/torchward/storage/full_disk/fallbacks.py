@@ -56,11 +56,11 @@ class FolderSave(Protocol):
         """Return a new folder for files that fit nowhere else, so that the save can end with a whole rescue copy."""
 
 
-class _Thread(threading.local):
+class _CurrentFolder(threading.local):
     folder: FolderSave | None = None
 
 
-this_thread = _Thread()
+this_thread = _CurrentFolder()
 
 
 def folder_holding(path: str) -> FolderSave | None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, fields
 
 from torchward.record.masking import MASK, Masker, command_line
 from torchward.storage import locations, remote
-from torchward.storage.commit import commit
+from torchward.storage.files.commit import commit
 
 NAME = "torchward-run.json"
 VERSION = 1

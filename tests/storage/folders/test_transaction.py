@@ -9,7 +9,7 @@ from tests.guard.jobs import files_in, fill, forked, kill_self, tmpfs
 from torchward.record.save_report import SaveReport
 from torchward.storage import syscalls
 from torchward.storage.failure import WriteError
-from torchward.storage.folder_transaction import FolderTransaction
+from torchward.storage.folders.transaction import FolderTransaction
 from torchward.storage.policy import SavePolicy
 from torchward.storage.save import FileContent, save_file
 

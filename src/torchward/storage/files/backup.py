@@ -8,11 +8,11 @@ from torchward.findings.debug import debug
 from torchward.host import writers
 from torchward.host.mounts import mount_at, space_at
 from torchward.storage import journal, places, syscalls, tempfiles
-from torchward.storage.commit import copy_file
+from torchward.storage.files.commit import copy_file
+from torchward.storage.files.target import Target, copy_attributes, find_target
 from torchward.storage.full_disk import spill
 from torchward.storage.journal import JournalEntry, PendingWrite
 from torchward.storage.sync import sync_folder
-from torchward.storage.target import Target, copy_attributes, find_target
 
 BACKUP = "backup"
 SERIALIZER_BACKUP = "serializer-backup"

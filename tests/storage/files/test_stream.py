@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.storage.faults import each_failure, held_open, intercepted, power_losses
-from torchward.storage import stream as stream_module
-from torchward.storage.commit import commit
-from torchward.storage.stream import allocate, stream
+from torchward.storage.files import stream as stream_module
+from torchward.storage.files.commit import commit
+from torchward.storage.files.stream import allocate, stream
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs O_DIRECT")
 

@@ -15,8 +15,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 from torchward.storage import syscalls
-from torchward.storage.commit import TempFile
-from torchward.storage.thread_pool import ThreadPool
+from torchward.storage.files.commit import TempFile
+from torchward.storage.files.thread_pool import ThreadPool
 
 Write = Callable[[bytes | memoryview], object]
 """Takes all of the bytes, and is done with them when it returns."""

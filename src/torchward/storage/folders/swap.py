@@ -10,9 +10,9 @@ from contextlib import suppress
 from torchward.findings.debug import debug
 from torchward.host.mounts import is_within
 from torchward.storage import places, syscalls
+from torchward.storage.files.target import copy_attributes, find_target
 from torchward.storage.folders import files_under, move_file
 from torchward.storage.sync import sync_folder
-from torchward.storage.target import copy_attributes, find_target
 
 _MOST_FILES = 2000  # A folder with more holds a data set or a project, and linking it all would be slow.
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 
 from torchward.findings.debug import debug
 from torchward.storage import locations, quarantine, remote, syscalls, tempfiles
-from torchward.storage.commit import copy_file
+from torchward.storage.files.commit import copy_file
+from torchward.storage.files.target import Target, find_target
 from torchward.storage.full_disk import spill
 from torchward.storage.sync import sync_folder
-from torchward.storage.target import Target, find_target
 
 UNFINISHED = ".torchward-unfinished"
 

@@ -10,9 +10,9 @@ import time
 import pytest
 
 from tests.storage.faults import TORN, each_failure, held_open, intercepted, power_losses
-from torchward.storage import commit as commit_module
 from torchward.storage import tempfiles
-from torchward.storage.commit import commit
+from torchward.storage.files import commit as commit_module
+from torchward.storage.files.commit import commit
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -41,7 +41,7 @@ def save(path, data=NEW, **options):
 
 
 def script(text):
-    return [sys.executable, "-c", f"import os, sys\nfrom torchward.storage.commit import commit\n{text}"]
+    return [sys.executable, "-c", f"import os, sys\nfrom torchward.storage.files.commit import commit\n{text}"]
 
 
 @pytest.mark.parametrize("old", [OLD, None], ids=["overwrite", "new"])

@@ -2,7 +2,7 @@
 
 A save is *staged* where possible: its files go to a hidden folder, which then takes the target's place in one rename.
 Where other code must see the files at their real paths, they are written *in place*, and each old file is kept until
-the end. `folder_recovery` describes the record from which either kind is finished or undone after a kill.
+the end. `recovery` describes the record from which either kind is finished or undone after a kill.
 """
 
 import errno
@@ -20,12 +20,12 @@ from typing import Protocol, TypeVar
 from torchward.findings.debug import debug
 from torchward.host.mounts import is_within
 from torchward.host.writers import writing
-from torchward.storage import folder_recovery, journal, places, syscalls, tempfiles
+from torchward.storage import journal, places, syscalls, tempfiles
 from torchward.storage.failure import WriteError
-from torchward.storage.folder_recovery import WorkFolder
-from torchward.storage.folder_rescue import FolderRescue
-from torchward.storage.folder_swap import copy_permissions, swap
-from torchward.storage.folders import copy_to, files_under, link_or_copy, make_folder, move_file
+from torchward.storage.folders import copy_to, files_under, link_or_copy, make_folder, move_file, recovery
+from torchward.storage.folders.recovery import WorkFolder
+from torchward.storage.folders.rescue import FolderRescue
+from torchward.storage.folders.swap import copy_permissions, swap
 from torchward.storage.full_disk import fallbacks, rescue, spill
 from torchward.storage.full_disk.fallbacks import SaveObserver, SaveSteps, persist
 from torchward.storage.save import warn_of_overwrite
@@ -224,7 +224,7 @@ class FolderTransaction:
             for name in links:
                 syscalls.unlink(self._work.in_target(name))
             return bool(links)
-        for place in places.with_room(places.for_safety(), folder_recovery.COPIES, size, not_beside=self.path):
+        for place in places.with_room(places.for_safety(), recovery.COPIES, size, not_beside=self.path):
             try:
                 for name, source in old.items():
                     self._move_away(name, source, self._work.safety_copy(name, place))
@@ -233,7 +233,7 @@ class FolderTransaction:
                 return False
             return True
         tensors = glob.glob(os.path.join(glob.escape(self.path), "*"))
-        later = {file for file in tensors if file.endswith(folder_recovery.TENSOR_SUFFIXES)}.difference(old.values())
+        later = {file for file in tensors if file.endswith(recovery.TENSOR_SUFFIXES)}.difference(old.values())
         if self._strict or self.size() > room + written + _size_of(filter(_is_plain_file, later)):
             return False
         warn_of_overwrite(self.path, self._observer)
@@ -315,7 +315,7 @@ class FolderTransaction:
 
     def _begin(self, home: str | None, staged: bool) -> None:
         parent = os.path.dirname(self.path)
-        for message in folder_recovery.recover_in(home or parent, self.path):
+        for message in recovery.recover_in(home or parent, self.path):
             self._observer.notice(message)
         exists = os.path.lexists(self.path)
         if exists and not (os.path.isdir(self.path) and os.access(self.path, os.W_OK)):
@@ -331,7 +331,7 @@ class FolderTransaction:
                         self._stage()
                 break
         else:
-            any(map(self._open_work_folder, places.with_room(places.for_safety(), folder_recovery.COPIES, 0)))
+            any(map(self._open_work_folder, places.with_room(places.for_safety(), recovery.COPIES, 0)))
         if not self.is_staged:
             debug("%s is written in place", self.path)
             with suppress(OSError):
@@ -341,7 +341,7 @@ class FolderTransaction:
 
     def _open_work_folder(self, folder: str) -> bool:
         work = WorkFolder(tempfiles.temporary_path(folder), self.path)
-        self._entry = journal.begin(journal.PendingWrite(folder_recovery.KIND, self.path, work.path))
+        self._entry = journal.begin(journal.PendingWrite(recovery.KIND, self.path, work.path))
         self._work = work
         try:
             syscalls.mkdir(work.path)

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 
 from torchward.findings.debug import debug
 from torchward.storage import journal, places, syscalls, tempfiles
+from torchward.storage.files.target import Target, copy_attributes, find_target
 from torchward.storage.sync import COPY_CHUNK, copy_into, reserve, sync_file, sync_folder, write_all
-from torchward.storage.target import Target, copy_attributes, find_target
 
 COPY_IN = "copy-in"
 """The kind of journal entry whose copy is the finished new file."""

@@ -6,8 +6,9 @@ import pytest
 
 from tests.storage.faults import each_failure, power_losses
 from torchward.record.save_report import SaveReport
-from torchward.storage import folder_recovery, folders
-from torchward.storage.folder_transaction import FolderTransaction
+from torchward.storage import folders
+from torchward.storage.folders import recovery
+from torchward.storage.folders.transaction import FolderTransaction
 from torchward.storage.save import FileContent, save_file
 
 OBSERVER = SaveReport("step")
@@ -45,7 +46,7 @@ def save(folder, staged=True):
 
 def after_a_restart(folder):
     folders.sweep(str(folder))
-    folder_recovery.recover_in(str(folder))
+    recovery.recover_in(str(folder))
     for entry in folder.glob("*pending~"):
         if not entry.stat().st_size:  # The journal removes an empty entry only after a minute.
             entry.unlink()

@@ -1,0 +1,1 @@
+"""Writing one file: where it goes, filling it quickly, committing it atomically, and backing it up."""
