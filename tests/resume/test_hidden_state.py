@@ -76,6 +76,13 @@ CASES = {
         "random.shuffle(examples); column += loss; X.data[epoch] += 1; seen.append(examples[0])",
         "examples, labels, X",
     ),
+    "a long replay buffer": (
+        "Item = collections.namedtuple('Item', 'state tensor reward owner')\nstate = np.zeros(2)\n"
+        "buffer = collections.deque(maxlen=1000)",
+        "buffer.extend(Item(np.random.rand(2), torch.rand(2), np.float32(n), None) for n in range(300))\n"
+        "buffer.append(Item(state, model[0].bias.detach(), 1j, model)); state += 1",
+        "list(buffer), type(buffer[0]).__name__",
+    ),
     "layers that are unfrozen and added": (
         "model[0].requires_grad_(False)",
         "if epoch == 0:\n    model[0].requires_grad_(True); model.append(nn.Linear(1, 1)); model[2].eval()\n"

@@ -23,7 +23,11 @@ def read(frame: FrameType) -> dict[str, Any]:
 
 
 def numbers(frame: FrameType) -> dict[str, Any]:
-    return {name: value for name, value in read(frame).items() if type(value) in _NUMBERS}
+    return {
+        name: value
+        for name, value in (read(frame) if is_function(frame) else frame.f_locals).items()
+        if type(value) in _NUMBERS
+    }
 
 
 def write(frame: FrameType, values: Mapping[str, Any]) -> None:

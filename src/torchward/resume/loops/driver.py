@@ -11,7 +11,6 @@ import itertools
 import os
 import time
 from _thread import get_ident
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
@@ -49,7 +48,7 @@ class LoopIteration:
     """
 
     def __init__(self) -> None:
-        self.entries: Counter[str] = Counter()
+        self.entries: dict[str, int] = {}
         self.finished: dict[tuple[str, int], tuple[Any, dict[str, Any]]] = {}
         self.first: tuple[str, int] | None = None
         self.hides_results = False
@@ -69,13 +68,14 @@ class ActiveLoop:
 
     def __init__(self, site: LoopSite, frame: FrameType, outer: "ActiveLoop | None", inside: LoopIteration) -> None:
         self.site, self.frame, self.outer, self.inside = site, frame, outer, inside
-        inside.entries[site.key] += 1
+        inside.entries[site.key] = inside.entries.get(site.key, 0) + 1
         self.entry = (site.key, inside.entries[site.key])
         self.iterator: Iterator[Any] = iter(())
         self.started = 0  # The number of iterations so far, with the current one.
         self.iteration: LoopIteration | None = None  # Made when a loop is entered inside it.
         self.trains = False
         self.has_inner_training_loop = False
+        self.has_loops_in_turn: bool | None = None  # Of training loops in one iteration. None at first.
         self.is_counted = True
         self.owns_baseline = False
         self.numbers_at_top: dict[str, Any] = {}
@@ -202,6 +202,8 @@ class LoopDriver:
                     return
                 if loop.has_inner_training_loop or (not loop.started and not site.work):
                     loop.numbers_at_top = frames.numbers(loop.frame)
+                if loop.has_inner_training_loop and loop.has_loops_in_turn is None and loop.iteration is not None:
+                    loop.has_loops_in_turn = False
                 loop.iteration = None
                 loop.started += 1
                 try:
@@ -233,7 +235,9 @@ class LoopDriver:
             if loop.numbers_at_exit:
                 frames.write(loop.frame, loop.numbers_at_exit)
             if not loop.inside.hides_results:
-                loop.inside.finished[loop.entry] = (site.root, frames.numbers(loop.frame))
+                # The numbers serve only a later loop of the same iteration, and reading them takes time at each step.
+                is_needed = loop.outer is None or loop.outer.has_loops_in_turn is not False
+                loop.inside.finished[loop.entry] = (site.root, frames.numbers(loop.frame) if is_needed else {})
             if loop.outer is None and not self._session.is_catching_up:
                 self._session.loop_ended()
         elif not site.trains:
@@ -263,6 +267,8 @@ class LoopDriver:
         loop.inside.add_training_loop(loop.entry, tuple(path[::-1]))
         if loop.outer is not None:
             loop.outer.has_inner_training_loop = True
+            if loop.inside.finished:
+                loop.outer.has_loops_in_turn = True
         elif loop.inside.hides_results:
             messages.notice(
                 f"To resume in the loop at {loop.site.where}, the job has to repeat the training that came before it, "

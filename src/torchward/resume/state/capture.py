@@ -1,7 +1,6 @@
 """Turning what a loop has changed into data. Whatever is as it was when the loop began is only referred to."""
 
 import os
-import pickle
 import re
 import sys
 from dataclasses import dataclass, field
@@ -12,10 +11,11 @@ import torch
 from torchward.record.masking.names import is_secret, kind_of_name
 from torchward.resume import frames, internals
 from torchward.resume.loops import sources
-from torchward.resume.state import liveness, objects, pickling, scan
+from torchward.resume.state import liveness, objects, packing, scan
 from torchward.resume.state.classify import ALL_KINDS
-from torchward.resume.state.kind import MISSING, SCALARS, SavedObject, is_scalar, same_scalar
+from torchward.resume.state.kind import MISSING, SavedObject, is_scalar, same_scalar
 from torchward.resume.state.scan import Baseline, BaselineObject, Roots, Visit
+from torchward.serialization.gc_pause import collector_paused
 
 _SHORTEST_SECRET = 6
 _UNCHANGED_SHARE_OF_WEIGHTS = 0.1  # A model's unchanged tensors are saved too if they add no more than this.
@@ -47,7 +47,7 @@ class CapturedObjects:
 
 
 def capture(roots: Roots, baseline: Baseline) -> CapturedObjects:
-    with torch.no_grad():
+    with torch.no_grad(), collector_paused():
         return _Capture(roots, baseline).result
 
 
@@ -57,6 +57,7 @@ class _Capture:
         self._visits: dict[int, Visit] = {}
         self._anchors: dict[int, BaselineObject | None] = {}
         self._unchanged_containers: set[int] = set()
+        self._packed: dict[int, int] = {}
         self._stored: set[int] = set()
         self._indices: dict[int, int] = {}
         self._objects: list[Any] = []
@@ -88,16 +89,19 @@ class _Capture:
         if visit.parent is None or not scan.is_long(value) or type(value) is tuple:
             return False
         items = value.values() if type(value) is dict else value
-        if any(id(each) in self._visits for each in items if type(each) not in SCALARS and type(each) is not tuple):
+        if any(id(each) in self._visits for each in items if type(each) in (list, dict, set)):
             return False  # A variable holds one of the items, and has to go on holding that same one.
         if type(value) is dict and ((before and before.slots is not None) or any(key in self._visits for key in value)):
             return False  # It may be the job's settings, or have ids as its keys.
-        try:
-            pickling.dump_builtins(list(value) if type(value) is not dict else value)
-        except (pickle.PicklingError, RecursionError):
+        if (packed := packing.pack(value, self._is_held_elsewhere)) is None:
             return False
-        visit.kind = ALL_KINDS["Packed"]
+        visit.kind, visit.slots = ALL_KINDS["Packed"], packed[1]
+        self._packed[id(value)] = len(self.result.tensors)
+        self.result.tensors.append(torch.frombuffer(bytearray(packed[0]), dtype=torch.uint8))
         return True
+
+    def _is_held_elsewhere(self, value: Any) -> bool:
+        return id(value) in self._visits or self._baseline.find(value) is not None
 
     def _anchor(self, visit: Visit) -> BaselineObject | None:
         """Return the baseline's record of an object, or None if the object is new."""
@@ -168,6 +172,8 @@ class _Capture:
 
     def _add_payload(self, visit: Visit, saved: SavedObject, before: BaselineObject | None) -> None:
         saved.has_payload, saved.payload = True, visit.kind.payload(visit.value, self.result.tensors)
+        if id(visit.value) in self._packed:
+            saved.payload = saved.payload, self._packed[id(visit.value)]
         self._stored.add(id(visit.value))
         is_fragile = visit.kind.is_opaque or visit.kind.name in (
             "Generator",

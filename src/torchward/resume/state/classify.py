@@ -13,7 +13,7 @@ import torch
 
 from torchward.checkpoint.state import rng
 from torchward.resume.loops import sources
-from torchward.resume.state import foreign, iterators, loaders, objects, tensors
+from torchward.resume.state import foreign, iterators, loaders, objects, packing, tensors
 from torchward.resume.state.kind import ObjectKind
 
 # Objects of these packages report on training or connect it to the machine. They are not its state.
@@ -48,7 +48,7 @@ _COUNTED_ITERATORS = ("dict_", "odict_", "set_", "_deque_")
 
 ALL_KINDS: dict[str, ObjectKind] = {
     kind.name: kind
-    for module in (objects, tensors, iterators, foreign)
+    for module in (objects, tensors, iterators, foreign, packing)
     for kind in (each() for each in vars(module).values() if isinstance(each, type) and issubclass(each, ObjectKind))
 }
 

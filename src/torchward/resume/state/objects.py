@@ -21,7 +21,7 @@ import torch
 from torchward.checkpoint.state import rng
 from torchward.resume import frames
 from torchward.resume.loops import sources
-from torchward.resume.state import generators, pickling
+from torchward.resume.state import generators
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, ObjectKind, SavedObject, Slots, is_scalar
 
 _TRANSPARENT = (object, dict, OrderedDict, defaultdict, list, deque, set, tuple, frozenset, SimpleNamespace)
@@ -168,34 +168,6 @@ def same_slots(one: Slots, other: Slots) -> bool:
         each is other[key] or (is_scalar(each) and type(each) is type(other[key]) and each == other[key])
         for key, each in one.items()
     )
-
-
-class PackedKind(InstanceKind):
-    """A long container of built-in values, which is saved as one pickle."""
-
-    def slots(self, value: Any) -> Slots:
-        return {}
-
-    def payload(self, value: Any, _: list[torch.Tensor], /) -> Any:
-        items = list(value.items() if isinstance(value, dict) else value)
-        return getattr(value, "maxlen", None), pickling.dump_builtins(items)
-
-    def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
-        return bool(self.fingerprint(live) == saved.payload[0])
-
-    def create(self, materials: Materials) -> Any:
-        name = materials.saved.type_name[1]
-        return (
-            deque(maxlen=materials.saved.payload[0])
-            if name == "deque"
-            else {"list": list, "dict": dict, "set": set}[name]()
-        )
-
-    def fill(self, value: Any, slots: Slots) -> None:
-        pass
-
-    def load(self, value: Any, materials: Materials) -> None:
-        set_items(value, type(value), pickling.load_builtins(materials.saved.payload[1]))
 
 
 class TextKind(ObjectKind):

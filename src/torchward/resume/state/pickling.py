@@ -2,22 +2,26 @@
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchward.formats.zip.crc import crc32
 
 
 class _BuiltinsUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, builders: Mapping[str, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._builders = {"complex": complex, **builders}
+
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("builtins", "complex"):
-            return complex
-        raise pickle.UnpicklingError(f"a snapshot may not name {module}.{name}")
+        if name not in self._builders:
+            raise pickle.UnpicklingError(f"a snapshot may not name {module}.{name}")
+        return self._builders[name]
 
 
-def load_builtins(data: bytes) -> Any:
-    """Load a pickle of numbers, strings and built-in containers. It can import nothing, so it runs no code."""
-    return _BuiltinsUnpickler(io.BytesIO(data)).load()
+def load_builtins(data: bytes, builders: Mapping[str, Any] | None = None) -> Any:
+    """Load a pickle of numbers, strings and built-in containers. It can import nothing, and call only `builders`."""
+    return _BuiltinsUnpickler(data, builders or {}).load()
 
 
 class _BuiltinsPickler(pickle.Pickler):

@@ -16,6 +16,7 @@ from torchward.resume.state import loaders, objects, scan
 from torchward.resume.state.classify import ALL_KINDS, kind_of
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, SavedObject, Slots, is_scalar
 from torchward.resume.state.scan import Baseline, BaselineObject, Roots
+from torchward.serialization.gc_pause import collector_paused
 
 
 class StateRestore:
@@ -52,7 +53,7 @@ class StateRestore:
         self._types = {objects.type_name(each.type): each.type for each in baseline}
 
     def run(self, roots: Roots) -> None:
-        with torch.no_grad():
+        with torch.no_grad(), collector_paused():
             self._match(roots)
             in_place = {id(each) for each in self._targets.values()}
             for record in self._baseline:

@@ -13,6 +13,7 @@ from torchward.findings.debug import debug
 from torchward.resume.state import pickling, tensors
 from torchward.resume.state.classify import ALL_KINDS, kind_of
 from torchward.resume.state.kind import MISSING, ObjectKind, Slots, is_scalar, same_scalar
+from torchward.serialization.gc_pause import collector_paused
 
 Roots = dict[tuple[Any, ...], Any]
 """Keys are `("frame", depth, function)`, `("module", file, name)`, `("loop", depth)`, `("environment",)`."""
@@ -34,7 +35,10 @@ class Visit:
 
 
 def walk(roots: Roots, visits: dict[int, Visit], is_leaf: Callable[[Visit], bool]) -> None:
-    """Add each object to `visits` by its id, nearest first. Long containers come late, and iterators last."""
+    """Add each object to `visits` by its id, nearest first. Long containers come late, and iterators last.
+
+    If `is_leaf` returns True, the walk follows only the slots that it has given the visit itself.
+    """
     queues: tuple[deque[Visit], ...] = (deque(), deque(), deque())
     for key, root in roots.items():
         visits[id(root)] = Visit(root, ALL_KINDS[_ROOT_KINDS.get(key[0], "Variables")], None, key)
@@ -42,7 +46,7 @@ def walk(roots: Roots, visits: dict[int, Visit], is_leaf: Callable[[Visit], bool
     while queue := queues[0] or queues[1] or queues[2]:
         visit = queue.popleft()
         try:
-            visit.slots = {} if is_leaf(visit) else visit.kind.slots(visit.value)
+            visit.slots = visit.slots if is_leaf(visit) else visit.kind.slots(visit.value)
         except Exception as error:
             debug("cannot look into %s: %r", describe(visit), error)
             visit.kind = ALL_KINDS["Opaque"]
@@ -148,6 +152,7 @@ class Baseline:
         self._objects: dict[int, BaselineObject] = {}
         self.add(roots)
 
+    @collector_paused()
     def add(self, roots: Roots) -> None:
         """Add what `roots` lead to and is not yet known, such as a module that the loop has just imported."""
         checksums: dict[int, int] = {}
