@@ -42,9 +42,10 @@ class Launch:
     code: int
     output: str
     events: list
+    ranks: int
 
     def __str__(self):
-        return "\n".join([self.output[-1500:], *map(str, self.events)])
+        return "\n".join([f"exit {self.code}", self.output[-1500:], *map(str, self.events)])
 
     def all(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
@@ -56,12 +57,16 @@ class Launch:
     @property
     def result(self):
         assert self.code == 0, str(self)
-        (line,) = (line for line in self.output.splitlines() if line.startswith("RESULT"))
-        return line
+        lines = sorted(line[line.index("RESULT") :] for line in self.output.splitlines() if "RESULT" in line)
+        assert len(lines) == max(self.ranks, 1), str(self)
+        return "\n".join(lines)
 
 
 class Script:
     """A training script in a folder of its own. It calls `report(...)` with whatever must come out the same."""
+
+    ranks = 0
+    preload = ()  # Modules that are slow to import.
 
     def __init__(self, server, root, source, modules):
         self.server, self.root, self.modules = server, root, modules
@@ -82,11 +87,13 @@ class Script:
             "output": str(self.root / "output"),
             "events": str(self.root / "events"),
             "patch": patch or {},
+            "ranks": self.ranks,
+            "preload": self.preload,
         } | {"args": args, "stop_at": stop_at, "signal": signal, "to_group": to_group}
         print(json.dumps(request), file=self.server.stdin, flush=True)
         code = int(self.server.stdout.readline())
         sent = [events.decode(line) for line in (self.root / "events").read_bytes().splitlines()]
-        return Launch(code, (self.root / "output").read_text(), sent)
+        return Launch(code, (self.root / "output").read_text(), sent, self.ranks)
 
     def unbroken(self, *args, **options):
         """Run it without `--resume`, in another folder."""
@@ -99,7 +106,7 @@ class Script:
             assert launch.all(events.SnapshotSaved)[-1:], str(launch)
             assert not launch.all(events.UnsavedState) + launch.all(events.SnapshotsUnavailable)
             launch = self.run(stop_at=stop_at, **options)
-            assert launch.one(events.Resumed).verdict == "exact"
+            assert [each.verdict for each in launch.all(events.Resumed)] == ["exact"] * (self.ranks or 1), str(launch)
         assert launch.result == self.unbroken().result
         return launch
 

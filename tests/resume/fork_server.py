@@ -1,15 +1,19 @@
 """Imports torch once, and then runs each requested script in a forked child, as `run --resume` would have it run.
 
-A request is a line of JSON on standard input, and the answer is the child's exit code.
+A request is a line of JSON on standard input, and the answer is the child's exit code. Several ranks are started and
+ended as `torchrun` does it, and only the last one gets the requested signal.
 """
 
 import atexit
 import builtins
+import functools
 import hashlib
+import importlib
 import json
 import os
 import runpy
 import signal
+import socket
 import sys
 import traceback
 
@@ -28,6 +32,8 @@ from torchward.resume.loops import sources
 def describe(value):
     if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
         return describe(value.state_dict())
+    if hasattr(value, "to_local"):
+        return describe(value.to_local())
     if isinstance(value, torch.Tensor | numpy.ndarray):
         return hashlib.sha256(repr(value.tolist()).encode()).hexdigest()[:12]
     if isinstance(value, dict):
@@ -38,6 +44,7 @@ def describe(value):
 def signal_at(step, name, to_group):
     backward, calls = torch.autograd.backward, [0]
 
+    @functools.wraps(backward)
     def counting(*args, **kwargs):
         calls[0] += 1
         if calls[0] == step:
@@ -52,17 +59,17 @@ def run(request):
     os.chdir(request["cwd"])
     sources._START_FOLDER = request["cwd"]
     os.environ.update(request["env"])
-    output = os.open(request["output"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    events = os.open(request["events"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
+    output = os.open(request["output"], os.O_WRONLY | os.O_APPEND)
+    events = os.open(request["events"], os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
     channel.send = lambda event: bool(os.write(events, event.encode()))
-    builtins.report = lambda *values: print("RESULT", describe(values))
+    builtins.report = lambda *values: print(f"RESULT {describe(values)}\n", end="", flush=True)
     refusal._SECONDS_FOR_RUN = 0
     for name, value in request["patch"].items():
         module, _, attribute = name.rpartition(".")
         setattr(sys.modules[f"torchward.resume.{module}"], attribute, value)
-    if request["stop_at"]:
+    if request["stop_at"] and os.environ.get("RANK") in (None, str(request["ranks"] - 1)):
         signal_at(request["stop_at"], request["signal"], request["to_group"])
     sys.argv = ["train.py", *request["args"]]
     sys.path[0] = request["cwd"]
@@ -84,9 +91,35 @@ def run(request):
     os._exit(code)
 
 
+def rank_environments(count):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)] if count else [{}]
+
+
+def launch(request):
+    for name in ("output", "events"):
+        open(request[name], "w").close()
+    for name in request["preload"]:
+        importlib.import_module(name)
+    running, failure = set(), 0
+    for environment in rank_environments(request["ranks"]):
+        if (pid := os.fork()) == 0:
+            os.environ.update({name: str(value) for name, value in environment.items()})
+            run(request)
+        running.add(pid)
+    while running:
+        pid, status = os.wait()
+        running.remove(pid)
+        if status and not failure:
+            failure = os.waitstatus_to_exitcode(status)
+            for other in running:
+                os.kill(other, signal.SIGKILL if failure == -signal.SIGKILL else signal.SIGTERM)
+    return failure
+
+
 torch.set_num_threads(1)
 torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
 for line in sys.stdin:
-    if (pid := os.fork()) == 0:
-        run(json.loads(line))
-    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+    print(launch(json.loads(line)), flush=True)

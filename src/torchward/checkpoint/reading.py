@@ -20,10 +20,10 @@ from torchward.serialization.loading import load
 from torchward.storage import folders, locations
 
 
-def read(entry: locations.Entry, sharded: resharding.ShardedTensors, ranks: RankGroup) -> dict[str, Any]:
+def read(entry: locations.Entry, sharded: resharding.ShardedTensors | None, ranks: RankGroup) -> dict[str, Any]:
     """Return this rank's data from a checkpoint. If it is damaged, every rank raises `DamagedCheckpoint`."""
     if not entry.is_folder:
-        return ranks.on_all(lambda: _read_file(entry.path, sharded))
+        return ranks.on_all(lambda: _read_file(entry.path, sharded or {}))
     verify(entry, ranks)
     return ranks.on_all(lambda: _read_folder(entry.path, sharded, ranks.rank))
 
@@ -90,7 +90,7 @@ def _read_file(path: str, sharded: resharding.ShardedTensors) -> dict[str, Any]:
     return result
 
 
-def _read_folder(path: str, sharded: resharding.ShardedTensors, rank: int) -> dict[str, Any]:
+def _read_folder(path: str, sharded: resharding.ShardedTensors | None, rank: int) -> dict[str, Any]:
     with _open_folder(path) as checkpoint:
         data: dict[str, Any] = checkpoint.read_state(rank, sharded)
     return data

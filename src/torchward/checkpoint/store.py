@@ -59,11 +59,14 @@ class StepStore:
 
     def close(self) -> None:
         """Release the lock and the process groups. The store can be used again afterwards."""
+        self.unlock()
+        for group in vars(self).pop("_groups", ()):
+            group.close()
+
+    def unlock(self) -> None:
         lock, self._lock, self._is_locked = self._lock, None, False
         if lock is not None:
             lock.release()
-        for group in vars(self).pop("_groups", ()):
-            group.close()
 
     def save(self, step: int, state: CapturedState, metrics: Mapping[str, float], *, background: bool) -> bool:
         """Save a step and then prune. In the background, this returns as soon as the state may change again.
@@ -106,11 +109,12 @@ class StepStore:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def load_newest(
-        self, sharded: resharding.ShardedTensors, candidates: list[StoredStep] | None = None
+        self, sharded: resharding.ShardedTensors | None, candidates: list[StoredStep] | None = None
     ) -> tuple[StoredStep, dict[str, Any]] | None:
         """Return the newest good checkpoint and this rank's data from it, or None if there are no checkpoints.
 
         Newer checkpoints that are damaged are set aside. `candidates` are tried in their order, in place of all.
+        With `sharded=None`, each rank gets the part that it saved of a sharded tensor, as an ordinary tensor.
 
         Raises:
             DamagedCheckpoint: All checkpoints are damaged. None of them is moved.

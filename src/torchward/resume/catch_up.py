@@ -11,16 +11,18 @@ from typing import Any, NoReturn
 from torchward.checkpoint.distributed.ranks import world_size
 from torchward.findings.debug import debug
 from torchward.record import channel, events
-from torchward.resume import files, proof, refusal
+from torchward.resume import distributed, files, proof, refusal
 from torchward.resume.loops import sources
 from torchward.resume.snapshots import LoadedSnapshot, SnapshotFolder
 from torchward.resume.startup import ResumeLaunch
-from torchward.resume.state import generators, rates
+from torchward.resume.state import generators, parallel, rates
 from torchward.resume.state.iterators import RangeIteratorKind
 from torchward.resume.state.restore import StateRestore
 from torchward.resume.state.scan import Baseline, Roots
 
 _SPARE_STEPS = 100
+_SHARED_LINES = 20
+_BEST_FIRST = ("exact", "close", "unverified", "refused")
 
 
 class CatchUp:
@@ -29,12 +31,14 @@ class CatchUp:
     Attributes:
         has_begun: Whether this process has entered a training loop. Other processes of the job never do.
         steps_to_replay: How many steps the snapshot's proof has.
+        ranks: Set before the snapshot is loaded, if the job has several.
     """
 
     def __init__(self, launch: ResumeLaunch, folder: SnapshotFolder) -> None:
         assert launch.saved is not None
         self.has_begun = False
         self.steps_to_replay = 0
+        self.ranks: distributed.RankAgreement | None = None
         self._launch, self._folder = launch, folder
         self._notes, self._path = launch.saved, launch.path
         self._snapshot: LoadedSnapshot | None = None
@@ -45,6 +49,10 @@ class CatchUp:
     def load(self) -> LoadedSnapshot:
         if self._snapshot is None:
             self.has_begun = True
+            if self._notes.ranks != world_size():
+                difference = f"it was {self._notes.ranks}, and is {world_size()}"
+                self.refuse("the number of ranks has changed", [difference], can_accept=False)
+            files.flush()
             try:
                 self._folder.store.lock()
                 self._snapshot = self._folder.load()
@@ -53,8 +61,6 @@ class CatchUp:
             if self._snapshot is None:
                 self.refuse("the snapshot has disappeared", [], can_accept=False)
             self._notes, self._path = self._snapshot.notes, self._snapshot.path
-            if self._notes.ranks != world_size():
-                self._differs("the number of ranks has changed", [f"it was {self._notes.ranks}, and is {world_size()}"])
         return self._snapshot
 
     def position(self) -> Any:
@@ -78,6 +84,9 @@ class CatchUp:
         snapshot = self.load()
         graph = snapshot.graph
         _import_missing_modules(graph["roots"])
+        parallel.reshard()
+        if is_final:
+            parallel.restore_buckets(graph.get("buckets", []))
         StateRestore(graph, snapshot.tensors, baseline, with_iterators=False).run(roots())
         if not is_final:
             return None
@@ -97,6 +106,7 @@ class CatchUp:
         restore.mark_as_changed()
         baseline.release()
         baseline.is_late = graph["is_late"]
+        self._with_all_ranks("restored", None)
         try:
             files.reached_snapshot(self._notes.files)
         except files.CannotContinueFile as error:
@@ -109,7 +119,16 @@ class CatchUp:
         return proof.ProofRecorder(watched, with_inputs=any(step["inputs"] for step in recorded.steps))
 
     def judge(self, replayed: proof.Proof) -> proof.ReplayVerdict:
-        return proof.compare(self._recorded(), replayed)
+        """Return the worst verdict of any rank."""
+        own = proof.compare(self._recorded(), replayed)
+        if self.ranks is None:
+            return own
+        own = proof.ReplayVerdict(own.name, [f"rank {self.ranks.rank}: {each}" for each in own.details])
+        if own.name == "refused" and not self._launch.settings.accept_changes:
+            return own  # The refusal reaches the other ranks wherever they are.
+        verdicts = self._with_all_ranks("verdict", [own.name, own.details, self._accepted])
+        self._accepted = list(dict.fromkeys(note for _, _, notes in verdicts for note in notes))
+        return proof.ReplayVerdict(*max(verdicts, key=lambda each: _BEST_FIRST.index(each[0]))[:2])
 
     def conclude(self, verdict: proof.ReplayVerdict, replayed: int) -> bool:
         """Refuse, or let the job write its files again. Return whether it should take a snapshot at once."""
@@ -145,8 +164,19 @@ class CatchUp:
 
     def refuse(self, reason: str, differences: list[str], *, can_accept: bool) -> NoReturn:
         self._unmute()
-        self._folder.store.close()
+        if self.ranks is not None:
+            self.ranks.end({"reason": reason, "differences": differences[:_SHARED_LINES], "can_accept": can_accept})
+        self._folder.store.unlock()
         refusal.refuse(self._notes, self._path, reason, differences, can_accept=can_accept)
+
+    def _with_all_ranks(self, topic: str, value: Any) -> list[Any]:
+        """Wait for the other ranks. Those of a node share one view of the files, which is about to change."""
+        if self.ranks is None:
+            return [value]
+        files.flush()
+        if (values := self.ranks.exchange(topic, self._notes.step, value, distributed.LONG_WAIT_SECONDS)) is None:
+            self.refuse("another rank did not get through the replay", [], can_accept=False)
+        return values
 
     def _differs(self, reason: str, differences: list[str]) -> None:
         if not self._launch.settings.accept_changes:

@@ -3,6 +3,7 @@
 `checkpoint.internals.wrap` leaves a missing name alone and logs it. A loader is then skipped by loading its batches.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -107,3 +108,56 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 def is_in_backward() -> bool:
     """Whether autograd has called this code, as reentrant activation checkpointing does."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def default_store() -> Any:
+    """Return the key-value store of the job's process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+_DDP_STATE = ("_modules", "_comm_hooks", "training", "require_backward_grad_sync", "require_forward_param_sync")
+START_DDP = "torch.nn.parallel.distributed:DistributedDataParallel.__init__"
+
+
+def is_parallel(model: torch.nn.Module) -> bool:
+    return isinstance(model, torch.nn.parallel.DistributedDataParallel) or "_is_fsdp_managed_module" in vars(model)
+
+
+def is_state_of_parallel(model: torch.nn.Module, name: str) -> bool:
+    """The rest of DDP's attributes describe its reducer, and FSDP2 adds these hooks in its first forward pass."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return name in _DDP_STATE
+    return name not in ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+
+
+def fsdp_modules() -> list[Any]:
+    """Return the modules that `fully_shard` has been applied to."""
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    return [module for module in list(states) if hasattr(type(module), "_get_fsdp_state")]
+
+
+def has_unreduced_gradient(parameter: Any) -> bool:
+    """`parameter` is FSDP2's own object for a parameter."""
+    unsharded = getattr(parameter, "_unsharded_param", None)
+    return any(each is not None for each in (parameter.unsharded_accumulated_grad, getattr(unsharded, "grad", None)))
+
+
+def bucket_order(model: Any) -> list[int]:
+    """Return the order of DDP's parameters in its gradient buckets, or nothing if it has not rebuilt them."""
+    data = model._get_ddp_logging_data()
+    text = data.get("rebuilt_per_bucket_param_indices") or data.get("prev_iteration_grad_ready_order_indices", "")
+    return [int(each) for each in text.replace(",", " ").split()]
+
+
+def rebuild_buckets(model: Any, order: list[int]) -> None:
+    """Show DDP a backward pass whose gradients arrive in this order. This is a collective."""
+    build = getattr(model, "_build_params_for_reducer", None) or model._build_parameters_for_reducer
+    parameters, reducer = build()[0], model.reducer
+    if not model._has_rebuilt_buckets and not reducer._rebuild_buckets():
+        reducer.prepare_for_forward()
+        reducer.prepare_for_backward([])
+        for index in order:
+            parameters[index].grad = None
+            inspect.unwrap(torch.autograd.backward)(parameters[index], torch.zeros_like(parameters[index]))
+        reducer._rebuild_buckets()
+    model._has_rebuilt_buckets = True

@@ -5,7 +5,7 @@ This is a stored format, as is the snapshot's own layout in `snapshots.py`. `VER
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from torchward.checkpoint import layout
@@ -27,6 +27,8 @@ class SnapshotNotes:
         weights: The keys under which `torch.load` finds the models.
         files: What `resume.files` knows of the job's own files.
         proof: A `Proof`, or None if the job was killed before it had recorded one.
+        node: The node of rank 0, to which `files` and `proof` belong.
+        other_ranks: The `node`, `files` and `proof` of ranks 1 and up.
     """
 
     version: int = VERSION
@@ -40,6 +42,29 @@ class SnapshotNotes:
     weights: list[str] = field(default_factory=list)
     files: dict[str, Any] = field(default_factory=dict)
     proof: dict[str, Any] | None = None
+    node: str = "0"
+    other_ranks: list[dict[str, Any]] = field(default_factory=list)
+
+    def add_ranks(self, others: list["SnapshotNotes"]) -> None:
+        for other in others:
+            self.seeds, self.sources = other.seeds | self.seeds, other.sources | self.sources
+            self.loops = sorted({*self.loops, *other.loops})
+            self.other_ranks.append({"node": other.node, "files": other.files, "proof": None})
+
+    def set_proofs(self, proofs: list[dict[str, Any]] | None) -> None:
+        """If one rank ran out of time, keep the steps that all have, so that they replay equally many."""
+        if proofs and any(each["state"] is None for each in proofs):
+            count = min(len(each["steps"]) for each in proofs)
+            proofs = [{"steps": each["steps"][:count], "state": None, "at_end": False} for each in proofs]
+        self.proof = proofs[0] if proofs else None
+        for other, proof in zip(self.other_ranks, (proofs or [])[1:], strict=False):
+            other["proof"] = proof
+
+    def of_rank(self, rank: int) -> "SnapshotNotes":
+        return replace(self, **self.other_ranks[rank - 1]) if rank else self
+
+    def files_of_node(self, node: str) -> dict[str, Any]:
+        return next((each["files"] for each in [vars(self), *self.other_ranks] if each["node"] == node), self.files)
 
     def encode(self) -> bytes:
         return json.dumps(vars(self)).encode()

@@ -6,7 +6,7 @@ import traceback
 
 from torchward.findings.debug import debug
 from torchward.record import channel, events, messages
-from torchward.resume import refusal
+from torchward.resume import distributed, refusal
 from torchward.resume.notes import SnapshotNotes
 from torchward.resume.proof import Proof
 from torchward.resume.snapshots import SnapshotFolder
@@ -22,9 +22,16 @@ class SnapshotInProgress:
     """
 
     def __init__(
-        self, folder: SnapshotFolder, notes: SnapshotNotes, captured: CapturedObjects, began: float, has_earlier: bool
+        self,
+        folder: SnapshotFolder,
+        notes: SnapshotNotes,
+        captured: CapturedObjects,
+        began: float,
+        has_earlier: bool,
+        ranks: distributed.RankAgreement | None,
     ) -> None:
         self._folder, self._notes, self._began, self._has_earlier = folder, notes, began, has_earlier
+        self._ranks = ranks
         self._is_finished = threading.Event()
         self._signal: int | None = None
         self._steps_at_finish: int | None = None
@@ -63,25 +70,44 @@ class SnapshotInProgress:
         refusal.leave(None, int(not self._is_saved))
 
     def _complete(self) -> None:
-        folder, notes = self._folder, self._notes
+        folder, notes, is_first = self._folder, self._notes, not (self._ranks and self._ranks.rank)
         try:
             if self._error is not None:
                 raise self._error
             folder.store.wait()
             seconds = time.monotonic() - self._began
             self._is_finished.wait()
+            self._gather_proofs()
             if notes.proof is None and self._has_earlier:
-                folder.tidy(after=notes.step - 1)
+                if is_first:
+                    folder.tidy(after=notes.step - 1)
                 return
-            if folder.store.ranks.rank == 0:
+            if is_first:
                 folder.write_notes(notes)
                 folder.tidy()
                 path, size = folder.find(notes.step)
                 channel.send(
                     events.SnapshotSaved(notes.step, notes.position, path, size, seconds, self._paused, self._signal)
                 )
+            if self._ranks is not None and notes.proof is not None:  # A launcher ends all ranks when one has exited.
+                self._ranks.exchange("saved", notes.step, None, distributed.LONG_WAIT_SECONDS)
             self._is_saved = True
         except Exception as error:
+            if self._ranks is not None:
+                self._ranks.cancel("proof", notes.step)
+                self._ranks.cancel("saved", notes.step)
             debug("the snapshot failed:\n%s", traceback.format_exc())
             reason = str(error).partition("\n")[0]
             messages.notice(f"The snapshot of step {notes.step:,} failed, and the job goes on: {reason}", "snapshot")
+
+    def _gather_proofs(self) -> None:
+        """The snapshot has a proof only if every rank has recorded one."""
+        notes, proofs = self._notes, None
+        if self._ranks is None:
+            return
+        if notes.proof is None:
+            self._ranks.cancel("proof", notes.step)
+        else:
+            seconds = distributed.SHORT_WAIT_SECONDS if notes.proof["at_end"] else distributed.LONG_WAIT_SECONDS
+            proofs = self._ranks.exchange("proof", notes.step, notes.proof, seconds)
+        notes.set_proofs(proofs)

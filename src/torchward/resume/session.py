@@ -21,7 +21,7 @@ import torch
 from torchward.checkpoint.distributed.ranks import world_size
 from torchward.findings.debug import debug
 from torchward.record import channel, events, messages
-from torchward.resume import files, proof, steps
+from torchward.resume import distributed, files, proof, steps
 from torchward.resume.catch_up import CatchUp
 from torchward.resume.loops import hooks, sources
 from torchward.resume.loops.driver import LoopDriver
@@ -29,8 +29,8 @@ from torchward.resume.notes import SnapshotNotes
 from torchward.resume.saving import SnapshotInProgress
 from torchward.resume.signals import StopSignals
 from torchward.resume.snapshots import SnapshotFolder
-from torchward.resume.startup import ResumeLaunch
-from torchward.resume.state import capture, foreign, generators, loaders, rates
+from torchward.resume.startup import ResumeLaunch, inherited_seeds
+from torchward.resume.state import capture, foreign, generators, loaders, parallel, rates
 from torchward.resume.state.scan import Baseline, Roots
 
 _FIRST_SNAPSHOT_STEP = 3  # Early, so that state which cannot be saved is named at once.
@@ -86,9 +86,13 @@ class ResumeSession:
         self._pause = self._step_seconds = self._previous_seconds = 0.0
         self._last_step_at: float | None = None
         self._named: set[str] = set()
+        self._ranks: distributed.RankAgreement | None = None
+        self._ranks_at_baseline = 1
+        self._reason_of_other_rank: str | None = None
         self.driver: StepDriver = LoopDriver(self)
         hooks.is_compiling = torch.compiler.is_compiling
         loaders.install()
+        parallel.install(when_imported)
         foreign.count_messages()
         steps.watch(self._on_step, when_imported)
         if sys.platform != "win32":
@@ -100,8 +104,11 @@ class ResumeSession:
     def take_baseline(self, roots: Roots, *, is_late: bool = False) -> bool:
         """Remember the job's objects as they are before training. Return whether that worked."""
         if self._catch_up is not None:
+            self._catch_up.ranks = self._join_ranks()
             files.loop_started(self._catch_up.load().notes.files)
+        self._ranks_at_baseline = world_size()
         with self.containing_errors("looking at the script's variables"):
+            parallel.reshard()
             self.baseline = Baseline(roots, for_restore=self.is_catching_up, is_late=is_late)
         return self.baseline is not None
 
@@ -118,20 +125,25 @@ class ResumeSession:
         if not (self._is_on and self._signals.hold()):
             return
         is_due = now >= self._due_at and self.steps >= (self.settings.drill_steps or _FIRST_SNAPSHOT_STEP)
-        number, is_due = self._agree(self._signals.received, is_due and not (self._snapshot and self._snapshot.is_busy))
+        is_due = is_due and not (self._snapshot and self._snapshot.is_busy)
+        number, is_due = self._agree(is_due, lambda: can_snapshot() and not parallel.has_unreduced_gradients())
         if number and self._snapshot and self._snapshot.is_final(self.steps):
             self._stop()
-        elif (number or is_due) and can_snapshot():
-            self._take_snapshot(number)
+        elif is_due:
+            self._take_snapshot()
 
     def loop_ended(self) -> None:
         """No step is expected soon. This may run in a finalizer."""
+        if self._ranks is not None and self._catch_up is None:
+            self._ranks.pause()
         with self.containing_errors("finishing a snapshot"):
             if self._recorder is not None and (self._catch_up or self._signals.received or self.settings.drill_steps):
                 self._finish_proof(at_end=True)
             self._cancel_proof()
             if self._snapshot is not None and not self._signals.is_cancelled:
                 self._snapshot.finish(None, self._signals.received).wait()
+        if self._ranks is not None:
+            self._ranks.pause()
         self._signals.release(can_raise=False)
 
     def saved_position(self) -> Any:
@@ -165,6 +177,11 @@ class ResumeSession:
         if self._catch_up is not None:
             self._catch_up.refuse(reason, [], can_accept=False)
         if self._is_on:
+            if self._ranks is not None:
+                self._ranks.end({"reason": reason})
+                self._ranks.pause()
+            if self._snapshot is not None:
+                self._snapshot.finish(None, None)
             self._switch_off()
             channel.send(events.SnapshotsUnavailable(reason))
             self._signals.release(can_raise=False)
@@ -207,9 +224,11 @@ class ResumeSession:
         self._has_loop = True
         if "torchward.checkpoint.checkpoints" in sys.modules:
             self.give_up("the script uses torchward.Checkpoints, which resumes by itself")
-        elif world_size() > 1:
-            self.give_up("the job has several ranks")
-        elif self._lock():
+        elif self.baseline is not None and self._ranks_at_baseline != world_size():
+            self.give_up("the process group is created inside the loop around the training")
+        elif reason := parallel.unsupported():
+            self.give_up(reason)
+        elif self._join_ranks() or self._lock():  # Ranks take the lock together, at their first snapshot.
             if self.baseline is None:
                 self.take_baseline(self.driver.roots(), is_late=True)
             files.loop_started()
@@ -226,37 +245,72 @@ class ResumeSession:
             )
         return self._is_on
 
-    def _agree(self, number: int | None, is_due: bool) -> tuple[int | None, bool]:
-        """Return the signal that any rank has received, and whether a snapshot is due on any. All ranks call this."""
-        return number, is_due
+    # Ranks
 
-    def _agree_on_verdict(self, verdict: proof.ReplayVerdict) -> proof.ReplayVerdict:
-        """Return the worst verdict of any rank. All ranks call this."""
-        return verdict
+    def _join_ranks(self) -> distributed.RankAgreement | None:
+        if self._ranks is not None and not self._ranks.is_current:
+            self._ranks.pause()
+            self.folder.store.close()
+            self._ranks = None
+        if self._ranks is None and world_size() > 1:
+            self._ranks = distributed.RankAgreement(lambda: self._signals.received, self._signals.adopt, self._on_end)
+            self._ranks.start()
+        return self._ranks
+
+    def _agree(self, is_due: bool, can_snapshot: Callable[[], bool]) -> tuple[int | None, bool]:
+        """Return the signal that all ranks know of, and whether they all take a snapshot here."""
+        if self._ranks is None or (ranks := self._join_ranks()) is None:
+            return self._signals.received, bool(is_due or self._signals.received) and can_snapshot()
+
+        def prepare() -> bool:
+            files.flush()  # The ranks of a node share the record of their files.
+            return can_snapshot()
+
+        try:
+            if self._reason_of_other_rank is None:
+                return ranks.meet(self.steps, is_due, self._step_seconds, prepare)
+        except distributed.RanksDoNotMeet:
+            debug("rank %d has taken %d steps", ranks.rank, self.steps)
+        self.give_up(self._reason_of_other_rank or "the ranks do not take their steps together")
+        return None, False
+
+    def _on_end(self, ending: dict[str, Any]) -> None:
+        if (catch_up := self._catch_up) is not None:
+            catch_up.refuse(ending["reason"], ending.get("differences", []), can_accept=ending.get("can_accept", False))
+        self._reason_of_other_rank = ending["reason"]
 
     # Snapshots
 
-    def _take_snapshot(self, number: int | None) -> None:
+    def _take_snapshot(self) -> None:
         self._signals.set_deadline(None)
         if self._snapshot is not None:
             self._snapshot.wait()
         began, self._snapshot = time.monotonic(), None
         with self.containing_errors("taking a snapshot"):
-            assert self.baseline is not None
-            captured = capture.capture(self.driver.roots(), self.baseline)
-            captured.graph |= {
-                "position": self.driver.position(),
-                "generators": generators.capture_globals(),
-                "rates": rates.capture(captured.watched, self.baseline),
-                "is_late": self.baseline.is_late,
-            }
-            self._name_unsaved_state(captured)
-            self._snapshot = SnapshotInProgress(self.folder, self._notes(captured), captured, began, self._has_snapshot)
-            self._recorder, self._has_snapshot = proof.ProofRecorder(captured.watched), True
+            if self._lock():
+                captured, notes = self.folder.store.ranks.on_all(self._capture)
+                self._snapshot = SnapshotInProgress(
+                    self.folder, notes, captured, began, self._has_snapshot, self._ranks
+                )
+                self._recorder, self._has_snapshot = proof.ProofRecorder(captured.watched), True
         self._pause = time.monotonic() - began
         self._last_step_at = time.monotonic()
         if self._signals.received:
             self._limit_time_for_proof()
+
+    def _capture(self) -> tuple[capture.CapturedObjects, SnapshotNotes]:
+        assert self.baseline is not None
+        parallel.reshard()
+        captured = capture.capture(self.driver.roots(), self.baseline)
+        captured.graph |= {
+            "position": self.driver.position(),
+            "generators": generators.capture_globals(),
+            "rates": rates.capture(captured.watched, self.baseline),
+            "is_late": self.baseline.is_late,
+            "buckets": parallel.capture_buckets(),
+        }
+        self._name_unsaved_state(captured)
+        return captured, self._notes(captured)
 
     def _notes(self, captured: capture.CapturedObjects) -> SnapshotNotes:
         return SnapshotNotes(
@@ -264,7 +318,8 @@ class ResumeSession:
             position=self.driver.describe_position(),
             attempt=self._launch.attempt,
             ranks=world_size(),
-            seeds=self._launch.seeds,
+            node=files.node_name(),
+            seeds=inherited_seeds() | self._launch.seeds,
             sources={each.name: each.digest for each in sources.files.values() if sources.is_lasting(each)},
             loops=self.driver.training_sites(),
             weights=list(captured.weights),
@@ -291,9 +346,10 @@ class ResumeSession:
         recorder, self._recorder, began = self._recorder, None, time.monotonic()
         assert recorder is not None
         with self.containing_errors("recording the steps after a snapshot"):
+            parallel.reshard()
             recorded = recorder.finish(at_end=at_end)
             if self._catch_up is not None:
-                verdict = self._agree_on_verdict(self._catch_up.judge(recorded))
+                verdict = self._catch_up.judge(recorded)
                 is_changed = self._catch_up.conclude(verdict, len(recorded.steps))
                 self._catch_up = self.saved = None
                 self._schedule()
@@ -341,7 +397,7 @@ class ResumeSession:
     def _after_fork(self) -> None:
         """A child of a process that trains is a helper. A child of one that has not begun may be a rank."""
         if self._has_loop or (self._catch_up is not None and self._catch_up.has_begun):
-            self._catch_up = None
+            self._catch_up = self._ranks = None
             self._switch_off()
         else:
             self.driver, self.baseline = LoopDriver(self), None
@@ -351,6 +407,8 @@ class ResumeSession:
             self._catch_up.refuse_at_exit()
         if self._is_on and not self._has_loop and 0 < self.steps < _STEPS_WITHOUT_LOOP and not self.is_catching_up:
             channel.send(events.SnapshotsUnavailable(_no_loop_reason()))
+        if self._ranks is not None:
+            self._ranks.pause()
         if self._has_loop and self._is_on:
             self.folder.store.close()
 

@@ -55,8 +55,11 @@ class StopSignals:
         return self._is_holding
 
     def adopt(self, number: int) -> None:
-        """Act as if this process had received a signal that another rank has."""
-        self._holder.received = self._holder.received or number
+        """Hold a signal that this process or another rank has received."""
+        if self.received is None:
+            self._holder.received = number
+            channel.send(events.StopSignalSeen(number))
+            self._on_signal()
 
     def set_deadline(self, seconds: float | None, before: Callable[[], None] = lambda: None) -> None:
         """Pass the held signal on after so long, whatever the job is doing. `before` runs first, in another thread."""
@@ -92,8 +95,5 @@ class StopSignals:
         if self._is_overdue:
             self.release()
             return False
-        if self.received is None:
-            self._holder.received = number
-            channel.send(events.StopSignalSeen(number))
-            self._on_signal()
+        self.adopt(number)
         return True

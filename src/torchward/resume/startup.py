@@ -1,5 +1,6 @@
 """What `--resume` does in each Python process of a job before torch is imported. `sitecustomize` calls `start`."""
 
+import json
 import os
 import random
 import sys
@@ -16,6 +17,8 @@ from torchward.resume.loops import hooks, sources
 from torchward.resume.notes import SnapshotNotes
 from torchward.resume.protocol import ResumeSettings
 from torchward.storage import locations
+
+_SEEDS_VARIABLE = "_TORCHWARD_SEEDS"
 
 
 @dataclass
@@ -42,7 +45,7 @@ def start(imports: Any, open_hook: ModuleType) -> None:
         return
     launch = _find_snapshot(settings)
     is_held_back = launch.saved is not None or settings.drill_steps is not None
-    captured = launch.saved.files if launch.saved else None
+    captured = launch.saved.files_of_node(files.node_name()) if launch.saved else None
     files.start(
         launch.folder, launch.attempt, is_held_back, captured, open_hook=open_hook, when_imported=imports.when_imported
     )
@@ -70,6 +73,11 @@ def start(imports: Any, open_hook: ModuleType) -> None:
 
     sources.install(on_module_start, on_module_end)
     imports.when_imported("torch", start_session)
+
+
+def inherited_seeds() -> dict[str, int]:
+    """Return the seeds of the processes that started this one. The parent of `mp.spawn` may have split the data."""
+    return dict(json.loads(os.environ.get(_SEEDS_VARIABLE, "{}")))
 
 
 def _find_snapshot(settings: ResumeSettings) -> ResumeLaunch:
@@ -103,8 +111,10 @@ def _check_before_set_up(launch: ResumeLaunch) -> None:
 def _seed_generators(launch: ResumeLaunch, main: sources.SourceFile, imports: Any) -> None:
     """Replace the random seeds of a fresh process with one that is on record, so an unseeded set-up can be repeated."""
     process = sys.modules["multiprocessing"].current_process().name if "multiprocessing" in sys.modules else ""
-    name = f"{main.name} {os.environ.get('RANK', '')} {process.removeprefix('MainProcess')}".strip()
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_PROCID", "").lstrip("0")
+    name = f"{main.name} {rank} {process.removeprefix('MainProcess')}".strip()
     seed = launch.seeds[name] = (launch.saved.seeds.get(name) if launch.saved else None) or int(os.urandom(4).hex(), 16)
+    os.environ[_SEEDS_VARIABLE] = json.dumps(inherited_seeds() | launch.seeds)
     if "torch" in sys.modules:
         debug("the generators are not seeded, because a library has run before the user's code")
         return

@@ -66,7 +66,7 @@ class ShardedCheckpoint(ExitStack):
         layout.require_known_header(record.get(layout.HEADER), self._path)
         return record
 
-    def read_state(self, rank: int, sharded: resharding.ShardedTensors) -> dict[str, Any]:
+    def read_state(self, rank: int, sharded: resharding.ShardedTensors | None) -> dict[str, Any]:
         """Return a rank's state with its tensors. Of a tensor that the job shards, only this rank's part is read."""
         record, items = self.read_record(rank), self._metadata.state_dict_metadata
         by_name, by_path = {}, {}
@@ -74,7 +74,11 @@ class ShardedCheckpoint(ExitStack):
             name = own if (own := layout.rank_tensor_name(name, rank)) in items else name
             item = items[name]
             assert isinstance(item, TensorStorageMetadata)
-            by_name[name] = by_path[path] = resharding.empty_tensor(path, item.size, item.properties.dtype, sharded)
+            if sharded is None and (offset := record[layout.HEADER].get("offsets", {}).get(name)) is not None:
+                by_path[path] = self._read(MetadataIndex(name, offset))
+                continue
+            empty = resharding.empty_tensor(path, item.size, item.properties.dtype, sharded or {})
+            by_name[name] = by_path[path] = empty
         planner = DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner(by_name, self._metadata)
         for request in sorted(planner.create_local_plan().items, key=lambda item: self._locate(item.storage_index)):

@@ -49,6 +49,8 @@ class ShardedSave:
         # torch's planner treats anything but a tensor as opaque bytes.
         planned = {name: leaf if values.is_dense(leaf) else None for name, leaf in leaves.items()}
         self._items = create_default_local_save_plan(planned, rank == 0).items
+        offsets = {each.index.fqn: each.index.offset for each in self._items if each.type == WriteItemType.SHARD}
+        leaves[layout.rank_record_name(rank)][layout.HEADER]["offsets"] = offsets
         self._values = [_compact(leaves[item.index.fqn]) for item in self._items]
         leaves.clear()  # A reference cycle in `_flatten` would keep the gradients in memory until the next collection.
         self.parts = [pack(value) for value in self._values]

@@ -100,11 +100,15 @@ def start(
     atexit.register(_at_exit)
 
 
+def node_name() -> str:
+    return os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID") or "0"
+
+
 def _home(folder: str) -> str:
     """Each node has a journal of its own, since appends to one file from several are not atomic on NFS."""
     if is_url(folder):
         folder = os.path.join(places.state_folder(), "resume", hashlib.sha256(folder.encode()).hexdigest()[:16])
-    node = os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID") or "0"
+    node = node_name()
     return os.path.join(os.path.realpath(folder), "files", *([] if node == "0" else [f"node-{node}"]))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchward.checkpoint.state import values
 from torchward.record.masking.names import is_secret, kind_of_name
 from torchward.resume import frames, internals
 from torchward.resume.loops import sources
@@ -293,17 +294,23 @@ class _Capture:
     def _add_weights(self, name: str, model: torch.nn.Module) -> None:
         """The tensors share their storages with those of the graph, so they take no more room."""
         state = {key: each for key, each in model.state_dict(keep_vars=True).items() if id(each) in self._visits}
-        state = {key: each for key, each in state.items() if self._visits[id(each)].kind.name == "Tensor"}
+        state = {key: each for key, each in state.items() if self._is_weight(each)}
         changed = {key: each for key, each in state.items() if each.requires_grad or self._is_stored(each)}
         size, whole = (sum(each.nbytes for each in part.values()) for part in (changed, state))
         chosen = state if whole <= size * (1 + _UNCHANGED_SHARE_OF_WEIGHTS) else changed
         if chosen:
-            self.result.weights[name] = {key: each.detach().as_subclass(torch.Tensor) for key, each in chosen.items()}
+            self.result.weights[name] = {
+                key: each.detach() if values.is_sharded(each) else each.detach().as_subclass(torch.Tensor)
+                for key, each in chosen.items()
+            }
+
+    def _is_weight(self, tensor: torch.Tensor) -> bool:
+        return self._visits[id(tensor)].kind.name == "Tensor" or values.is_sharded(tensor)
 
     def _share_storages_with_weights(self) -> None:
         """`torch.save` refuses tensors that view the same memory as different types."""
         weights = [each for state in self.result.weights.values() for each in state.values()]
-        by_address = {each.untyped_storage().data_ptr(): each for each in weights}
+        by_address = {each.untyped_storage().data_ptr(): each for each in weights if not values.is_sharded(each)}
         for index, tensor in enumerate(self.result.tensors):
             if tensor.dtype is torch.uint8 and (weight := by_address.get(tensor.data_ptr())) is not None:
                 is_same = weight.untyped_storage() is tensor.untyped_storage()

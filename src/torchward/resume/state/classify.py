@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from torchward.checkpoint.state import rng
+from torchward.checkpoint.state import rng, values
+from torchward.resume import internals
 from torchward.resume.loops import sources
-from torchward.resume.state import foreign, iterators, loaders, objects, packing, tensors
+from torchward.resume.state import foreign, iterators, loaders, objects, packing, parallel, tensors
 from torchward.resume.state.kind import ObjectKind
 
 # Objects of these packages report on training or connect it to the machine. They are not its state.
@@ -37,6 +38,7 @@ _EXTERNAL_PACKAGES = (
     *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._C", "torch.fx", "torch.autograd"),
     *("torch.profiler", "torch.utils.tensorboard", "torch.cuda.streams", "torch.cuda.graphs", "torch.futures"),
     *("torch.distributed.distributed_c10d", "torch.distributed.device_mesh", "torch.multiprocessing"),
+    *("torch.distributed.fsdp._fully_shard", "torch.distributed._composable", "torch.distributed.tensor"),
 )
 _STANDARD_LIBRARY_STATE = frozenset(
     {"builtins", "collections", "types", "functools", "itertools", "array", "datetime", "decimal", "fractions"}
@@ -48,7 +50,7 @@ _COUNTED_ITERATORS = ("dict_", "odict_", "set_", "_deque_")
 
 ALL_KINDS: dict[str, ObjectKind] = {
     kind.name: kind
-    for module in (objects, tensors, iterators, foreign, packing)
+    for module in (objects, tensors, iterators, foreign, packing, parallel)
     for kind in (each() for each in vars(module).values() if isinstance(each, type) and issubclass(each, ObjectKind))
 }
 
@@ -114,6 +116,8 @@ def _default_kind(kind: type, module: str, name: str) -> str:
 
 
 def _instance_kind(default: str, value: Any) -> str:
+    if default == "Instance" and issubclass(type(value), torch.nn.Module) and internals.is_parallel(value):
+        return "ParallelModule"
     if default == "Instance":
         return "LoaderIterator" if loaders.epoch_of(value) else default
     if default == "BuiltinIterator":
@@ -157,6 +161,8 @@ def _database_kind(connection: Any) -> str:
 def _tensor_kind(tensor: Any) -> str:
     if torch.nn.parameter.is_lazy(tensor):
         return "External"
+    if values.is_sharded(tensor):
+        return "ShardedTensor"
     return "Tensor" if tensors.is_plain_tensor(tensor) else "SpecialTensor"
 
 

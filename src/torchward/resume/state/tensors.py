@@ -128,7 +128,7 @@ def _parse_layout(text: str) -> tuple[Any, ...]:
 
 
 class SpecialTensorKind(ObjectKind):
-    """A sparse, quantized or sharded tensor, which is saved whole. For a `DTensor` that is this rank's part."""
+    """A sparse or quantized tensor, or one of a subclass, which is saved whole."""
 
     is_data = True
 
@@ -143,7 +143,7 @@ class SpecialTensorKind(ObjectKind):
         return len(tensors) - 1
 
     def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
-        return values.is_sharded(live) or "grad" in saved.slots
+        return "grad" in saved.slots
 
     def create(self, materials: Materials) -> Any:
         if materials.saved.type_name != ("torch", "Tensor"):
@@ -156,8 +156,7 @@ class SpecialTensorKind(ObjectKind):
 
     def load(self, value: Any, materials: Materials) -> None:
         with torch.no_grad():
-            target = value.to_local() if values.is_sharded(value) else value
-            target.copy_(materials.tensors[materials.saved.payload])
+            value.copy_(materials.tensors[materials.saved.payload])
 
 
 def _numpy() -> Any:
