@@ -192,6 +192,7 @@ class _Run:
         attempts = [{"attempt": number, **outcome.to_dict()} for number, outcome in enumerate(self._outcomes, start=1)]
         earlier = [w for w in self._context.warnings.values() if all(w.cause != f.cause for f in findings)]
         exception = attempts[-1]["exception"] if attempts else None
+        resume = {"resume": self._context.resume.report} if self._context.resume else {}
         self._context.record.finish(
             {
                 "schema": SCHEMA,
@@ -199,12 +200,12 @@ class _Run:
                 "exception": exception,
                 "exit_code": exit_code,
                 "attempts": attempts,
-                **({"resume": self._context.resume.report} if self._context.resume else {}),
+                **resume,
             }
         )
         self._show(lost)
         if notify:
-            self._context.notify(findings, exception=exception, exit_code=exit_code, restarting=False)
+            self._context.notify(findings, exception=exception, exit_code=exit_code, restarting=False, **resume)
         while self._context.notifier.busy() and not self._context.pause(0.05):
             pass
         return exit_code
@@ -215,7 +216,8 @@ class _Run:
             return False
         from torchward import causes
 
-        return outcome.stopped and all(causes.has(f.cause, causes.Trait.STOP_REQUEST) for f in outcome.findings)
+        found = [finding.cause for finding in outcome.findings if finding.confidence != "possible"]
+        return outcome.stopped and all(causes.has(cause, causes.Trait.STOP_REQUEST) for cause in found)
 
     def _explain(self, attempt: Attempt, outcome: AttemptOutcome) -> None:
         if self._stopped_cleanly(outcome) or (self._context.resume and self._context.resume.is_refused):

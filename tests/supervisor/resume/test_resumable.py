@@ -84,6 +84,8 @@ def test_stopped_job_continues_and_a_finished_one_is_not_started_again(jobs):
     report = (sys.executable, "-m", "torchward", "report", jobs.folder / "record")
     assert "Resumed at step 1,000: 3 replayed steps" in run(*report).stdout
     assert json.loads(run(*report, "--json").stdout)["resume"] == {"step": 1000, "verdict": "exact"}
+    run(*report, "-o", jobs.folder / "page.html")
+    assert "Resumed at step 1,000" in (jobs.folder / "page.html").read_text()
     again = jobs.run(command, *RESUME, "--accept-changes")
     assert (again.returncode, again.stdout) == (0, "")
     assert "already finished" in again.stderr
@@ -103,7 +105,8 @@ def test_changed_command_is_refused_until_it_is_accepted(jobs):
     source = "start(); snapshot(); sys.exit(1)"
     jobs.run(job(jobs, source, "--lr", "0.1"), *RESUME)
     before, changed = contents(jobs.folder / "state"), job(jobs, source, "--lr", "0.2")
-    result = jobs.run(changed, *RESUME, "--restarts", 2)
+    result = jobs.run(changed, *RESUME, "--restarts", 2, "--notify", "cat > notified")
+    assert json.loads((jobs.folder / "notified").read_text())["resume"]["verdict"] == "refused"
     assert (result.returncode, jobs.report["resume"]) == (125, {"step": 1000, "verdict": "refused"})
     assert "--lr 0.1 is now --lr 0.2" in result.stderr
     assert "torch.load('state/step-00001000.pt')['model']" in result.stderr

@@ -35,7 +35,7 @@ def resumed(event: events.Resumed) -> str:
 
 
 def unsaved(event: events.UnsavedState) -> str:
-    heading = "warning: a snapshot cannot hold these values, which the training loop changes. A resume may be refused."
+    heading = "warning: a resume will need --accept-changes, since the loop changes values that cannot be saved:"
     return block(heading, event.values)
 
 
