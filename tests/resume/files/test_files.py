@@ -1,5 +1,6 @@
 import gzip
 import os
+import shutil
 import zipfile
 
 import pytest
@@ -204,6 +205,30 @@ def test_rows_are_found_after_another_jobs_rollback_has_moved_them(job):
     job.environment = {"QUIET": "1"}
     job.run()
     assert sorted(table.read_text().split()) == sorted(["job,step", "theirs,8", *(f"ours,{n}" for n in range(12))])
+
+
+def test_a_job_that_is_resumed_in_a_copy_of_its_folder_leaves_the_original_alone(job):
+    job.write(SCRIPTS["files opened for each row"])
+    job.run(snapshot=4, kill=13)
+    original, before = job.work, job.contents()
+    job.work = shutil.copytree(original, job.root / "copy")
+    job.run()
+    assert job.contents() == job.unbroken()
+    job.work = original
+    assert job.contents() == before
+
+
+def test_a_snapshot_of_another_journal_rolls_nothing_back(job):
+    job.write(SCRIPTS["logs kept open"])
+    job.run(snapshot=4, kill=13)
+    snapshot = (job.state / "snapshot.json").read_text()
+    shutil.rmtree(job.state)
+    job.state.mkdir()
+    job.run(kill=13)
+    (job.state / "snapshot.json").write_text(snapshot)
+    before = job.contents()["append.log"]
+    job.run()
+    assert job.contents()["append.log"].startswith(before)
 
 
 def test_the_header_of_a_table_that_others_have_joined_stays(job):

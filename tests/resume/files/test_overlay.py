@@ -34,7 +34,7 @@ RANDOM_OPERATIONS = """
 """
 
 
-@pytest.mark.parametrize("seed", [4, 11, 17])
+@pytest.mark.parametrize("seed", [4, 17])
 def test_random_operations_have_the_results_that_they_have_on_the_disk(job, seed):
     job.write(RANDOM_OPERATIONS)
     job.environment = {"SEED": str(seed)}

@@ -28,14 +28,13 @@ def rows_in(path):
                 yield {"_step": record.history.step.num} | row
 
 
-@pytest.mark.parametrize("end", [{"kill": 9}, {}], ids=["killed with rows in its buffer", "all rows stored"])
-def test_an_offline_run_is_continued_with_every_row_once(job, end):
+def test_an_offline_run_is_continued_with_every_row_once(job):
     job.write("""
         import wandb
         wandb.init(project="test", settings=wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off"))
         for step in steps(12, lambda: wandb.log({"epoch": 0})):
             wandb.log({"lr": step}, commit=False)
-            wandb.log({"loss": step, "padding": "x" * 6000})
+            wandb.log({"loss": step, "padding": "x" * 200})
     """)
     job.environment = {
         "HOME": str(job.root),
@@ -45,12 +44,13 @@ def test_an_offline_run_is_continued_with_every_row_once(job, end):
         "DO_NOT_TRACK": "1",
         "OTEL_SDK_DISABLED": "true",
     }
-    job.run(snapshot=4, **end)
+    job.run(snapshot=4, kill=9)  # W&B loses the rows in its buffer.
     names = sorted(job.work.rglob("*")), (job.work / "wandb/latest-run").readlink()
     job.run(refuse=True)
     assert (sorted(job.work.rglob("*")), (job.work / "wandb/latest-run").readlink()) == names
     job.run()
+    job.run()  # From the same snapshot, now that W&B has all rows.
     logs = sorted(job.work.glob("wandb/offline-run-*/*.wandb"))
-    assert len(logs) == 2 and logs[0].name == logs[1].name
+    assert len(logs) == 3 and len({log.name for log in logs}) == 1
     rows = [(row["_step"], row.get("lr"), row.get("loss")) for log in logs for row in rows_in(log)]
     assert rows == [(0, None, None), *((step + 1, step, step) for step in range(12))]

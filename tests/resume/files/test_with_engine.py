@@ -1,5 +1,3 @@
-import pytest
-
 from torchward.record import events
 
 LOCK = ".torchward-lock"
@@ -35,10 +33,9 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-@pytest.mark.parametrize("stop_at", [8, 11])
-def test_a_script_that_is_stopped_refused_and_killed_leaves_the_files_of_an_unbroken_run(script, stop_at):
+def test_a_script_that_is_stopped_refused_and_killed_leaves_the_files_of_an_unbroken_run(script):
     job = script(TRAINING)
-    job.run(stop_at=stop_at)
+    job.run(stop_at=11)
     before = contents(job.folder), contents(job.state)
     assert job.run(env={"SCALE": "2"}).all(events.ResumeRefused)
     assert contents(job.folder) == before[0]

@@ -11,6 +11,7 @@ Each line is a JSON list of a kind, a path and these values. It is written befor
     output    (the training loop writes to this path)
     undone    an offset in the journal, from which on the path's records have been rolled back
     attempt   (in place of the path is the id of a launch)
+    snapshot  (in place of the path is an id, which the snapshot holds too)
     wandb     (in place of the path is the id of a run) the number of a call of `log`, its data, step and commit
 """
 
@@ -18,6 +19,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 import threading
 import time
 import zlib
@@ -96,7 +98,8 @@ class FileJournal:
         self._copied_bytes = 0
         self._snapshot_times: list[int] = []
 
-    def add(self, *record: object) -> None:
+    def add(self, kind: str, path: str, *values: object) -> None:
+        record = kind, scope.portable(path), *values
         try:
             if self._fd is None:
                 syscalls.makedirs(self.folder, 0o700, True)
@@ -149,8 +152,8 @@ class FileJournal:
             return None
         return name
 
-    def mark_snapshot(self) -> int:
-        """Return the offset from which a resume from this moment has to roll back."""
+    def mark_snapshot(self) -> str:
+        """Mark the point to which a resume from this moment has to roll back, and return the mark's id."""
         self._restorable.clear()
         self._copied_bytes = 0
         self._snapshot_times = [*self._snapshot_times, time.time_ns()][-_SNAPSHOTS_WITH_COPIES:]
@@ -161,13 +164,12 @@ class FileJournal:
             for name in os.listdir(self.copies) if len(self._snapshot_times) == _SNAPSHOTS_WITH_COPIES else ():
                 if int(name.partition("-")[0]) < self._snapshot_times[0]:
                     syscalls.unlink(os.path.join(self.copies, name))
-        return self.size()
+        self.add("snapshot", mark := os.urandom(8).hex())
+        return mark
 
-    def size(self) -> int:
-        try:
-            return os.path.getsize(self._path)
-        except OSError:
-            return 0
+    def offset_of(self, mark: str) -> int:
+        """Nothing is to be rolled back if the snapshot was taken with another journal, as on another machine."""
+        return next((offset for offset, record in self.records() if record == ["snapshot", mark]), sys.maxsize)
 
     def read(self, since: int | None = None, *, before_attempt: str | None = None) -> FileHistory:
         """Read the journal. `recent` gets the records from the offset `since` on."""
@@ -177,6 +179,7 @@ class FileJournal:
             kind, path = record[:2]
             if kind == "attempt" and path == before_attempt:
                 break
+            path = os.path.join(scope.root, path)
             if kind == "output":
                 history.outputs.add(path)
             elif kind == "undone":

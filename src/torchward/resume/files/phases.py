@@ -30,6 +30,7 @@ from torchward.storage.sync import write_all
 Captured = dict[str, Any]
 
 _HELD = "held-"
+_ROOT_VARIABLE = "_TORCHWARD_RESUME_ROOT"
 _SMALL_FOLDER_BYTES = 1 << 20
 _QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.05, 1.0
 _MOST_FILES_CHECKED, _MOST_FILES_NAMED = 20_000, 5
@@ -76,6 +77,7 @@ def start(
     """
     global _launch
     home = _home(folder)
+    scope.root = os.environ.setdefault(_ROOT_VARIABLE, os.path.join(os.getcwd(), ""))
     scope.ignored_paths.update({home, os.path.join(os.path.realpath(places.state_folder()), "runs")})
     if not is_url(folder):
         scope.ignored_paths.add(os.path.realpath(folder))
@@ -147,9 +149,9 @@ def capture() -> Captured:
         for path in archives:
             notice(f"{_cannot_continue(path)} A resume from a snapshot that is taken while it is open is refused.")
         return {
-            "journal": 0 if state.overlay else _launch.journal.mark_snapshot(),
+            "journal": "" if state.overlay else _launch.journal.mark_snapshot(),
             "time": time.time(),
-            "open": {file.path: file.capture() for file in files},
+            "open": {scope.portable(file.path): file.capture() for file in files},
             "archives": archives,
             "wandb": wandb_runs.capture(),
         }
@@ -171,7 +173,7 @@ def reached_snapshot(captured: Captured) -> None:
     flush()
     _advance(CatchUpPhase.REPLAY, captured)
     for file in open_files.all_open():
-        file.restore(captured["open"].get(file.path, {}))
+        file.restore(captured["open"].get(scope.portable(file.path), {}))
     wandb_runs.reached_snapshot()
     if state.overlay is not None:
         state.journal = FileJournal(os.path.join(state.overlay.folder, "replay"))
@@ -184,7 +186,8 @@ def _advance(phase: CatchUpPhase, captured: Captured | None) -> None:
     wandb_runs.will_resume(captured["wandb"] if captured else {})
     with scope.unguarded, overlay.locked():
         if overlay.phase < phase:
-            history = _launch.journal.read(captured["journal"] if captured else None)
+            since = _launch.journal.offset_of(captured["journal"]) if captured else None
+            history = _launch.journal.read(since)
             for killed in _earlier_overlays(overlay) if phase == CatchUpPhase.SET_UP else ():
                 if killed.phase < CatchUpPhase.REFUSED:
                     killed.enter(CatchUpPhase.REFUSED)
@@ -192,8 +195,8 @@ def _advance(phase: CatchUpPhase, captured: Captured | None) -> None:
                 if path in history.removed:  # The job has made it again, but had since deleted it.
                     delete(path)
             overlay.enter(phase)
-            if captured is not None:
-                overlay.log("gone", sorted(roll_back(overlay, _launch.journal, history.recent, captured["journal"])))
+            if since is not None:
+                overlay.log("gone", sorted(roll_back(overlay, _launch.journal, history.recent, since)))
             if phase < CatchUpPhase.REPLAY:
                 is_set_up = phase == CatchUpPhase.SET_UP
                 hidden, sites = (_outputs(history), _unique_sites(history)) if is_set_up else ([], {})
@@ -252,7 +255,7 @@ def accept(captured: Captured) -> None:
 
 
 def _make_real(overlay: Overlay, captured: Captured) -> None:
-    journal, since = _launch.journal, captured["journal"]
+    journal, since = _launch.journal, _launch.journal.offset_of(captured["journal"])
     history = journal.read(since)
     replayed = FileJournal(os.path.join(overlay.folder, "replay")).read(0).recent
     sources = {path: _replayed_contents(overlay, path) for path in replayed}

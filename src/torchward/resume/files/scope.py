@@ -32,6 +32,9 @@ ignored_paths: set[str] = set()
 
 private_folders: tuple[str, ...] = ()
 
+root = "/"
+"""The folder in which the job was started, with a final slash."""
+
 
 class _Unguarded(threading.local):
     """While a thread is inside this context manager, its file operations are neither held back nor recorded."""
@@ -64,6 +67,11 @@ def is_private(path: str) -> bool:
     return "/.torchward-" in path or path.startswith(private_folders)
 
 
+def portable(path: str) -> str:
+    """Return `path` as it is stored. A job that is resumed in a copy of its folder must not roll back the original."""
+    return path.removeprefix(root)
+
+
 def caller() -> FrameType | None:
     """Return the frame that asked for the current file operation, or None if a library is filling its cache."""
     frame = sys._getframe(1)
@@ -92,5 +100,11 @@ def is_from_tempfile() -> bool:
 def call_site(path: str) -> int:
     """Identify the statement that is creating `path`, in a way that does not depend on the file's name."""
     frame = caller() or direct_caller()
-    place = frame.f_code.co_filename, frame.f_lineno, os.path.dirname(path), sys.argv, os.environ.get("RANK")
+    place = (
+        portable(frame.f_code.co_filename),
+        frame.f_lineno,
+        os.path.dirname(portable(path)),
+        sys.argv,
+        os.environ.get("RANK"),
+    )
     return zlib.crc32(ascii(place).encode())
