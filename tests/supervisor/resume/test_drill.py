@@ -2,6 +2,8 @@ import os
 import shlex
 import sys
 
+import pytest
+
 from tests.support.processes import TORCHWARD, run
 
 TRAINS = """
@@ -48,3 +50,12 @@ def test_drill_says_how_far_a_job_without_training_got(jobs):
     assert (result.returncode, "exited with code 3 before a training loop was found" in result.stderr) == (1, True)
     result = drill(jobs, "--timeout", "0.2s", "--", "sleep", "200")
     assert (result.returncode, "give --timeout" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "ending", ["pass", "1 / 0", "os.kill(os.getpid(), 9)", "os.kill(os.getppid(), 15); time.sleep(200)"]
+)
+def test_drill_leaves_no_new_file_however_the_job_ends(jobs, ending):
+    command = jobs.script(f"os.makedirs('out/logs'); open('out/logs/new', 'w').close(); print('made'); {ending}")
+    result = drill(jobs, "--", command[0], "-u", command[1])
+    assert (result.returncode in (1, 143), result.stdout, os.listdir(jobs.folder)) == (True, "made\n", ["job.py"])

@@ -3,9 +3,11 @@
 import os
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from torchward.findings.units import count, format_size, format_time
 from torchward.record import events
+from torchward.resume.files.overlay import CatchUpPhase, Overlay
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.display import Display
 from torchward.supervisor.options import CannotStart, RunOptions
@@ -68,6 +70,10 @@ def _attempt(context: RunContext, resume: ResumableRun, number: int, timeout: fl
     resume.before_attempt()
     attempt = Attempt(context, number)
     attempt.wait(timeout)
+    # New files are really created. A job that has crashed or was interrupted has not deleted them itself.
+    for log in list(Path(resume.folder).rglob("held-*/log")):
+        with (overlay := Overlay(str(log.parent))).locked():
+            overlay.enter(CatchUpPhase.REFUSED)
     if attempt.received:
         raise Signalled(attempt.received[-1].number)
     return attempt
