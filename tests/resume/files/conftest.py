@@ -28,7 +28,7 @@ class FileJob:
         result = subprocess.run(
             [sys.executable, Path(__file__).with_name("engine.py"), self.root / "script.py"],
             cwd=self.work,
-            env=os.environ | self.environment | {"PLAN": json.dumps(plan)},
+            env=os.environ | self.environment | {"PLAN": json.dumps(plan), "TMPDIR": str(self.root)},
             capture_output=True,
             text=True,
         )

@@ -133,6 +133,15 @@ SCRIPTS = {
         for step in steps(20, second_phase):
             Path("phase2/model").write_text(str(step))
     """,
+    "the best model in a temporary folder": """
+        with tempfile.TemporaryDirectory() as folder:
+            best = Path(folder, "best")
+            best.write_text("untrained")
+            for step in steps(20):
+                if step in (2, 12):
+                    best.write_text(f"{best.read_text()} {step}")
+            shutil.copy(best, "final")
+    """,
     "a thread that writes": """
         import queue, threading
         rows = queue.Queue()
@@ -154,6 +163,7 @@ SCRIPTS = {
             predictions = mmap.mmap(file.fileno(), 20)
         for step in steps(20):
             predictions[step] = step + 1
+            predictions[0] += step
     """,
 }
 
@@ -350,7 +360,7 @@ def test_caches_and_scratch_files_work_while_the_job_catches_up(job):
             assert subprocess.check_output(["cat", f"{scratch.name}/text"]) == b"%d" % step
         scratch.cleanup()
     """)
-    job.environment = {"TMPDIR": str(job.root), "PYTHONUNBUFFERED": "1"}
+    job.environment = {"PYTHONUNBUFFERED": "1"}
     job.run(snapshot=4, kill=9)
     assert "building" not in job.run(kill=9).stdout
     (job.work / "data/cache").unlink()

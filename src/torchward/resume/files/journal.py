@@ -139,18 +139,25 @@ class FileJournal:
             self.add("output", path)
 
     def _copy(self, path: str) -> str | None:
-        name = f"{time.time_ns()}-{os.getpid()}"
-        try:
+        with suppress(OSError):
+            if (size := os.lstat(path).st_size) <= min(LARGEST_COPY, _COPIED_PER_SNAPSHOT - self._copied_bytes):
+                self._copied_bytes += size
+                return self.keep_copy(path)
+        return None
+
+    def keep_copy(self, path: str, same_as: str | None = None) -> str | None:
+        """Copy a file for the next few snapshots, and return the copy's name. `same_as` is an earlier copy of it."""
+        copy = os.path.join(self.copies, f"{time.time_ns()}-{os.getpid()}")
+        if same_as is not None:
+            with suppress(OSError):
+                syscalls.hard_link(os.path.join(self.copies, same_as), copy)
+                return os.path.basename(copy)
+        with suppress(OSError):
             size = os.lstat(path).st_size
-            if not os.path.isdir(self.copies) or size > min(LARGEST_COPY, _COPIED_PER_SNAPSHOT - self._copied_bytes):
-                return None
-            if size > _SAMPLE_BYTES and size > places.spare_room(self.copies):
-                return None
-            self._copied_bytes += size
-            shutil.copy2(path, os.path.join(self.copies, name), follow_symlinks=False)
-        except OSError:
-            return None
-        return name
+            if os.path.isdir(self.copies) and (size <= _SAMPLE_BYTES or size <= places.spare_room(self.copies)):
+                shutil.copy2(path, copy, follow_symlinks=False)
+                return os.path.basename(copy)
+        return None
 
     def mark_snapshot(self) -> str:
         """Mark the point to which a resume from this moment has to roll back, and return the mark's id."""

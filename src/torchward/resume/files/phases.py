@@ -16,7 +16,7 @@ from typing import Any
 
 from torchward.findings.text import shell_path
 from torchward.record.messages import notice
-from torchward.resume.files import open_files, scope, wandb_runs
+from torchward.resume.files import open_files, scope, scratch, wandb_runs
 from torchward.resume.files.hooks.install import install_hooks
 from torchward.resume.files.hooks.state import changing, current_overlay, state
 from torchward.resume.files.hooks.writes import end_change, follow_phase, intercept_open, is_held_back
@@ -31,6 +31,7 @@ Captured = dict[str, Any]
 
 _HELD = "held-"
 _ROOT_VARIABLE = "_TORCHWARD_RESUME_ROOT"
+_CLOCK_TICK_SECONDS = 0.02  # Files get their times from a coarser clock.
 _SMALL_FOLDER_BYTES = 1 << 20
 _QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 0.05, 1.0
 _MOST_FILES_CHECKED, _MOST_FILES_NAMED = 20_000, 5
@@ -46,6 +47,7 @@ class _Launch:
     pid: int
     began: float
     overlay: Overlay | None = None
+    loop_began: float = 0.0
 
 
 _launch: _Launch
@@ -118,9 +120,12 @@ def loop_started(captured: Captured | None = None) -> None:
     """End the set-up. From now on a resumed job sees its own outputs, as they were at the snapshot `captured`."""
     if _launch.journal.loop_thread is None:
         _launch.journal.loop_thread = threading.get_ident()
+        _launch.loop_began = time.time() - _CLOCK_TICK_SECONDS
         if captured is not None and state.overlay is not None:
             flush()
             _advance(CatchUpPhase.SKIPPING, captured)
+            with scope.unguarded:
+                scratch.restore(_launch.journal, captured.get("scratch", {}))
 
 
 def flush() -> None:
@@ -148,8 +153,11 @@ def capture() -> Captured:
         archives = sorted({file.path for file in files if file.is_archive})
         for path in archives:
             notice(f"{_cannot_continue(path)} A resume from a snapshot that is taken while it is open is refused.")
+        mark = "" if state.overlay else _launch.journal.mark_snapshot()
+        _record_mapped_files()
         return {
-            "journal": "" if state.overlay else _launch.journal.mark_snapshot(),
+            "journal": mark,
+            "scratch": scratch.capture(_launch.journal, _launch.loop_began) if mark else {},
             "time": time.time(),
             "open": {scope.portable(file.path): file.capture() for file in files},
             "archives": archives,
@@ -165,18 +173,27 @@ def reached_snapshot(captured: Captured) -> None:
     """Drop what the job wrote while it caught up, and hold back the writes of the replay.
 
     Raises:
-        CannotContinueFile: A zip, tar, bz2 or xz file was being written at the snapshot.
+        CannotContinueFile: A zip, tar, bz2 or xz file was being written at the snapshot, or a temporary file is lost.
     """
     if captured["archives"]:
         raise CannotContinueFile(_cannot_continue(captured["archives"][0]))
     loop_started()
     flush()
     _advance(CatchUpPhase.REPLAY, captured)
+    with scope.unguarded:
+        if lost := scratch.restore(_launch.journal, captured.get("scratch", {})):
+            raise CannotContinueFile(f"There is no copy of what the job had written to {_listed(lost)}.")
     for file in open_files.all_open():
         file.restore(captured["open"].get(scope.portable(file.path), {}))
     wandb_runs.reached_snapshot()
     if state.overlay is not None:
         state.journal = FileJournal(os.path.join(state.overlay.folder, "replay"))
+        with scope.unguarded, state.overlay.locked():
+            for span, _, path in _mapped_files():
+                if state.overlay.exists(path):
+                    state.mappable[location := state.overlay.writable(path)] = path
+                    open_files.map_again(*span, location)
+            _record_mapped_files()
 
 
 def _advance(phase: CatchUpPhase, captured: Captured | None) -> None:
@@ -270,7 +287,7 @@ def _make_real(overlay: Overlay, captured: Captured) -> None:
     deleted = sorted((path for path in replayed if not sources[path]), reverse=True)
     for path in [*deleted, *sorted(replayed.keys() - deleted)]:
         _redo(path, sources[path], replayed[path])
-    _remap_memory()
+    _map_real_files()
     overlay.enter(CatchUpPhase.ACCEPTED)
 
     for earlier_launch in _earlier_overlays(overlay):
@@ -278,7 +295,8 @@ def _make_real(overlay: Overlay, captured: Captured) -> None:
             _remove_alias(path)
         shutil.rmtree(earlier_launch.folder, ignore_errors=True)
     for path, earlier in overlay.aliases.items():
-        notice(f"The job goes on writing to {_shown(earlier)}. Until it ends, {_shown(path)} is a link to that.")
+        if os.path.dirname(path) not in overlay.aliases.values():
+            notice(f"The job goes on writing to {_shown(earlier)}. Until it ends, {_shown(path)} is a link to that.")
     if os.path.isdir(disk.kept):
         notice(f"What the job had written after the snapshot is rolled back, and kept in {_shown(disk.kept)}.")
     if left := {path for path in left - replayed.keys() if os.path.lexists(path)}:
@@ -331,16 +349,32 @@ def _release() -> None:
                 file.copy_to(file.path)
             file.point_at(file.path)
             file.is_changing = False
-        _remap_memory()
+        _map_real_files()
 
 
-def _remap_memory() -> None:
-    for start_address, end, offset, location in open_files.shared_mappings() if state.held_copies else ():
-        if (path := state.held_copies.get(location)) is not None:
+def _mapped_files() -> list[tuple[tuple[int, int, int], str, str]]:
+    """Return each memory map of one of the job's files: its span, the file that is mapped, and the job's path."""
+    mappings = open_files.shared_mappings() if state.mappable else []
+    return [
+        (mapping[:3], mapping[3], state.mappable[mapping[3]]) for mapping in mappings if mapping[3] in state.mappable
+    ]
+
+
+def _record_mapped_files() -> None:
+    """No hook sees a write to a memory map, so its file counts as changing from now on."""
+    if state.journal is not None:
+        for path in {path for _, _, path in _mapped_files()}:
+            state.journal.before_change(path)
+
+
+def _map_real_files() -> None:
+    for span, location, path in _mapped_files():
+        if location != path:
             if not os.path.exists(path) and os.path.exists(location):
                 install(location, path)
-            open_files.map_again(start_address, end, offset, path)
-    state.held_copies.clear()
+            state.mappable[path] = path
+            open_files.map_again(*span, path)
+    _record_mapped_files()
 
 
 def refuse() -> None:

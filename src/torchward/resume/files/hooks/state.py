@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchward.resume.files import scope
+from torchward.resume.files import scope, scratch
 from torchward.resume.files.journal import FileJournal
 from torchward.resume.files.overlay import CatchUpPhase, Overlay, os_error
 from torchward.resume.files.scope import unguarded
@@ -31,7 +31,7 @@ class HookState:
         already_made: Whether a launch that was killed before its first snapshot has made a folder.
         already_gone: Files that a rollback could not bring back, and that the job will delete or rename again.
         aliases: See `Overlay`.
-        held_copies: The path that each held-back copy stands for, if it could be mapped into memory.
+        mappable: For each file that was opened so that it could be mapped into memory, the path that it stands for.
         resolved: A cache of the real paths of folders.
         last_write: For each thread, when it last wrote.
     """
@@ -42,7 +42,7 @@ class HookState:
     already_made: Callable[[str], bool] = lambda path: False
     already_gone: set[str] = field(default_factory=set)
     aliases: dict[str, str] = field(default_factory=dict)
-    held_copies: dict[str, str] = field(default_factory=dict)
+    mappable: dict[str, str] = field(default_factory=dict)
     last_write: dict[int, float] = field(default_factory=dict)
     resolved: dict[str, str] = field(default_factory=dict)
 
@@ -153,6 +153,7 @@ def is_scratch(path: str) -> bool:
     is_probe = scope.direct_caller().f_code.co_name == "_get_default_tempdir"
     if is_probe or os.path.dirname(path) == absolute_path(sys.modules["tempfile"].gettempdir(), follow=True):
         scope.ignored_paths.add(path)
+        scratch.note(path)
     return path in scope.ignored_paths
 
 

@@ -113,8 +113,8 @@ def _open_for_writing(
                 raise os_error(errno.EEXIST, os.fspath(shown))
             else:
                 location = call_at(overlay.writable, shown, path, keep_contents=not flags & os.O_TRUNC)
-            if flags & os.O_RDWR and location != path:
-                state.held_copies[location] = path
+        if flags & os.O_RDWR:
+            state.mappable[location or path] = path
         # Reading and writing may be through a memory map, which no hook sees.
         changes = kind is None or bool(flags & os.O_TRUNC) or (bool(flags & os.O_RDWR) and not flags & os.O_APPEND)
         journal = state.journal if changes else None
@@ -230,7 +230,7 @@ def follow_phase(file: OpenFile) -> None:
         else:
             overlay.restore(file.path, location := overlay.new_copy())
             file.copy_to(location)
-        state.held_copies[location] = file.path
+        state.mappable[location] = file.path
         file.point_at(location)
         file.phase, file.is_changing = overlay.phase, False
 
