@@ -102,7 +102,7 @@ class Script:
     def assert_resumes_exactly(self, *stops, **options):
         launch = self.run(stop_at=stops[0], **options)
         for stop_at in (*stops[1:], None):
-            assert launch.code != 0, launch.output
+            assert "RESULT" not in launch.output, launch.output  # Lightning exits 0 on SIGTERM.
             assert launch.all(events.SnapshotSaved)[-1:], str(launch)
             assert not launch.all(events.UnsavedState) + launch.all(events.SnapshotsUnavailable)
             launch = self.run(stop_at=stop_at, **options)

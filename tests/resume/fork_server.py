@@ -8,7 +8,7 @@ import atexit
 import builtins
 import functools
 import hashlib
-import importlib
+import importlib.machinery
 import json
 import os
 import runpy
@@ -26,7 +26,9 @@ import torchward.resume.session  # noqa: F401
 from torchward.guard import activation, imports, open_hook
 from torchward.record import channel
 from torchward.resume import refusal, startup
-from torchward.resume.loops import sources
+from torchward.resume.loops import hooks, rewrite, sources
+
+preloaded = []
 
 
 def describe(value):
@@ -78,6 +80,9 @@ def run(request):
     try:
         activation.activate()
         startup.start(imports, open_hook)
+        for frame in preloaded:
+            for loop in (file := sources.files[frame.f_code.co_filename]).rewritten.loops:
+                hooks.LoopSite(file, loop, frame.f_globals)
         runpy.run_path(os.path.abspath("train.py"), run_name="__main__")
     except SystemExit as exit:
         code = exit.code or 0
@@ -98,11 +103,21 @@ def rank_environments(count):
     return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)] if count else [{}]
 
 
+def preload(name):
+    """A framework's loops are rewritten as it is imported. Each child then gives them their hooks."""
+    loader = importlib.machinery.SourceFileLoader
+    get_code = loader.get_code
+    vars(builtins).update({rewrite.START_HOOK: lambda: preloaded.append(sys._getframe(1)), rewrite.END_HOOK: bool})
+    loader.get_code = lambda self, name: sources._compile(self.path) or get_code(self, name)
+    importlib.import_module(name)
+    loader.get_code = get_code
+
+
 def launch(request):
     for name in ("output", "events"):
         open(request[name], "w").close()
     for name in request["preload"]:
-        importlib.import_module(name)
+        preload(name)
     running, failure = set(), 0
     for environment in rank_environments(request["ranks"]):
         if (pid := os.fork()) == 0:

@@ -57,6 +57,7 @@ class RankAgreement:
         self._target: tuple[int, ...] | None = None
         self._signal: int | None = None
         self._missed, self._has_met, self._retry_at = 0, False, 0.0
+        self._has_ended = False
         self._last_names: dict[str, str] = {}
         self._paused = threading.Event()
         self._thread: threading.Thread | None = None
@@ -146,8 +147,9 @@ class RankAgreement:
     def end(self, value: Any) -> None:
         """Tell the other ranks that this one has refused to resume, or takes no more snapshots."""
         self._paused.set()
-        with self._store() as store:
-            store.compare_set(f"{self._prefix}end", "", json.dumps(value))
+        if not self._has_ended:  # Otherwise the rank that hosts the store may be gone, and torch logs that at length.
+            with self._store() as store:
+                store.compare_set(f"{self._prefix}end", "", json.dumps(value))
 
     def _choose_target(self) -> None:
         answers = self._answer("target", [self._received(), (self._passed[0], self._passed[1] + 1)], _ANSWER_SECONDS)
@@ -180,6 +182,7 @@ class RankAgreement:
     def _poll(self) -> bool:
         with self._store() as store:
             if store.check([f"{self._prefix}end"]):
+                self._has_ended = True
                 if not self._paused.is_set():
                     self._on_end(json.loads(store.get(f"{self._prefix}end")))
                 return False

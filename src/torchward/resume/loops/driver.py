@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchward.findings.debug import debug
 from torchward.record import messages
-from torchward.resume import frames
+from torchward.resume import frames, frameworks
 from torchward.resume.loops import hooks, sources
 from torchward.resume.loops.hooks import LoopSite
 from torchward.resume.state import generators, loaders
@@ -128,6 +128,7 @@ class LoopDriver:
                     "first": loop.inside.first,
                     "done": loop.started - is_outer,
                     "range": loop.range,
+                    "clocks": frameworks.capture_clocks(loop.frame),
                     "generators": loop.generators,
                     "numbers": {name: value for name, value in at_top.items() if now.get(name, ...) != value},
                     "finished": {entry: self._changed_numbers(*each) for entry, each in finished.items()},
@@ -136,6 +137,8 @@ class LoopDriver:
         return levels
 
     def describe_position(self) -> str:
+        if self._top is not None and (described := frameworks.describe_position(self._top.frame)):
+            return described
         parts = []
         for loop in self._active():
             if (name := loop.site.source.variable) is not None:
@@ -278,6 +281,8 @@ class LoopDriver:
             self._session.give_up(f"the loop at {loop.site.where} ran too long and too fast before its first step")
 
     def _is_position_known(self) -> bool:
+        if self._top is not None and frameworks.is_ending(self._top.frame):
+            return False
         return not any(loop.outer and loop.inside.hides_results for loop in self._active())
 
     def _plan_catch_up(self, loop: ActiveLoop, items: Iterable[Any]) -> Iterable[Any]:
@@ -321,6 +326,7 @@ class LoopDriver:
                 for each in self._active():
                     each.level = None
                 self._session.restore(self.roots, is_final=True)
+                frameworks.restore_clocks(loop.frame, level.get("clocks", []))
             else:
                 self._session.restore(self.roots, is_final=False)
                 frames.write(loop.frame, level["numbers"])

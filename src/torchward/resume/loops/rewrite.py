@@ -57,9 +57,12 @@ class RewrittenModule:
     combining_lines: set[int] = field(default_factory=set)
 
 
-def rewrite(tree: ast.Module) -> RewrittenModule:
-    """Change `tree` in place. The module then calls `START_HOOK` before its first statement, and `END_HOOK` last."""
-    rewriter = _LoopRewriter(tree)
+def rewrite(tree: ast.Module, only: re.Pattern[str] | None = None) -> RewrittenModule:
+    """Change `tree` in place. The module then calls `START_HOOK` before its first statement, and `END_HOOK` last.
+
+    `only` matches the keys of the loops that train, where those are known.
+    """
+    rewriter = _LoopRewriter(tree, only)
     rewriter.visit_block(tree.body, scope="", may_train=True)
     start = int(ast.get_docstring(tree) is not None)
     while start < len(tree.body) and getattr(tree.body[start], "module", None) == "__future__":
@@ -71,7 +74,8 @@ def rewrite(tree: ast.Module) -> RewrittenModule:
 
 
 class _LoopRewriter:
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, only: re.Pattern[str] | None) -> None:
+        self._only = only
         self.result = RewrittenModule()
         self._key_counts: Counter[str] = Counter()
         self._functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
@@ -134,20 +138,23 @@ class _LoopRewriter:
 
     def _rewrite_loop(self, loop: ast.For | ast.While, scope: str, calls: set[str]) -> ast.stmt:
         hook = f"__torchward_loop_{len(self.result.loops)}__"
+        names = [each.id for each in ast.walk(getattr(loop, "target", ast.Pass())) if isinstance(each, ast.Name)]
+        key = scope + (f"for {', '.join(names)}" if isinstance(loop, ast.For) else "while")
+        if self._only and not self._only.fullmatch(key):
+            return loop
         if isinstance(loop, ast.For):
-            names = [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
-            variable, header = names[0] if names else "", f"for {', '.join(names)}"
+            variable = names[0] if names else ""
             loop.iter = ast.copy_location(_call(hook, loop.iter), loop.iter)
         elif any(isinstance(node, ast.Break | ast.Continue) for each in loop.orelse for node in ast.walk(each)):
             return loop  # Inside the new loop, these would leave the wrong one.
         else:
-            variable, header = None, "while"
+            variable = None
             leave = ast.copy_location(ast.Break(), loop.test)
             test = ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), loop.test), [*loop.orelse, leave], []), loop.test)
             target, items = ast.Tuple([], ast.Store()), _call(hook, ast.Constant(None))
             loop = ast.copy_location(ast.For(target, items, [test, *loop.body], [], None), loop)
-        self._key_counts[key := scope + header] += 1
-        probably_trains = any(map(_TRAINING_CALL.search, calls))
+        self._key_counts[key] += 1
+        probably_trains = bool(self._only) or any(map(_TRAINING_CALL.search, calls))
         self.result.loops.append(
             LoopSource(hook, f"{key} #{self._key_counts[key]}", loop.lineno, variable, probably_trains)
         )

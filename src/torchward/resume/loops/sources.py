@@ -1,4 +1,6 @@
-"""Compiling the user's own source files with their loops rewritten. Installed packages are left alone."""
+"""Compiling the user's own source files with their loops rewritten. Installed packages are left alone,
+apart from the training loops of the frameworks.
+"""
 
 import ast
 import builtins
@@ -14,6 +16,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torchward.findings.debug import debug
+from torchward.resume import frameworks
 from torchward.resume.loops import rewrite
 
 _INSTALLED = tuple(os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(os.path.dirname(__file__))))
@@ -49,7 +52,8 @@ def install(on_start: Callable[[SourceFile, dict[str, Any]], None], on_end: Call
     def start() -> None:
         frame = sys._getframe(1)
         source = files[frame.f_code.co_filename]
-        namespaces[source.name, module_name(frame.f_globals.get("__name__"))] = frame.f_globals
+        if not frameworks.training_loops(frame.f_code.co_filename):
+            namespaces[source.name, module_name(frame.f_globals.get("__name__"))] = frame.f_globals
         on_start(source, frame.f_globals)
 
     vars(builtins).update({rewrite.START_HOOK: start, rewrite.END_HOOK: lambda: on_end(sys._getframe(1).f_globals)})
@@ -111,14 +115,15 @@ def _digest(text: bytes) -> str:
 def _compile(path: str) -> CodeType | None:
     """Return None for a file that is not the user's or does not compile. Python then treats it as usual."""
     absolute = os.path.abspath(path)
-    if not is_users_file(absolute):
+    name, only = frameworks.training_loops(absolute) or (None, None)
+    if not (name or is_users_file(absolute)):
         return None
     try:
         with open(path, "rb") as file:
             text = file.read()
-        rewritten = rewrite.rewrite(tree := ast.parse(text, path))
+        rewritten = rewrite.rewrite(tree := ast.parse(text, path), only)
         code = compile(tree, path, "exec", dont_inherit=True)
-        files[path] = SourceFile(os.path.relpath(absolute, _START_FOLDER), _digest(text), code, rewritten)
+        files[path] = SourceFile(name or os.path.relpath(absolute, _START_FOLDER), _digest(text), code, rewritten)
     except (OSError, SyntaxError, ValueError, RecursionError) as error:
         debug("the loops of %s are not followed: %r", path, error)
         return None

@@ -281,7 +281,8 @@ class _Capture:
             owned.update(map(id, tensors.values()))
             if names := [name for name, each in tensors.items() if each.requires_grad or self._is_stored(each)]:
                 self.result.watched.append((scan.describe(visit), model, names))
-                self._add_weights(scan.describe(visit), internals.unwrapped(model))
+                places = visit, self._visits.get(id(internals.unwrapped(model)), visit)
+                self._add_weights(min(map(scan.describe, places), key=len), internals.unwrapped(model))
         for visit in found:
             is_loose = visit.kind.name == "Tensor" and "grad" in visit.slots and id(visit.value) not in owned
             if isinstance(visit.value, torch.optim.Optimizer) or (is_loose and self._anchor(visit)):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchward.checkpoint.state import rng, values
-from torchward.resume import internals
+from torchward.resume import frameworks, internals
 from torchward.resume.loops import sources
 from torchward.resume.state import foreign, iterators, loaders, objects, packing, parallel, tensors
 from torchward.resume.state.kind import ObjectKind
@@ -89,6 +89,8 @@ def _name_by_type(kind: type) -> Any:
         return "Connection"
     if (module, name) == ("sqlite3", "Connection"):
         return _database_kind
+    if any(objects.type_name(each) == ("torchmetrics.metric", "Metric") for each in kind.__mro__):
+        return "Metric"
     if kind is torch.ScriptModule:
         return "ScriptModule"
     if any(each.__module__.startswith("tqdm.") and each.__name__ == "tqdm" for each in kind.__mro__):
@@ -105,7 +107,7 @@ def _default_kind(kind: type, module: str, name: str) -> str:
     if is_users:  # A user's subclass of a logger or a thread holds its base class's connections.
         bases = [each for each in kind.__mro__ if each.__module__ in ("logging", "threading", "argparse")]
         is_external = any(each.__name__ != "Namespace" and each.__name__[0] != "_" for each in bases)
-    if is_external and not issubclass(kind, torch.nn.Module | torch.Generator):
+    if (is_external or frameworks.is_reporting(kind)) and not issubclass(kind, torch.nn.Module | torch.Generator):
         return "External"
     if base is not None:
         return "Tuple" if base in (tuple, frozenset) else "Instance"

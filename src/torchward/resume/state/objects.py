@@ -28,7 +28,12 @@ _TRANSPARENT = (object, dict, OrderedDict, defaultdict, list, deque, set, tuple,
 IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 _LOWEST_ADDRESS = 1 << 32
-_NAMED_FUNCTIONS = ("torch.nn.functional", "torch._C._nn", "math")
+_NAMED_FUNCTIONS = (
+    *("torch.nn.functional", "torch._C._nn", "math"),
+    *(f"torchmetrics.{name}" for name in ("metric", "utilities.data", "utilities.distributed")),
+    *(f"{name}.trainer.connectors.logger_connector.result" for name in ("lightning.pytorch", "pytorch_lightning")),
+)
+_METRIC_WRAPPERS = ("update", "compute", "_update_signature")
 
 
 def type_name(kind: Any) -> tuple[str, str]:
@@ -134,6 +139,19 @@ class InstanceKind(ObjectKind):
 def may_be_address(value: Any) -> bool:
     """An `id` or a `data_ptr` is another number in the resumed job."""
     return type(value) is int and value > _LOWEST_ADDRESS
+
+
+class MetricKind(InstanceKind):
+    """A torchmetrics `Metric`, as Lightning makes one for each logged value. It wraps its own methods in closures."""
+
+    def slots(self, value: Any) -> Slots:
+        return {name: each for name, each in vars(value).items() if name not in _METRIC_WRAPPERS}
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        wrappers = {name: each for name, each in vars(value).items() if name in _METRIC_WRAPPERS}
+        set_attributes(value, slots | wrappers)
+        if not wrappers:
+            sys.modules["torchmetrics.metric"].Metric.__setstate__(value, {})
 
 
 def set_items(value: Any, base: Any, items: Any) -> None:
@@ -301,7 +319,7 @@ class FunctionKind(ObjectKind):
         namespace = next((each for names, each in sources.namespaces.items() if names[0] == file_name), None)
         if file is None or namespace is None or number is None:
             if name[0] in _NAMED_FUNCTIONS and callable(found := find_by_name(name)):
-                return found
+                return getattr(found, "__func__", found)
             if code_name == "wrapper" and name[0].startswith("torch.optim"):
                 return MISSING  # A scheduler wraps `optimizer.step` only to warn about the order of the calls.
             raise CannotRestore("it is a library's function that the script does not reach on its way to this position")
@@ -319,13 +337,16 @@ class MethodKind(ObjectKind):
     is_mutable = False
 
     def slots(self, value: Any) -> Slots:
-        return {"self": value.__self__, "function": value.__func__}
+        name = getattr(value.__func__, "__name__", "")
+        is_inherited = getattr(type(value.__self__), name, None) is value.__func__
+        return {"self": value.__self__, "function": name if is_inherited else value.__func__}
 
     def create(self, materials: Materials) -> Any:
         slots = materials.slots()
         if any(each is MISSING for each in slots.values()):
             return MISSING
-        return MethodType(slots["function"], slots["self"])
+        owner, function = slots["self"], slots["function"]
+        return MethodType(getattr(type(owner), function) if isinstance(function, str) else function, owner)
 
 
 class WeakReferenceKind(ObjectKind):

@@ -1,0 +1,85 @@
+"""The training loops of `Trainer` and Lightning, which are followed like the loops of a script.
+
+Their own checkpoints cannot give an exact resume. Lightning's have neither the random number generators nor the
+position in the epoch. Both leave out the running loss and most callbacks' state, and both load by unpickling.
+Tested with transformers 5.27 and Lightning 2.6.
+"""
+
+import os
+import re
+import time
+from types import FrameType
+from typing import Any
+
+from torchward.resume import frames
+
+_TRAINER_LOOPS = r"Trainer\.(_inner_training_loop|_run_epoch)\.for (epoch|update_step|_)"
+_LIGHTNING_LOOPS = r"_?(FitLoop|TrainingEpochLoop)\.run\.while"
+
+# By the end of a file's path, a pattern for the `LoopSource.key` of its training loops.
+_LOOPS = {
+    "transformers/trainer.py": _TRAINER_LOOPS,
+    **{
+        f"{package}/loops/{name}.py": _LIGHTNING_LOOPS
+        for package in ("lightning/pytorch", "pytorch_lightning")
+        for name in ("fit_loop", "training_epoch_loop")
+    },
+}
+_REPORTING = re.compile(
+    r"(lightning\.pytorch|pytorch_lightning)\.(callbacks\.progress|profilers)\b|transformers\.utils\.notebook"
+)
+
+
+def is_reporting(kind: type) -> bool:
+    """Whether a class is a framework's progress bar or profiler, whose state belongs to this process."""
+    return any(_REPORTING.match(str(each.__module__)) for each in kind.__mro__)
+
+
+def training_loops(path: str) -> tuple[str, re.Pattern[str]] | None:
+    """If this is a framework's file with training loops, return its name and a pattern for their keys."""
+    path = path.replace(os.sep, "/")
+    return next(((name, re.compile(keys)) for name, keys in _LOOPS.items() if path.endswith(f"/{name}")), None)
+
+
+def describe_position(frame: FrameType) -> str | None:
+    """Return the position in the framework's own terms, if `frame` runs one of its loops."""
+    if (trainer := _lightning_trainer(frame)) is not None:
+        return f"epoch {trainer.current_epoch:,}, global step {trainer.global_step:,}"
+    if (trainer := _owner(frame)) is not None:
+        return f"epoch {int(trainer.state.epoch or 0):,}, global step {trainer.state.global_step:,}"
+    return None
+
+
+def is_ending(frame: FrameType) -> bool:
+    """Whether Lightning has been told to stop. With that state restored, it would not enter the epoch again."""
+    trainer = _lightning_trainer(frame)
+    return trainer is not None and bool(trainer.should_stop or trainer.global_step >= trainer.max_steps > -1)
+
+
+def capture_clocks(frame: FrameType) -> list[float]:
+    """Return how much of Lightning's `max_time` has passed, as its own checkpoints do."""
+    return [timer.time_elapsed() for timer in _callbacks(frame, "time_remaining")]
+
+
+def restore_clocks(frame: FrameType, elapsed: list[float]) -> None:
+    """Lightning's intervals start again, because `time.monotonic` means nothing on another machine."""
+    for timer, seconds in zip(_callbacks(frame, "time_remaining"), elapsed, strict=False):
+        timer.load_state_dict({"time_elapsed": {"train": 0.0}})
+        timer.load_state_dict({"time_elapsed": {"train": seconds - timer.time_elapsed()}})
+    for owner in [_lightning_trainer(frame), *_callbacks(frame, "_last_time_checked")]:
+        for name in ("_last_val_time", "_last_time_checked"):
+            if getattr(owner, name, None) is not None:
+                setattr(owner, name, time.monotonic())
+
+
+def _callbacks(frame: FrameType, attribute: str) -> list[Any]:
+    callbacks = getattr(_lightning_trainer(frame), "callbacks", ())
+    return [each for each in callbacks if hasattr(each, attribute)]
+
+
+def _owner(frame: FrameType) -> Any:
+    return frames.read(frame)["self"] if training_loops(frame.f_code.co_filename) else None
+
+
+def _lightning_trainer(frame: FrameType) -> Any:
+    return getattr(_owner(frame), "trainer", None) if "lightning" in frame.f_globals.get("__name__", "") else None
