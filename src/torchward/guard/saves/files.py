@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torchward.findings.debug import debug
 from torchward.findings.interruptions import is_interruption
 from torchward.findings.units import format_time
-from torchward.guard import internals
+from torchward.guard import internals, open_hook
 from torchward.guard.safety import contained, report_unprotected
 from torchward.guard.saves import faults, folders
 from torchward.record.messages import notice
@@ -86,6 +86,9 @@ def save_guarded(path: str, save: LibrarySave | Callable[[], LibrarySave]) -> No
                 report.finding = faults.explain(failure, cause, path)
         if failure is not None:
             raise failure  # Out here, so that the guard's own exceptions stay out of its traceback.
+        if open_hook.thread.is_held_back(path):  # `--resume` is catching up, and cannot hold back a library's writer.
+            code = open_error or errno.EIO
+            raise save.as_raised(OSError(code, os.strerror(code), path))
         save_unguarded(path, save.unguarded, report, open_error)
 
 

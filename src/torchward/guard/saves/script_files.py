@@ -8,6 +8,7 @@ import io
 import os
 import re
 import sys
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -58,7 +59,8 @@ def open_guarded(open: Any, file: Any, mode: str, buffering: int, *text: Any) ->
             recovery.settle(entry)
         raise
     raw.guard(target, entry, is_text="b" not in mode)
-    raw.by_library = sys._getframe(2).f_globals.get("__name__") in _ARCHIVERS
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    raw.by_library = next((name for name in callers if "torchward" not in name), "") in _ARCHIVERS
     if buffering == 0:
         return raw
     usual = max(raw._blksize, io.DEFAULT_BUFFER_SIZE)  # type: ignore[attr-defined]
