@@ -1,5 +1,7 @@
 """State that three replayed steps do not exercise. Each script uses it only later, and must still end the same."""
 
+import importlib.util
+
 import pytest
 
 LOOP = """
@@ -59,6 +61,11 @@ CASES = {
         "import torchmetrics\nmetric = torchmetrics.CatMetric()",
         "metric.update(loss)",
         "metric.compute()",
+    ),
+    "a DataFrame": (
+        "import pandas\ntable, joined = pandas.DataFrame(columns=['epoch', 'loss', 'name']), pandas.DataFrame()",
+        "table.loc[len(table)] = [epoch, loss, 'a']; joined = pandas.concat([joined, table.tail(1)])",
+        "table.to_csv(), joined.to_json(orient='split')",
     ),
     "generators that only evaluation uses": (
         "own, other, legacy = torch.Generator().manual_seed(1), np.random.default_rng(1), random.Random(1)",
@@ -134,9 +141,15 @@ CASES = {
         "todo, 'warm' in globals()",
     ),
     "a cached function": (
-        "import functools\n@functools.cache\ndef table(size):\n    return torch.arange(size)",
+        "import functools\n@functools.cache\ndef table(size):\n    return torch.rand(size)",
         "seen.append(table(3) * epoch)",
         "",
+    ),
+    "torch's switches and thread-local values": (
+        "import contextvars, threading\nlocal, variable = threading.local(), contextvars.ContextVar('v', default=0)",
+        "if epoch == 0:\n    torch.set_float32_matmul_precision('high'); torch.use_deterministic_algorithms(True)\n"
+        "local.total = getattr(local, 'total', 0) + 1; variable.set(variable.get() + 1)",
+        "local.total, variable.get(), torch.get_float32_matmul_precision(), torch.get_deterministic_debug_mode()",
     ),
     "an environment variable": (
         "",
@@ -154,5 +167,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_state_that_the_replay_does_not_exercise_is_restored(script, case):
     set_up, each_epoch, result = CASES[case]
+    for package in {"pandas", "torchmetrics"}.intersection(set_up.split()):
+        if importlib.util.find_spec(package) is None:
+            pytest.skip(f"needs {package}")
     body = "".join(f"    {line}\n" for line in each_epoch.splitlines())
     script(f"seen = []\n{set_up}\n{LOOP}{body}report(model, seen, {result})").assert_resumes_exactly(13, 12)

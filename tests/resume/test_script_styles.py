@@ -45,6 +45,16 @@ STYLES = {
     "augmentation in workers": AUGMENTED + LOADER_LOOP.format("Augmented(), 3, shuffle=True, num_workers=2"),
     "persistent workers": AUGMENTED
     + LOADER_LOOP.format("Augmented(), 3, True, num_workers=2, persistent_workers=True"),
+    "a dataset with state in its workers": """
+class Counting(Dataset):
+    calls, rng = 0, None
+    def __len__(self):
+        return 24
+    def __getitem__(self, index):
+        self.calls, self.rng = self.calls + 1, self.rng or np.random.default_rng(index)
+        return X[index] + self.rng.random() + self.calls // 50, Y[index]
+"""
+    + LOADER_LOOP.format("Counting(), 4, num_workers=1, persistent_workers=True"),
     "an iterable dataset": STREAM + LOADER_LOOP.format("Stream(), 3"),
     "an iterable dataset in persistent workers": STREAM
     + LOADER_LOOP.format("Stream(), 7, num_workers=2, persistent_workers=True"),

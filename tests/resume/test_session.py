@@ -37,9 +37,10 @@ def refusal_of(launch):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT"])
 def test_a_signal_saves_the_step_and_then_has_its_usual_effect(script, name):
-    launch = script(PLAIN).run(stop_at=8, signal=name)
+    launch = (job := script(PLAIN)).run(stop_at=8, signal=name)
     saved = launch.all(events.SnapshotSaved)[-1]
     assert (saved.step, saved.position, saved.signal) == (8, "epoch 1, batch 2", getattr(signal, name))
+    assert not list(job.state.glob(".torchward-lock*"))
     assert launch.code == (130 if name == "SIGINT" else -getattr(signal, name))
 
 
@@ -128,10 +129,16 @@ def test_a_stop_in_the_last_steps_resumes(script):
     script(PLAIN).assert_resumes_exactly(23)
 
 
-def test_a_tiny_difference_in_the_loss_is_close(script):
+def test_a_small_difference_in_the_loss_is_close_only_on_other_hardware(script):
     job = script(PLAIN)
     job.run(stop_at=8)
-    launch = job.run(env={"SCALE": "1.00001"})
+    assert (
+        "the loss" in refusal_of(job.run(env={"SCALE": "1.0002"})).differences[0]
+    )  # The same CPU does not explain it.
+    proof = notes.read(str(job.state), 8)
+    proof.proof["cpu"] = "another"
+    (job.state / "resume-00000008.json").write_bytes(proof.encode())
+    launch = job.run(env={"SCALE": "1.0002"})
     assert launch.one(events.Resumed).verdict == "close"
     assert launch.result
 
@@ -188,6 +195,10 @@ def test_data_that_only_evaluation_uses_must_be_the_same(script):
     [
         ("(line for line in open('train.py'))", "next(thing)"),
         ("(pipe := __import__('multiprocessing').Pipe())[0]", "pipe[1].send(1); thing.recv()"),
+        (
+            "__import__('queue').Queue()",
+            "(thread := __import__('threading').Thread(target=thing.put, args=[1])).start(); thing.get()",
+        ),
         ("__import__('hashlib').sha256()", "thing.update(b'x')"),
         (
             "__import__('sqlite3').connect(':memory:')",
@@ -204,6 +215,16 @@ def test_changing_state_that_cannot_be_saved_is_named_at_once_and_refused(script
     )
     assert refusal_of(job.run()).differences[0].startswith(("thing", "pipe"))
     assert job.run(accept_changes=True).code == 0
+
+
+def test_a_cache_that_cannot_be_saved_is_named(script):
+    source = """
+        import functools
+        anchor = functools.lru_cache(lambda: torch.rand(1))
+        for iteration in range(9):
+            step(model, optimizer, X, Y + anchor())
+    """
+    assert "leave out anchor (a functools" in script(source).run().one(events.Notice).text
 
 
 def test_a_script_that_no_longer_reaches_the_position_is_refused(script):
@@ -269,6 +290,31 @@ def test_no_code_is_run_from_a_snapshot(script):
     torch.save(data, path)
     assert "cannot be loaded" in refusal_of(job.run()).reason
     assert not (job.root / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "planted",
+    [
+        ("Value", ("pathlib", "Path"), None, {0: "ran"}, True, None, (), True, ("pathlib", "os.mkdir")),
+        ("Named", ("builtins", "type"), None, {}, True, None, (), True, ("__main__", "os.mkdir")),
+        ("Instance", ("subprocess", "Popen"), None, {}, True, None, (), True, None),
+    ],
+)
+def test_a_snapshot_cannot_name_a_function_or_a_class_that_acts_on_the_machine(script, planted):
+    job = script(PLAIN)
+    job.run(stop_at=8)
+    data = torch.load(path := job.state / "step-00000008.pt")
+    graph = pickle.loads(bytes(data["torchward"]["resume"]["graph"].tolist()))
+    graph["objects"][graph["roots"]["module", "train.py", "__main__"]][3]["planted"] = (len(graph["objects"]),)
+    graph["objects"].append(planted)
+    data["torchward"]["resume"]["graph"] = torch.tensor(list(pickle.dumps(graph)), dtype=torch.uint8)
+    torch.save(data, path)
+    assert refusal_of(job.run()).differences[0].startswith("planted: ")
+    assert not (job.folder / "ran").exists()
+
+
+def test_a_small_array_that_holds_the_time_of_the_start_is_no_obstacle(script):
+    script("started = np.array([time.time()])" + PLAIN).assert_resumes_exactly(8)
 
 
 def test_tensors_that_have_not_changed_are_not_written(script):

@@ -98,6 +98,8 @@ class CatchUp:
             self.refuse("some of the job's state cannot be restored", restore.problems, can_accept=False)
         if restore.lost:
             self._differs("the loop changes state that a snapshot cannot hold", restore.lost)
+        if not self._launch.settings.accept_changes:
+            restore.restore_small_arrays()
         if changed := restore.changed_data():
             self._differs("the set-up gave other data than in the first run", [f"{name} differs" for name in changed])
         watched = [(name, restore.value_of(each), parts) for name, each, parts in graph["watched"]]

@@ -2,11 +2,13 @@
 
 import math
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from torchward.checkpoint.distributed.ranks import world_size
 from torchward.checkpoint.state import values
 from torchward.resume import internals
 from torchward.resume.state import generators, tensors
@@ -14,8 +16,10 @@ from torchward.resume.state import generators, tensors
 STEPS = 3
 """One would prove little, since its batch may be among the restored variables."""
 
-_LOSS_TOLERANCE = 1e-3
-_TENSOR_TOLERANCE = 2e-2  # For inputs such as a hidden state, and for an optimizer's moments, in half precision.
+# Relative tolerances of the loss, and of inputs such as a hidden state or an optimizer's moments in half precision.
+_TOLERANCES = (1e-3, 2e-2)
+# On the same CPU only the order of a parallel sum can differ. More than that means that some state was lost.
+_TOLERANCES_ON_SAME_CPU = (3e-5, 1e-3)
 _SAMPLED_VALUES = 4096
 
 Digest = list[Any]
@@ -28,6 +32,7 @@ class Proof:
 
     steps: list[dict[str, Any]] = field(default_factory=list)
     state: dict[str, Digest] | None = None
+    cpu: str | None = None  # What decides the last bits of the results. None if an accelerator is in use.
     at_end: bool = False  # Whether the loop ended first, perhaps by an exception in the middle of a step.
 
 
@@ -43,7 +48,7 @@ class ProofRecorder:
     """Records steps until `finish`. `watched` is as in `CapturedObjects`."""
 
     def __init__(self, watched: list[tuple[str, Any, list[str] | None]], *, with_inputs: bool = True) -> None:
-        self.proof = Proof()
+        self.proof = Proof(cpu=_describe_cpu())
         self._watched = watched
         self._inputs: Digest | None = None
         self._hook = None
@@ -91,10 +96,12 @@ def digest(found: list[torch.Tensor]) -> Digest:
 def compare(recorded: Proof, replayed: Proof) -> ReplayVerdict:
     """Decide whether the replayed steps are the recorded ones."""
     differences, largest, is_exact = [], 0.0, True
+    is_same_cpu = recorded.cpu is not None and recorded.cpu == replayed.cpu
+    loss_tolerance, tolerance = _TOLERANCES_ON_SAME_CPU if is_same_cpu else _TOLERANCES
     for number, (first, second) in enumerate(zip(recorded.steps, replayed.steps, strict=False), 1):
         if first["inputs"] and second["inputs"] and first["inputs"][0] != second["inputs"][0]:
             is_exact = False
-            if not _is_near(first["inputs"], second["inputs"]):
+            if not _is_near(first["inputs"], second["inputs"], tolerance):
                 differences.append(f"replayed step {number} has other inputs")
         if drifted := [name for name, crc in first["generators"].items() if second["generators"].get(name, crc) != crc]:
             differences.append(f"in replayed step {number}, other random numbers were drawn ({', '.join(drifted)})")
@@ -102,7 +109,7 @@ def compare(recorded: Proof, replayed: Proof) -> ReplayVerdict:
             is_exact, one, other = False, first["loss"], second["loss"]
             error = abs(one - other) / max(abs(one), abs(other), 1e-12)
             largest = max(largest, error)
-            if not (error <= _LOSS_TOLERANCE or abs(one - other) < 1e-7):
+            if not (error <= loss_tolerance or abs(one - other) < 1e-7):
                 differences.append(f"the loss of replayed step {number} is {other:.6g}, and was {one:.6g}")
     if len(replayed.steps) < len(recorded.steps):
         differences.append(f"the loop ended after {len(replayed.steps)} of {len(recorded.steps)} steps")
@@ -111,7 +118,7 @@ def compare(recorded: Proof, replayed: Proof) -> ReplayVerdict:
     for name, before in (recorded.state or {}).items() if has_states else ():
         if (after := (replayed.state or {}).get(name)) is None or before[0] != after[0]:
             is_exact = False
-            if after is None or not _is_near(before, after):
+            if after is None or not _is_near(before, after, tolerance):
                 differences.append(f"{name} is different after the replayed steps")
     if differences:
         return ReplayVerdict("refused", differences)
@@ -122,8 +129,17 @@ def compare(recorded: Proof, replayed: Proof) -> ReplayVerdict:
     return ReplayVerdict("close", [f"The loss differs by at most {largest:.1e} of its value."])
 
 
-def _is_near(one: Digest, other: Digest) -> bool:
-    tolerance = _TENSOR_TOLERANCE * max(one[1], other[1])
+def _describe_cpu() -> str | None:
+    if generators.capture_globals().keys() - generators.capture_cpu().keys():
+        return None
+    model = ""
+    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as file:
+        model = next(line for line in file if line.startswith(("model name", "CPU part"))).partition(":")[2].strip()
+    return f"{model}, torch {torch.__version__}, {torch.get_num_threads()} threads, {world_size()} ranks"
+
+
+def _is_near(one: Digest, other: Digest, tolerance: float) -> bool:
+    tolerance *= max(one[1], other[1])
     return bool(abs(one[1] - other[1]) <= tolerance and abs(one[2] - other[2]) <= tolerance)
 
 

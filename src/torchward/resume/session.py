@@ -78,7 +78,7 @@ class ResumeSession:
         self.folder = SnapshotFolder(launch.folder)
         self._launch = launch
         self._catch_up = CatchUp(launch, self.folder) if launch.saved else None
-        self._signals = StopSignals(self._on_signal)
+        self._signals = StopSignals(self._on_signal, self.folder.store.unlock)
         self._recorder: proof.ProofRecorder | None = None
         self._snapshot: SnapshotInProgress | None = None
         self._has_loop, self._is_on, self._has_snapshot = False, True, self.is_catching_up
@@ -295,6 +295,7 @@ class ResumeSession:
                 self._recorder, self._has_snapshot = proof.ProofRecorder(captured.watched), True
         self._pause = time.monotonic() - began
         self._last_step_at = time.monotonic()
+        self._schedule()  # The loop may end before the proof does.
         if self._signals.received:
             self._limit_time_for_proof()
 
@@ -414,4 +415,7 @@ class ResumeSession:
 
 
 def _no_loop_reason() -> str:
-    return "no `for` or `while` loop in the main thread of your own source files leads to the backward pass"
+    return (
+        "the backward pass is in no loop that can be followed: a `for` or `while` statement in your own source files, "
+        "in the main thread and not in a generator function"
+    )

@@ -19,11 +19,12 @@ class StopSignals:
 
     Args:
         on_signal: Called from the handler, for the first signal that is held.
+        before_death: Called before a signal is passed on that ends the process without running its exit handlers.
     """
 
-    def __init__(self, on_signal: Callable[[], None]) -> None:
+    def __init__(self, on_signal: Callable[[], None], before_death: Callable[[], None]) -> None:
         self._holder = preemption.SignalHolder(self._on_held)
-        self._on_signal = on_signal
+        self._on_signal, self._before_death = on_signal, before_death
         self._timer: threading.Timer | None = None
         self._is_overdue = False
         self._is_holding = False
@@ -86,7 +87,9 @@ class StopSignals:
             return
         self._quiet_until = time.monotonic() + (_QUIET_SECONDS if is_own else 0)
         refusal.flush_output()
-        if can_raise or signal.getsignal(number) == signal.SIG_DFL:
+        if is_fatal := signal.getsignal(number) == signal.SIG_DFL:
+            self._before_death()
+        if can_raise or is_fatal:
             signal.raise_signal(number)
         else:
             threading.Timer(_PASS_ON_SECONDS, os.kill, (os.getpid(), number)).start()

@@ -102,7 +102,7 @@ class _LoopRewriter:
             blocks = list(_blocks(node))
             last_line = blocks[0][0].lineno - 1 if blocks else node.end_lineno or 0
             self.result.statement_lines.update(dict.fromkeys(range(node.lineno + 1, last_line + 1), node.lineno))
-            if not blocks and any(map(_combines_with_call, ast.walk(node))):
+            if not blocks and _combines_with_call(node):
                 self.result.combining_lines.add(node.lineno)
             for inner in blocks:
                 self.visit_block(inner, inner_scope, inner_may_train)
@@ -165,10 +165,14 @@ def _combines_with_call(node: ast.AST) -> bool:
     parts: list[Any] = getattr(node, "elts", None) or getattr(node, "values", None) or []
     if isinstance(node, ast.BinOp | ast.AugAssign):
         parts = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.target, node.value]
-    elif isinstance(node, ast.Call) and _called_name(node) in ("max", "min", "print"):
+    elif isinstance(node, ast.Call):
+        if _called_name(node) not in _HARMLESS_FUNCTIONS | _HARMLESS_METHODS:
+            return False  # This is the call that trains, and its arguments become variables.
         parts = node.args
     calls = [index for index, part in enumerate(parts) if any(isinstance(each, ast.Call) for each in ast.walk(part))]
-    return bool(calls) and not all(isinstance(part, ast.Constant) for part in parts[: calls[-1]])
+    if calls and not all(isinstance(part, ast.Constant) for part in parts[: calls[-1]]):
+        return True
+    return any(map(_combines_with_call, ast.iter_child_nodes(node)))
 
 
 def _call(name: str, *arguments: ast.expr) -> ast.Call:

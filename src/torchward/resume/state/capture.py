@@ -19,6 +19,7 @@ from torchward.resume.state.scan import Baseline, BaselineObject, Roots, Visit
 from torchward.serialization.gc_pause import collector_paused
 
 _SHORTEST_SECRET = 6
+_SMALL_ARRAY = 256
 _UNCHANGED_SHARE_OF_WEIGHTS = 0.1  # A model's unchanged tensors are saved too if they add no more than this.
 
 
@@ -65,6 +66,7 @@ class _Capture:
         self._path_indices: dict[int, int] = {}
         self._paths: list[tuple[int | None, Any]] = []
         self._checks: list[tuple[int, Any]] = []
+        self._small_arrays: list[tuple[int, Any]] = []
         self._optional: list[int] = []
         self._frames = sources.users_frames(sys._getframe())
         self._secrets = self._find_secrets()
@@ -78,6 +80,7 @@ class _Capture:
         self._share_storages_with_weights()
         self.result.graph |= {
             "roots": {key: self._index(self._visits[id(root)]) for key, root in roots.items()},
+            "small arrays": self._small_arrays,
             "watched": [(name, self._encode(each), parts) for name, each, parts in self.result.watched],
             "objects": [tuple(vars(each).values()) for each in self._objects],
         }
@@ -166,9 +169,11 @@ class _Capture:
         is_read = visit.kind.name == "IteratedFile" and visit.is_private
         if is_read or fingerprint != before.fingerprint or (self._baseline.is_late and visit.kind.is_data):
             self._add_payload(visit, self._objects[self._index(visit)], before)
+        elif visit.kind.name == "Array" and visit.value.dtype.kind == "f" and visit.value.size <= _SMALL_ARRAY:
+            self._small_arrays.append((self._path(before), visit.kind.payload(visit.value, [])))
         elif visit.kind.is_data and before.is_checked:
             self._checks.append((self._path(before), fingerprint))
-        elif visit.kind.is_opaque and fingerprint is None:
+        elif (visit.kind.is_opaque and fingerprint is None) or visit.kind.hides_state(visit.value):
             self.result.unchecked.append(_in_words(visit))
 
     def _add_payload(self, visit: Visit, saved: SavedObject, before: BaselineObject | None) -> None:

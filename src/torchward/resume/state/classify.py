@@ -1,9 +1,12 @@
 """Choosing the kind of an object, and with it where the walk over a job's objects ends."""
 
+import contextvars
 import enum
 import functools
 import io
+import queue
 import sys
+import threading
 import weakref
 from contextlib import suppress
 from types import BuiltinFunctionType, CellType, FunctionType, GeneratorType, MethodType
@@ -14,7 +17,7 @@ import torch
 from torchward.checkpoint.state import rng, values
 from torchward.resume import frameworks, internals
 from torchward.resume.loops import sources
-from torchward.resume.state import foreign, iterators, loaders, objects, packing, parallel, tensors
+from torchward.resume.state import foreign, iterators, loaders, objects, packing, parallel, process, tensors
 from torchward.resume.state.kind import ObjectKind
 
 # Objects of these packages report on training or connect it to the machine. They are not its state.
@@ -50,7 +53,7 @@ _COUNTED_ITERATORS = ("dict_", "odict_", "set_", "_deque_")
 
 ALL_KINDS: dict[str, ObjectKind] = {
     kind.name: kind
-    for module in (objects, tensors, iterators, foreign, packing, parallel)
+    for module in (objects, tensors, iterators, foreign, packing, parallel, process)
     for kind in (each() for each in vars(module).values() if isinstance(each, type) and issubclass(each, ObjectKind))
 }
 
@@ -67,6 +70,7 @@ def _name_by_type(kind: type) -> Any:
     module, name = objects.type_name(kind)
     exact = {FunctionType: "Function", MethodType: "Method", CellType: "Cell", GeneratorType: "Generator"}
     exact |= {str: "Text", bytes: "Text", weakref.ref: "WeakReference", torch.UntypedStorage: "Storage"}
+    exact |= {contextvars.ContextVar: "ContextVariable"}
     if kind in exact:
         return exact[kind]
     if issubclass(kind, torch.Tensor):
@@ -87,15 +91,28 @@ def _name_by_type(kind: type) -> Any:
         return _memory_kind
     if any(objects.type_name(each) in _CONNECTIONS for each in kind.__mro__):
         return "Connection"
+    if issubclass(kind, queue.Queue):
+        return lambda value: "Connection" if foreign.brings_data_from_thread(value) else "Instance"
+    if module.startswith("pandas") and any(each.__name__ == "Index" for each in kind.__mro__):
+        return lambda value: "Value" if foreign.reduce_value(value) else "Opaque"  # Its attributes are caches in C.
     if (module, name) == ("sqlite3", "Connection"):
         return _database_kind
     if any(objects.type_name(each) == ("torchmetrics.metric", "Metric") for each in kind.__mro__):
         return "Metric"
+    if issubclass(kind, threading.local):
+        return "ThreadLocal"
+    if module == "functools" and hasattr(kind, "cache_info"):
+        return lambda value: "CachedFunction" if sources.is_users_module(objects.type_name(value)[0]) else "External"
     if kind is torch.ScriptModule:
         return "ScriptModule"
     if any(each.__module__.startswith("tqdm.") and each.__name__ == "tqdm" for each in kind.__mro__):
         return "ProgressBar"
     return functools.partial(_instance_kind, _default_kind(kind, module, name))
+
+
+def may_be_created(kind: type) -> bool:
+    """An instance of a class such as `Popen` acts on the machine when it is freed, so no snapshot may make one."""
+    return _default_kind(kind, *objects.type_name(kind)) != "External"
 
 
 def _default_kind(kind: type, module: str, name: str) -> str:

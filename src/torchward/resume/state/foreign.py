@@ -3,6 +3,7 @@
 import copyreg
 import io
 import pickle
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,22 +25,37 @@ _VALUE_CLASSES = (
     *("array.", "datetime.", "decimal.Decimal", "fractions.Fraction", "pathlib.", "functools.partial", "re._compile"),
     *("torch.Size", "torch.device", "torch.return_types.", "numpy.dtype", "numpy.random.bit_generator."),
     *("pandas._libs.internals.", "pandas._libs.arrays.", "pandas._libs.tslibs.", "pandas.core.internals.managers."),
+    *("pandas.core.indexes.", "pandas.core.arrays.", "pandas.core.dtypes.", "pandas.arrays.", "pandas.StringDtype"),
+    *(f"pandas.{name}" for name in ("Index", "RangeIndex", "MultiIndex", "DatetimeIndex", "Timestamp", "Timedelta")),
 )
 HASH_MODULES = ("_hashlib", "_blake2", "_sha3")
-_RECEIVING = ("multiprocessing.connection:Connection.recv", "multiprocessing.queues:Queue.get")
+_RECEIVING = ("multiprocessing.connection:Connection.recv", "multiprocessing.queues:Queue.get", "queue:Queue.get")
 
 _messages_received: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_fed_by_thread: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def count_messages() -> None:
     """A loop that receives from another process, such as a vector of environments, depends on that one's state."""
     import multiprocessing.queues  # noqa: F401
 
+    def put(original: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is not threading.main_thread():
+            _fed_by_thread.add(target)
+        return original(target, *args, **kwargs)
+
     def receive(original: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
-        _messages_received[source] = _messages_received.get(source, 0) + 1
+        if threading.current_thread() is threading.main_thread():
+            _messages_received[source] = _messages_received.get(source, 0) + 1
         return original(source, *args, **kwargs)
 
     checkpoint_internals.wrap(_RECEIVING, receive)
+    checkpoint_internals.wrap("queue:Queue.put", put)
+
+
+def brings_data_from_thread(source: Any) -> bool:
+    """Its items would cover the replay, while the thread that makes them starts from the beginning."""
+    return source in _fed_by_thread and source in _messages_received
 
 
 class NamedKind(ObjectKind):
@@ -65,10 +81,17 @@ class NamedKind(ObjectKind):
             members: Any = materials.find_type(name[:2])
             return members.__members__[name[3]] if name[3] in members.__members__ else members(name[2])
         found = find_by_name(name)
-        is_harmless = name[0].partition(".")[0] in ("torch", "numpy", "math") or _is_value_class(".".join(name))
-        if found is MISSING or not (is_harmless or sources.is_users_module(name[0])):
+        if found is MISSING or not (_is_harmless(found, name) or sources.is_users_module(name[0])):
             raise CannotRestore("it is a library's class or function that the set-up does not use")
         return found
+
+
+def _is_harmless(found: Any, name: tuple[str, str]) -> bool:
+    """A snapshot can put this where the script will call it, as a hook for example."""
+    if isinstance(found, type) and name[0] != "numpy":
+        parts = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.Tensor)
+        return issubclass(found, parts) or _is_value_class(".".join(name))
+    return name[0] in ("torch", "torch._C._nn", "numpy", "math") or _is_value_class(".".join(name))
 
 
 def _is_value_class(name: str) -> bool:
@@ -104,6 +127,8 @@ class ValueKind(ObjectKind):
         if not _is_value_class(".".join(name)) or (factory := find_by_name(name)) is MISSING:
             raise CannotRestore("its class cannot be found")
         if any(each is MISSING for each in slots.values()):
+            if name[0] != "functools":
+                raise CannotRestore("a part of it cannot be restored")
             return MISSING
         value = factory(*(each for key, each in slots.items() if type(key) is int))
         state = slots.get("state whole", tuple(each for key, each in slots.items() if type(key) is str))
@@ -183,7 +208,7 @@ class OpaqueKind(ObjectKind):
 
 
 class ConnectionKind(OpaqueKind):
-    reason = "it brings data from another process, whose state is not saved"
+    reason = "it brings data from another process or thread, whose state is not saved"
 
     def slots(self, value: Any) -> Slots:
         return {}

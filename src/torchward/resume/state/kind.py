@@ -100,6 +100,10 @@ class ObjectKind:
         """Return the state outside the slots as a built-in value. Large parts go into `tensors`."""
         return self.fingerprint(value)
 
+    def hides_state(self, value: Any) -> bool:
+        """Whether the object may have state that neither its slots nor its fingerprint show."""
+        return False
+
     def is_fixed(self, key: Any) -> bool:
         """Whether a slot cannot be assigned, so that its object has to be changed in place."""
         return False

@@ -6,9 +6,6 @@ indices that workers have been given, and the workers' random number generators,
 
 import copy
 import itertools
-import pickle
-import sys
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,17 +16,13 @@ import torch
 
 from torchward.checkpoint import dead_workers, preemption
 from torchward.checkpoint import internals as checkpoint_internals
-from torchward.checkpoint.state import rng, values
+from torchward.checkpoint.state import rng
 from torchward.resume import internals
-from torchward.resume.loops import hooks
-from torchward.resume.state import generators, pickling
+from torchward.resume.state import generators, workers
 
 _EPOCH = "_torchward_position"
-_ENVELOPE = "torchward batch"
 _MAX_RESTARTS = 3  # Slurm signals every process, and then torchrun signals them again.
 _MAX_STAND_INS_PER_ITEM = 10_000  # A generator that filters batches might reject the stand-in for ever.
-_SEARCH_DEPTH = 5
-_MAX_SEARCHED_ITEMS = 64
 
 
 @dataclass
@@ -40,7 +33,7 @@ class LoaderEpoch:
         taken: Batches that the script has been given.
         drawn: Batches of indices that the sampler has given.
         in_flight: The indices of the batches that the workers owe.
-        workers: The pickled generators of each worker, after its last batch or, for a stream, before its first.
+        workers: The pickled state of each worker, after its last batch or, for a stream, before its first.
         start: The generators and the dataset's numbers before the first batch.
         to_resend: While workers are restarted, the indices to give them before the sampler's.
     """
@@ -141,7 +134,7 @@ def resume(iterator: Any, in_flight: list[Any]) -> None:
 
 def _capture_start(loader: Any) -> dict[str, Any]:
     numbers = {name: value for name, value in getattr(loader.dataset, "__dict__", {}).items() if type(value) is int}
-    own = {name: generators.pack(rng.capture(each)) for name, each in _generators_of(loader).items()}
+    own = {name: generators.pack(rng.capture(each)) for name, each in workers.generators_of(loader).items()}
     is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
     return {"globals": generators.capture_cpu(), "own": own, "numbers": numbers if is_stream else {}}
 
@@ -149,22 +142,10 @@ def _capture_start(loader: Any) -> dict[str, Any]:
 def _restore_start(loader: Any, start: dict[str, Any] | None) -> None:
     if start is not None:
         generators.restore(start["globals"])
-        rng.restore_all(_generators_of(loader), {name: generators.unpack(each) for name, each in start["own"].items()})
+        rng.restore_all(
+            workers.generators_of(loader), {name: generators.unpack(each) for name, each in start["own"].items()}
+        )
         getattr(loader.dataset, "__dict__", {}).update(start["numbers"])
-
-
-def _generators_of(owner: Any, prefix: str = "", depth: int = _SEARCH_DEPTH) -> dict[str, Any]:
-    """Find the generators in a loader or a dataset, such as those of its samplers and transforms."""
-    if rng.is_generator(owner):
-        return {prefix: owner}
-    parts: Any = owner if type(owner) in (list, tuple, dict) else getattr(owner, "__dict__", None)
-    if not depth or isinstance(owner, type | type(sys)) or type(parts) not in (list, tuple, dict):
-        return {}
-    found: dict[str, Any] = {}
-    for key, part in values.items(parts) if len(parts) <= _MAX_SEARCHED_ITEMS else ():
-        if type(part) not in values.SCALARS and key != "_iterator":
-            found |= _generators_of(part, f"{prefix}.{key}", depth - 1)
-    return found
 
 
 def _start(start: Callable[..., None], iterator: Any, loader: Any) -> None:
@@ -176,7 +157,7 @@ def _start(start: Callable[..., None], iterator: Any, loader: Any) -> None:
     for restarts_left in range(_MAX_RESTARTS, -1, -1):
         before = _capture_start(loader)
         epoch.start = {"iter": before}
-        loader.worker_init_fn = _WorkerStart(own_init, epoch.workers) if loader.num_workers else own_init
+        loader.worker_init_fn = workers.WorkerStart(own_init, epoch.workers) if loader.num_workers else own_init
         try:
             start(iterator, loader)
             return
@@ -273,15 +254,14 @@ def _from_workers(take: Callable[[Any], Any], iterator: Any, epoch: LoaderEpoch)
             _restart_workers(iterator, epoch)
     if epoch.in_flight:
         epoch.in_flight.popleft()
-    if envelope["generators"] is not None:
-        epoch.workers[envelope["worker"]] = envelope["generators"]
-    return envelope[_ENVELOPE]
+    epoch.workers[envelope["worker"]] = envelope["state"]
+    return envelope[workers.BATCH]
 
 
 def _restart_workers(iterator: Any, epoch: LoaderEpoch) -> None:
     """A stop signal has killed the workers, and the job needs more batches before it stops."""
     saved, in_flight, sampler = position(epoch), list(epoch.in_flight), internals.sampler_iterator(iterator)
-    with rng.preserved(rng.global_cpu_generators() | _generators_of(epoch.loader)):
+    with rng.preserved(rng.global_cpu_generators() | workers.generators_of(epoch.loader)):
         if epoch.is_stream:
             rewind(iterator, epoch.loader, saved)
         else:
@@ -294,44 +274,3 @@ def _restart_workers(iterator: Any, epoch: LoaderEpoch) -> None:
     resume(iterator, in_flight)
     vars(epoch).update(vars(vars(iterator)[_EPOCH]))
     vars(iterator)[_EPOCH] = epoch
-
-
-@dataclass(frozen=True)
-class _WorkerStart:
-    """A `worker_init_fn` that can be pickled for spawned workers."""
-
-    original: Callable[[int], None] | None
-    saved: dict[int, bytes]
-
-    def __call__(self, worker: int) -> None:
-        hooks.enter = None
-        if self.original is not None:
-            self.original(worker)
-        info: Any = torch.utils.data.get_worker_info()
-        own = _generators_of(info.dataset)
-        if worker in self.saved:
-            states = pickling.load_builtins(self.saved[worker])
-            generators.restore(states["globals"])
-            rng.restore_all(own, {name: generators.unpack(each) for name, each in states["own"].items()})
-        sent: list[object] = [None]
-
-        def capture() -> bytes:
-            states = {name: generators.pack(rng.capture(each)) for name, each in own.items()}
-            return pickle.dumps({"globals": generators.capture_cpu(), "own": states})
-
-        def in_envelope(batch: Any, states: bytes) -> dict[str, Any]:
-            previous, sent[0] = sent[0], zlib.crc32(states)
-            return {_ENVELOPE: batch, "worker": worker, "generators": None if previous == sent[0] else states}
-
-        def start_stream(start: Callable[..., None], fetcher: Any, *args: Any) -> None:
-            fetcher.generators_at_start = capture()
-            start(fetcher, *args)
-
-        def fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
-            batch = original(fetcher, indices)
-            if fetcher.dataset is not info.dataset:  # A dataset may use a loader of its own.
-                return batch
-            return in_envelope(batch, getattr(fetcher, "generators_at_start", None) or capture())
-
-        checkpoint_internals.wrap(internals.START_STREAM, start_stream)
-        checkpoint_internals.wrap(internals.FETCH, fetch)

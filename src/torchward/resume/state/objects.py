@@ -41,11 +41,15 @@ def type_name(kind: Any) -> tuple[str, str]:
 
 
 def find_by_name(name: tuple[str, str]) -> Any:
-    """Return a class or a function of a module that is already imported, or `MISSING`."""
+    """Return a class or a function of a module that is already imported, or `MISSING`.
+
+    It must be defined there. Otherwise a name such as `pathlib.os.system` would reach anything.
+    """
     found = sys.modules.get(name[0], MISSING)
     for part in name[1].split("."):
         found = getattr(found, "__dict__", {}).get(part, MISSING)
-    return found
+    is_defined_there = type_name(found)[0] == name[0] and getattr(found, "__name__", None) == part
+    return found if is_defined_there or not callable(found) else MISSING
 
 
 @functools.cache
@@ -221,18 +225,6 @@ class VariablesKind(ObjectKind):
 
 def _is_definition(name: object, value: object) -> bool:
     return type(name) is not str or (name[:2] == name[-2:] == "__") or isinstance(value, type(sys))
-
-
-class EnvironmentKind(ObjectKind):
-    """The environment variables that the user's source names. Libraries set others that belong to one process."""
-
-    def slots(self, value: Any) -> Slots:
-        return {
-            name: each for name, each in value.items() if any(name in file.strings for file in sources.files.values())
-        }
-
-    def fill(self, value: Any, slots: Slots) -> None:
-        value.update(slots)
 
 
 class AttributeKind(ObjectKind):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torchward.resume.state import loaders, objects, scan
-from torchward.resume.state.classify import ALL_KINDS, kind_of
+from torchward.resume.state.classify import ALL_KINDS, kind_of, may_be_created
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, SavedObject, Slots, is_scalar
 from torchward.resume.state.scan import Baseline, BaselineObject, Roots
 from torchward.serialization.gc_pause import collector_paused
@@ -74,6 +74,13 @@ class StateRestore:
             return encoded
         parts = [part if type(part) is str else self._setting(*part) for part in encoded]
         return parts[0] if len(parts) == 1 else "".join(part for part in parts if part is not MISSING)
+
+    def restore_small_arrays(self) -> None:
+        """These have not changed, but may hold the time of the first start, as those of Gymnasium's wrappers do."""
+        for path, payload in self._graph["small arrays"]:
+            record = self._records[path]
+            if record and record.kind.name == "Array" and record.kind.payload(record.value, []) != payload:
+                self._load_payload(record, payload)
 
     def changed_data(self) -> list[str]:
         """Return the names of the data that the first run never changed, and that is different here."""
@@ -217,6 +224,8 @@ class StateRestore:
                     self._values[index] = live
                 elif saved.anchor is not None:
                     raise CannotRestore("the set-up no longer makes it")
+                elif saved.kind in ("Instance", "Tuple") and not may_be_created(self._find_type(saved.type_name)):
+                    raise CannotRestore("a snapshot may not create an object of its class")
                 else:
                     self._values[index] = kind.create(self._materials(index))
             except Exception as error:
@@ -341,8 +350,11 @@ class StateRestore:
 
     def _undo_draws(self, record: BaselineObject) -> None:
         if record.kind.name == "RandomGenerator":
-            saved = SavedObject(record.kind.name, ("", ""), None, {}, payload=record.fingerprint)
-            record.kind.load(record.value, replace(self._materials(0), saved=saved))
+            self._load_payload(record, record.fingerprint)
+
+    def _load_payload(self, record: BaselineObject, payload: Any) -> None:
+        saved = SavedObject(record.kind.name, ("", ""), None, {}, payload=payload)
+        record.kind.load(record.value, replace(self._materials(0), saved=saved))
 
     def _report(self, index: int, reason: str) -> None:
         if index not in self._optional:
