@@ -17,7 +17,7 @@ from torchward.checkpoint.distributed.ranks import world_size
 from torchward.checkpoint.notices import notify
 from torchward.checkpoint.preemption import SignalHolder, exit_for
 from torchward.checkpoint.pruning import Retention
-from torchward.checkpoint.state import gradients
+from torchward.checkpoint.state import gradients, plain_loaders
 from torchward.checkpoint.state.job_state import JobState, StateDict
 from torchward.checkpoint.state.values import describe
 from torchward.checkpoint.store import StepStore
@@ -89,7 +89,10 @@ class Checkpoints:
         self._has_restored = False
         self._last_saved: tuple[int, dict[str, float]] | None = None
         self._was_finite = True
+        self._has_warned_of_loader = False
         gradients.watch_optimizer_steps()
+        plain_loaders.watch()
+        plain_loaders.forget()
 
     def __enter__(self) -> "Checkpoints":
         if world_size() > 1 or os.environ.get("WORLD_SIZE", "1") == "1":  # Otherwise there is no process group yet.
@@ -199,14 +202,23 @@ class Checkpoints:
         Example:
             >>> checkpoints.save(step, state, {"val_loss": val_loss})
         """
-        step = _require_int("step", step, minimum=0)
+        self._save(_require_int("step", step, minimum=0), state, metrics, at_end_of_step=False)
+
+    def _save(
+        self, step: int, state: StateDict, metrics: Mapping[str, SupportsFloat] | None, *, at_end_of_step: bool
+    ) -> None:
         with self._using_store():
             self._store.lock()
             ranks = self._store.ranks
             if not self._has_restored and self._last_saved is None:
                 ranks.on_first(lambda: self._warn_about_later_steps(step))
             scores = ranks.on_all(lambda: self._collect_metrics(state, metrics or {}))
-            captured = ranks.on_all(lambda: JobState(state, earlier=self._restored).capture())
+            captured = ranks.on_all(
+                lambda: JobState(state, earlier=self._restored).capture(at_end_of_step=at_end_of_step)
+            )
+            if plain_loaders.any_in_mid_epoch():
+                captured.data[layout.HEADER]["in_plain_loader"] = True
+                self._warn_about_plain_loader(f"a resume from step {step} will not be exact")
             is_finite = self._store.save(step, captured, scores, background=self._background and self._depth > 0)
             if self._was_finite and not is_finite:
                 self._warn_not_finite(step, "saved")
@@ -242,7 +254,7 @@ class Checkpoints:
                 if stop or due or step == total or (every is not None and step % every == 0):
                     # The loop's body may have saved this step with metrics, and then changed the state.
                     saved_step, metrics = self._last_saved or (None, None)
-                    self.save(step, state, metrics if saved_step == step else None)
+                    self._save(step, state, metrics if saved_step == step else None, at_end_of_step=True)
                     saved_at = time.monotonic()
                     self._exit_if_signalled(step)
             self._store.wait()
@@ -275,6 +287,8 @@ class Checkpoints:
                 stored, data = newest
                 self._load_into(job, data, stored.path)
                 self._announce_resume(step := stored.step, stored.path, total)
+                if data.get(layout.HEADER, {}).get("in_plain_loader"):
+                    self._warn_about_plain_loader("this resume is not exact")
                 self._was_finite = data.get(layout.HEADER, {}).get("finite", True)
                 if not self._was_finite:
                     self._warn_not_finite(step, "restored")
@@ -330,6 +344,14 @@ class Checkpoints:
             notify(
                 f"starting from step 1, although {self._store.folder} holds checkpoints that Checkpoints did not save, "
                 f"such as {others[0].name}. To continue from that one, pass start_from={others[0].path!r}."
+            )
+
+    def _warn_about_plain_loader(self, consequence: str) -> None:
+        if not self._has_warned_of_loader:
+            self._has_warned_of_loader = True
+            self._notify_once(
+                f"{consequence}: a DataLoader that is not in state was in the middle of an epoch, and starts afresh. "
+                "Put a torchdata StatefulDataLoader in state instead, or use `torchward run --resume`."
             )
 
     def _warn_about_later_steps(self, step: int) -> None:

@@ -33,6 +33,9 @@ NEXT_BATCH_FROM_WORKERS = f"{_MULTI}._next_data"
 RESET_WORKERS = f"{_MULTI}._reset"
 SERIALIZE_IN_WORKER = "torchdata.stateful_dataloader.worker:try_to_serialize"
 DESERIALIZE_IN_WORKER = "torchdata.stateful_dataloader.worker:try_to_deserialize"
+NEXT_PLAIN_BATCH = tuple(
+    f"torch.utils.data.dataloader:_{kind}DataLoaderIter._next_data" for kind in ("SingleProcess", "MultiProcessing")
+)
 READ_FUNCTION = "_try_get_data"
 READ_FROM_WORKERS = tuple(f"{kind}.{READ_FUNCTION}" for kind in _WITH_WORKERS)
 STOP_WORKERS = tuple(

@@ -1,4 +1,7 @@
-"""Gradients that have accumulated since the optimizer's last step. Those that a step has used are not saved."""
+"""Gradients that have accumulated since the optimizer's last step.
+
+Those that a step has used are not saved, unless the job has been seen to add to such gradients instead of zeroing them.
+"""
 
 import functools
 import weakref
@@ -16,6 +19,8 @@ _UNREDUCED = "_unreduced"  # A suffix to the parameter's name.
 # For each optimizer, the gradients that its last step used, with their write counts at that time.
 _used: "weakref.WeakKeyDictionary[Any, list[tuple[weakref.ref[torch.Tensor], int | None]]]"
 _used = weakref.WeakKeyDictionary()
+_keeps_gradients: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_hooks: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -24,11 +29,20 @@ def watch_optimizer_steps() -> None:
     register_optimizer_step_post_hook(_note_used_gradients)
 
 
+def are_kept(objects: Iterable[tuple[object, Any]]) -> bool:
+    return any(each in _keeps_gradients for _, each in objects if isinstance(each, torch.optim.Optimizer))
+
+
+def keep(objects: Iterable[tuple[object, Any]]) -> None:
+    _keeps_gradients.update(each for _, each in objects if isinstance(each, torch.optim.Optimizer))
+
+
 def capture(
     parameters: Mapping[str, torch.Tensor], modules: Iterable[torch.nn.Module]
 ) -> tuple[dict[str, torch.Tensor], list[str]]:
     """Return the accumulated gradients by parameter name, and the names of those that are all zeros."""
-    used = {(id(gradient()), count) for step in _used.values() for gradient, count in step if count is not None}
+    steps = [step for optimizer, step in _used.items() if optimizer not in _keeps_gradients]
+    used = {(id(gradient()), count) for step in steps for gradient, count in step if count is not None}
     accumulated, zeroed = {}, []
     for name, parameter in parameters.items():
         gradient = parameter.grad if parameter.is_leaf else None
@@ -81,3 +95,22 @@ def _note_used_gradients(optimizer: torch.optim.Optimizer, args: object, kwargs:
         used = [(weakref.ref(each), internals.write_count(each)) for each in gradients if each is not None]
         if isinstance(optimizer, Hashable):
             _used[optimizer] = used
+            _watch_next_backward(optimizer)
+
+
+def _watch_next_backward(optimizer: torch.optim.Optimizer) -> None:
+    """Find out from one parameter whether the next backward pass adds to a gradient that has not been zeroed."""
+    if (earlier := _hooks.pop(optimizer, None)) is not None:
+        earlier.remove()
+    candidates = (
+        each for each in models.optimizer_parameters(optimizer) if each.requires_grad and each.grad is not None
+    )
+    if optimizer in _keeps_gradients or (parameter := next(candidates, None)) is None or parameter.grad is None:
+        return
+    owner, gradient, count = weakref.ref(optimizer), weakref.ref(parameter.grad), internals.write_count(parameter.grad)
+
+    def check(parameter: Any) -> None:
+        if count is not None and parameter.grad is gradient() and internals.write_count(parameter.grad) == count + 1:
+            _keeps_gradients.update(filter(None, [owner()]))
+
+    _hooks[optimizer] = parameter.register_post_accumulate_grad_hook(check)

@@ -9,7 +9,7 @@ import torch
 
 from torchward.checkpoint import internals, layout
 from torchward.checkpoint.notices import notify
-from torchward.checkpoint.state import gradients, loaders, models, rng, values
+from torchward.checkpoint.state import gradients, loaders, models, modes, rng, values
 from torchward.checkpoint.state.in_place import InitialValues, ValueRestorer
 from torchward.checkpoint.state.values import KeyPath, describe
 from torchward.findings.debug import debug
@@ -55,6 +55,9 @@ class JobState:
             raise ValueError(f"The key {layout.HEADER!r} is reserved in a checkpoint. Give yours another name.")
         self.state = state
         self._initial_values: InitialValues = InitialValues(state) if earlier is None else earlier._initial_values
+        self._initial_modes: dict[str, bool] = (
+            modes.read(self._objects()) if earlier is None else earlier._initial_modes
+        )
         gradients.watch_optimizer_steps()
 
     def prepare(self) -> None:
@@ -80,7 +83,7 @@ class JobState:
                         "for it. Put the model and its optimizer themselves in state."
                     )
 
-    def capture(self) -> CapturedState:
+    def capture(self, *, at_end_of_step: bool = False) -> CapturedState:
         """Return the state as it is now, with the accumulated gradients and the global generators."""
         replaced = self._initial_values.still_used_elsewhere(self.state)
         _track_loaders(objects := self._objects())
@@ -110,6 +113,8 @@ class JobState:
             "conversions": conversions,
             "gradients": accumulated,
             "zero_gradients": zeroed,
+            "keeps_gradients": gradients.are_kept(objects),
+            "modes": modes.capture(objects, self._initial_modes, at_end_of_step=at_end_of_step),
             "replaced": replaced,
         }
         # A state without parameters has its weights as plain tensors. A scalar there may be a best loss of infinity.
@@ -142,6 +147,9 @@ class JobState:
         restorer = _StateRestorer(header, modules, self._initial_values, rank, ranks)
         for key in [key for key in self.state if key in data]:
             self.state[key] = restorer.restore(self.state[key], data[key], (key,))
+        modes.restore(self._objects(), header.get("modes", {}))
+        if header.get("keeps_gradients"):
+            gradients.keep(self._objects())
         if "gradients" in header:
             parameters = models.all_parameters(self._objects())
             gradients.restore(parameters, modules, header["gradients"], header["zero_gradients"])
@@ -215,6 +223,11 @@ class _StateRestorer:
                 was, now = count(self._saved_ranks, "rank"), self._ranks
             notify(f"{describe(path)} starts its epoch afresh: it had {was}, and now has {now}")
             position, extras = {}, extras | {"order": None}
+        if position and extras.get("has_reused_workers"):
+            notify(
+                f"{describe(path)} resumes exactly only if its dataset draws no random numbers: the generators of its "
+                "persistent workers are not saved. Give the dataset a state_dict(), or set persistent_workers=False."
+            )
         if not loaders.restore(loader, position, extras):
             notify(
                 f"{describe(path)} does not resume exactly: its data came in another order when it was replayed, so "

@@ -1,6 +1,11 @@
 """Resuming torchdata's `StatefulDataLoader` exactly, and restarting its workers when a stop signal kills them."""
 
 import functools
+import gc
+import itertools
+import operator
+import sys
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,11 +21,17 @@ _MAX_RESTARTS = 3  # Slurm signals every process, and then torchrun signals them
 _WORKER_EXIT_SECONDS = 1.0  # A worker's connections break before it is seen to be dead.
 
 _with_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_with_reused_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Only those of streams.
+_cycles: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def track(loader: Any, job_generators: Mapping[str, Any]) -> None:
     """Record what a restore needs in each epoch that starts from now on."""
     samplers.tracker_of(loader).job_generators = job_generators
+    if loader not in _cycles:
+        iterator = internals.current_iterator(loader)
+        holders = gc.get_referrers(iterator) if iterator is not None else ()
+        _cycles[loader] = next((each for each in holders if type(each) is itertools.cycle), None)
     if loader.num_workers:
         workers.save_generators(loader)
         _with_workers.add(loader)
@@ -59,6 +70,8 @@ def capture(loader: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         "generators": rng.capture_all(tracker.generators()),
         "epochs": [int(sampler.epoch) for sampler in _samplers_with_epochs(tracker)],
         "order": tracker.capture(internals.current_iterator(loader), position),
+        "has_reused_workers": loader in _with_reused_workers and not hasattr(loader.dataset, "state_dict"),
+        "cycle": _capture_cycle(loader),
     }
 
 
@@ -68,6 +81,10 @@ def restore(loader: Any, position: dict[str, Any], extras: Mapping[str, Any]) ->
     Returns:
         False if the rest of the epoch is known to come in another order than it would have.
     """
+    if extras.get("has_reused_workers"):
+        _with_reused_workers.add(loader)
+    if extras.get("cycle") and (cycle := _cycles.get(loader)) is not None:
+        _restore_cycle(cycle, extras["cycle"])
     return _restart(loader, internals.drop_unused_iterator(loader) if position else None, position, extras)
 
 
@@ -87,6 +104,27 @@ def _restart(loader: Any, iterator: Any, position: dict[str, Any], extras: Mappi
         states = dict(zip((name for name in names if name.endswith(".generator")), states, strict=False))
     rng.restore_all(generators, states)
     return not position or samplers.is_replayed_exactly(internals.current_iterator(loader), position, order)
+
+
+def _capture_cycle(loader: Any) -> list[Any] | None:
+    """`itertools.cycle(loader)` reads one epoch and then repeats those batches, so they have to be saved.
+
+    Returns the batches, starting with the next one if the loader has ended.
+    """
+    if (cycle := _cycles.get(loader)) is None or sys.version_info >= (3, 14):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        _, (source,), (batches, _) = cycle.__reduce__()
+    is_repeating = type(source) is type(iter([]))
+    start = len(batches) - operator.length_hint(source) if is_repeating else 0
+    return batches[start:] + batches[:start]
+
+
+def _restore_cycle(cycle: Any, batches: list[Any]) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        cycle.__setstate__((list(batches), False))
 
 
 def _samplers_with_epochs(tracker: samplers.OrderTracker) -> list[Any]:
@@ -134,6 +172,8 @@ def _reset_despite_signal(
     reset: Callable[..., None], iterator: Any, loader: Any, first_iter: bool = False, **options: Any
 ) -> None:
     """The signal may arrive while persistent workers begin an epoch. New workers start where the last epoch ended."""
+    if not first_iter and isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        _with_reused_workers.add(loader)
     for _ in range(_MAX_RESTARTS if loader in _with_workers and not first_iter else 0):
         states, captured = rng.capture_all(rng.global_cpu_generators()), capture(loader)
         try:

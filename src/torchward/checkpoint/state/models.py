@@ -89,11 +89,16 @@ def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
     return all(bool(torch.stack(found).isfinite().all()) for found in extremes.values())
 
 
+def named_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    return [(_unwrapped_name(name), module) for name, module in _unwrap(model).named_modules()]
+
+
 def _named_parameters(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [
-        (".".join(part for part in name.split(".") if part not in WRAPPED_MODULES), parameter)
-        for name, parameter in _unwrap(model).named_parameters()
-    ]
+    return [(_unwrapped_name(name), parameter) for name, parameter in _unwrap(model).named_parameters()]
+
+
+def _unwrapped_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULES)
 
 
 def _unwrap(model: torch.nn.Module) -> torch.nn.Module:
