@@ -62,10 +62,12 @@ CASES = {
         "metric.update(loss)",
         "metric.compute()",
     ),
-    "a DataFrame": (
-        "import pandas\ntable, joined = pandas.DataFrame(columns=['epoch', 'loss', 'name']), pandas.DataFrame()",
-        "table.loc[len(table)] = [epoch, loss, 'a']; joined = pandas.concat([joined, table.tail(1)])",
-        "table.to_csv(), joined.to_json(orient='split')",
+    "a DataFrame and a Series": (
+        "import pandas\ntable, joined = pandas.DataFrame(columns=['epoch', 'loss', 'name']), pandas.DataFrame()\n"
+        "totals = pandas.DataFrame(0.0, index=['a', 'b'], columns=['sum', 'count']); last = pandas.Series()",
+        "table.loc[len(table)] = [epoch, loss, 'a']; joined = pandas.concat([joined, table.tail(1)])\n"
+        "totals.loc['a', 'sum'] += loss; last = totals['sum'] * 2",
+        "table.to_csv(), joined.to_json(orient='split'), totals.to_csv(), last.to_dict()",
     ),
     "generators that only evaluation uses": (
         "own, other, legacy = torch.Generator().manual_seed(1), np.random.default_rng(1), random.Random(1)",

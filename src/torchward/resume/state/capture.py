@@ -184,7 +184,7 @@ class _Capture:
         is_fragile = visit.kind.is_opaque or visit.kind.name in (
             "Generator",
             "Function",
-            "Named",
+            "Named", "Singleton",
             "UserClass",
             "Memory",
         )

@@ -150,7 +150,9 @@ def _instance_kind(default: str, value: Any) -> str:
     # Rust extensions report `builtins` as their module, but their classes are made at run time.
     is_pythons = type(value).__module__ == "builtins" and not type(value).__flags__ & objects.IS_HEAP_TYPE
     is_machinery = is_pythons or type(value).__module__ in ("functools", "re", "types")
-    return "External" if is_machinery or isinstance(value, BaseException) else "Opaque"
+    if is_machinery or isinstance(value, BaseException):
+        return "External"
+    return "Singleton" if foreign.singleton_name(value) else "Opaque"
 
 
 def _file_kind(file: Any) -> str:

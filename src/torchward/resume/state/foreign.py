@@ -3,6 +3,7 @@
 import copyreg
 import io
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -84,6 +85,29 @@ class NamedKind(ObjectKind):
         if found is MISSING or not (_is_harmless(found, name) or sources.is_users_module(name[0])):
             raise CannotRestore("it is a library's class or function that the set-up does not use")
         return found
+
+
+def singleton_name(value: Any) -> str | None:
+    """Return the name under which pickle finds a constant such as `pandas.NA` or `numpy.exp`."""
+    with suppress(Exception):  # A class's own `__reduce__` may raise anything.
+        if type(name := value.__reduce__()) is str:
+            return name
+    return None
+
+
+class SingletonKind(ObjectKind):
+    is_mutable = False
+
+    def fingerprint(self, value: Any) -> Any:
+        return singleton_name(value)
+
+    def create(self, materials: Materials) -> Any:
+        package = materials.saved.type_name[0].partition(".")[0]
+        known = vars(sys.modules[package]).get(materials.saved.payload) if package in ("numpy", "pandas") else None
+        for found in (materials.live, known):
+            if singleton_name(found) == materials.saved.payload:
+                return found
+        raise CannotRestore("it is a library's constant that the set-up does not use")
 
 
 def _is_harmless(found: Any, name: tuple[str, str]) -> bool:
