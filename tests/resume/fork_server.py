@@ -7,6 +7,7 @@ ended as `torchrun` does it, and only the last one gets the requested signal.
 import atexit
 import builtins
 import functools
+import gc
 import hashlib
 import importlib.machinery
 import json
@@ -136,5 +137,6 @@ def launch(request):
 
 torch.set_num_threads(1)
 torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
+gc.freeze()  # A child's collector would otherwise copy all the pages of torch's objects.
 for line in sys.stdin:
     print(launch(json.loads(line)), flush=True)

@@ -318,6 +318,10 @@ def test_a_script_resumes_exactly(script, style):
     script(STYLES[style]).assert_resumes_exactly(8, 14 if "comprehension" in style or "added" in style else 9)
 
 
+def test_a_stream_resumes_before_each_persistent_worker_has_given_a_batch(script):
+    script(STYLES["an iterable dataset in persistent workers"]).assert_resumes_exactly(13)
+
+
 def test_a_loop_inside_a_class_in_another_module(script):
     engine = """
         import torch

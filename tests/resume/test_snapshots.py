@@ -22,19 +22,19 @@ def job(script):
 
 
 def test_a_snapshot_of_version_1_resumes_exactly(job):
-    assert torch.load(job.state / "step-00000006.pt", weights_only=True)["model"]["weight"].shape == (1, 2)
+    assert torch.load(job.state / "step-00000007.pt", weights_only=True)["model"]["weight"].shape == (1, 2)
     launch = job.run()
-    assert (launch.one(events.Resumed).step, launch.one(events.Resumed).verdict) == (6, "exact")
+    assert (launch.one(events.Resumed).step, launch.one(events.Resumed).verdict) == (7, "exact")
     assert launch.output == job.unbroken().output
 
 
 def test_a_snapshot_of_a_later_version_is_refused(job):
-    path = job.state / "resume-00000006.json"
+    path = job.state / "resume-00000007.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
     assert "newer torchward" in job.run().one(events.ResumeRefused).reason
 
 
 def test_a_snapshot_without_its_notes_is_refused_and_kept(job):
-    (job.state / "resume-00000006.json").write_text("{")
+    (job.state / "resume-00000007.json").write_text("{")
     assert "no notes" in job.run().one(events.ResumeRefused).reason
-    assert (job.state / "step-00000006.pt").exists()
+    assert (job.state / "step-00000007.pt").exists()

@@ -90,7 +90,7 @@ class NamedKind(ObjectKind):
 def singleton_name(value: Any) -> str | None:
     """Return the name under which pickle finds a constant such as `pandas.NA` or `numpy.exp`."""
     with suppress(Exception):  # A class's own `__reduce__` may raise anything.
-        if type(name := value.__reduce__()) is str:
+        if type(name := value.__reduce_ex__(3)) is str:  # With protocol 0 or 1, pybind11 aborts the process.
             return name
     return None
 

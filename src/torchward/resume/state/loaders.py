@@ -34,6 +34,7 @@ class LoaderEpoch:
         drawn: Batches of indices that the sampler has given.
         in_flight: The indices of the batches that the workers owe.
         workers: The pickled state of each worker, after its last batch or, for a stream, before its first.
+        latest: The state of each worker after its last batch, with which it begins the next epoch.
         start: The generators and the dataset's numbers before the first batch.
         to_resend: While workers are restarted, the indices to give them before the sampler's.
     """
@@ -44,6 +45,7 @@ class LoaderEpoch:
     is_finished: bool = False
     in_flight: deque[Any] = field(default_factory=deque)
     workers: dict[int, bytes] = field(default_factory=dict)
+    latest: dict[int, bytes] = field(default_factory=dict)
     start: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
     is_paused: bool = False
@@ -114,11 +116,11 @@ def rewind(iterator: Any, loader: Any, saved: dict[str, Any]) -> Any:
     if not epoch.is_stream:
         deque(itertools.islice(internals.sampler_iterator(iterator), saved["drawn"] + saved["is_finished"]), maxlen=0)
         epoch.taken, epoch.drawn, epoch.is_finished = saved["taken"], saved["drawn"], saved["is_finished"]
+    elif saved["is_finished"] and loader.num_workers:
+        epoch.is_finished, epoch.is_paused = True, False
     else:  # A stream has to be read again.
         resume(iterator, [])
-        if not (saved["is_finished"] and loader.num_workers):
-            deque(itertools.islice(iterator, saved["taken"] + saved["is_finished"]), maxlen=0)
-        epoch.is_finished = saved["is_finished"]
+        deque(itertools.islice(iterator, saved["taken"] + saved["is_finished"]), maxlen=0)
     epoch.start = saved["start"]
     return iterator
 
@@ -184,6 +186,7 @@ def _reset_workers(reset: Callable[..., None], iterator: Any, loader: Any, first
         reset(iterator, loader, first_iter)
         return
     epoch.start = {"iter": _capture_start(loader)}
+    epoch.workers.update(epoch.latest)
     try:
         reset(iterator, loader)
     except Exception as error:
@@ -229,6 +232,7 @@ def _next_batch(take: Callable[[Any], Any], iterator: Any) -> Any:
         batch = _from_workers(take, iterator, epoch) if epoch.loader.num_workers else take(iterator)
     except StopIteration:
         epoch.is_finished = True
+        epoch.workers.update(epoch.latest)
         raise
     epoch.taken += 1
     if stand_ins:
@@ -254,7 +258,8 @@ def _from_workers(take: Callable[[Any], Any], iterator: Any, epoch: LoaderEpoch)
             _restart_workers(iterator, epoch)
     if epoch.in_flight:
         epoch.in_flight.popleft()
-    epoch.workers[envelope["worker"]] = envelope["state"]
+    epoch.latest[envelope["worker"]] = envelope["state"]
+    epoch.workers[envelope["worker"]] = envelope["state at start"] or envelope["state"]
     return envelope[workers.BATCH]
 
 

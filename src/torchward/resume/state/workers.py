@@ -120,11 +120,8 @@ class WorkerStart:
             batch = original(fetcher, indices)
             if fetcher.dataset is not info.dataset:  # A dataset may use a loader of its own.
                 return batch
-            return {
-                BATCH: batch,
-                "worker": worker,
-                "state": getattr(fetcher, "state_at_start", b"") or dataset.capture(),
-            }
+            at_start = getattr(fetcher, "state_at_start", None)
+            return {BATCH: batch, "worker": worker, "state": dataset.capture(), "state at start": at_start}
 
         checkpoint_internals.wrap(internals.START_STREAM, start_stream)
         checkpoint_internals.wrap(internals.FETCH, fetch)
