@@ -158,6 +158,11 @@ CASES = {
         "seen.append(os.environ.get('PHASE', ''))\nif epoch == 0:\n    os.environ['PHASE'] = 'late'",
         "",
     ),
+    "a buffer that is resized in place": (
+        "ranges = torch.zeros(1)",
+        "ranges.resize_(5); ranges.copy_(X[epoch : epoch + 5, 0]) if epoch == 0 else ranges.add_(1)",
+        "ranges",
+    ),
     "a memory map that changes": (
         "for n in range(6):\n    np.full(4, n).tofile(f'{n}.bin')\nshard = np.memmap('0.bin', int, 'r')",
         "seen.append(int(shard[0])); shard = np.memmap(f'{epoch}.bin', int, 'r'); part = shard[1:]",

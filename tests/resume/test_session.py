@@ -355,6 +355,22 @@ def test_catching_up_does_not_load_the_skipped_batches(script, workers):
     assert sum(len(line) - len(line.lstrip(".")) for line in launch.output.splitlines()) < 50
 
 
+def test_a_large_mapped_file_is_not_read(script):
+    source = """
+        import mmap, resource
+        with open("tokens.bin", "wb") as file:
+            file.truncate(300 << 20)
+        tokens = np.frombuffer(mmap.mmap(os.open("tokens.bin", os.O_RDONLY), 0, prot=mmap.PROT_READ), "uint16")
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        for iteration in range(9):
+            step(model, optimizer, X + int(tokens[iteration]), Y)
+        report(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200_000)
+    """
+    launch = script(source).run()
+    assert launch.one(events.SnapshotSaved)
+    assert launch.result == "RESULT [True]"
+
+
 def test_hot_loops_run_without_torchward(script):
     source = """
         import functools

@@ -110,7 +110,8 @@ def _watch_next_backward(optimizer: torch.optim.Optimizer) -> None:
     owner, gradient, count = weakref.ref(optimizer), weakref.ref(parameter.grad), internals.write_count(parameter.grad)
 
     def check(parameter: Any) -> None:
-        if count is not None and parameter.grad is gradient() and internals.write_count(parameter.grad) == count + 1:
+        now = parameter.grad
+        if count is not None and id(now) == id(gradient()) and internals.write_count(now) == count + 1:
             _keeps_gradients.update(filter(None, [owner()]))
 
     _hooks[optimizer] = parameter.register_post_accumulate_grad_hook(check)

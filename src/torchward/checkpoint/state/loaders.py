@@ -118,7 +118,7 @@ def _capture_cycle(loader: Any) -> list[Any] | None:
         _, (source,), (batches, _) = cycle.__reduce__()
     is_repeating = type(source) is type(iter([]))
     start = len(batches) - operator.length_hint(source) if is_repeating else 0
-    return batches[start:] + batches[:start]
+    return [*batches[start:], *batches[:start]]
 
 
 def _restore_cycle(cycle: Any, batches: list[Any]) -> None:

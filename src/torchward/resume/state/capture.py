@@ -20,6 +20,7 @@ from torchward.serialization.gc_pause import collector_paused
 
 _SHORTEST_SECRET = 6
 _SMALL_ARRAY = 256
+_MAY_FAIL_TO_RESTORE = ("Generator", "Function", "Named", "Singleton", "UserClass", "Memory")
 _UNCHANGED_SHARE_OF_WEIGHTS = 0.1  # A model's unchanged tensors are saved too if they add no more than this.
 
 
@@ -157,7 +158,8 @@ class _Capture:
             self._save_changes(visit, before, before.slots)
 
     def _save_changes(self, visit: Visit, before: BaselineObject, earlier: dict[Any, Any]) -> None:
-        changed, fingerprint = self._changed_keys(visit, before), scan.fingerprint(visit)
+        changed = self._changed_keys(visit, before)
+        fingerprint = None if before.fingerprint is MISSING and visit.kind.is_data else scan.fingerprint(visit)
         has_other_keys = list(earlier) != list(visit.slots)
         if changed or has_other_keys:
             saved = self._objects[self._index(visit)]
@@ -169,6 +171,8 @@ class _Capture:
         is_read = visit.kind.name == "IteratedFile" and visit.is_private
         if is_read or fingerprint != before.fingerprint or (self._baseline.is_late and visit.kind.is_data):
             self._add_payload(visit, self._objects[self._index(visit)], before)
+            if visit.kind.is_data:
+                before.fingerprint = MISSING  # It is saved from now on, without being read twice.
         elif visit.kind.name == "Array" and visit.value.dtype.kind == "f" and visit.value.size <= _SMALL_ARRAY:
             self._small_arrays.append((self._path(before), visit.kind.payload(visit.value, [])))
         elif visit.kind.is_data and before.is_checked:
@@ -181,14 +185,7 @@ class _Capture:
         if id(visit.value) in self._packed:
             saved.payload = saved.payload, self._packed[id(visit.value)]
         self._stored.add(id(visit.value))
-        is_fragile = visit.kind.is_opaque or visit.kind.name in (
-            "Generator",
-            "Function",
-            "Named", "Singleton",
-            "UserClass",
-            "Memory",
-        )
-        if is_fragile and self._is_dead(visit):
+        if (visit.kind.is_opaque or visit.kind.name in _MAY_FAIL_TO_RESTORE) and self._is_dead(visit):
             self._optional.append(self._index(visit))
         elif visit.kind.name == "IteratedFile" and id(visit.value) in self._read_again:
             saved.kind = "External"

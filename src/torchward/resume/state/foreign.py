@@ -176,7 +176,9 @@ class MemoryKind(ObjectKind):
         return hash(contents), position
 
     def payload(self, value: Any, _: list[torch.Tensor], /) -> Any:
-        return (value.getvalue(), value.tell()) if isinstance(value, io.IOBase) else (bytes(memoryview(value)), 0)
+        if isinstance(value, io.StringIO | io.BytesIO):
+            return value.getvalue(), value.tell()
+        return bytes(memoryview(value)), 0
 
     def create(self, materials: Materials) -> Any:
         kind = materials.find_type(materials.saved.type_name)

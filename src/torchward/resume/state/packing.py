@@ -102,7 +102,12 @@ class PackedKind(objects.InstanceKind):
         return bool(self.fingerprint(live) == saved.payload[0])
 
     def create(self, materials: Materials) -> Any:
-        empty = {"list": [], "dict": {}, "set": set(), "deque": deque(maxlen=materials.saved.payload[0])}
+        empty: dict[str, Any] = {
+            "list": [],
+            "dict": {},
+            "set": set(),
+            "deque": deque(maxlen=materials.saved.payload[0]),
+        }
         return empty[materials.saved.type_name[1]]
 
     def fill(self, value: Any, slots: Slots) -> None:

@@ -380,7 +380,11 @@ def _initial_slots(record: BaselineObject) -> Slots:
 
 
 def _is_same_type(live: Any, saved: SavedObject) -> bool:
-    if objects.type_name(type(live)) != saved.type_name or is_scalar(live):
+    names = {
+        (module, name.replace("str_ascii_", "str_"))
+        for module, name in (objects.type_name(type(live)), saved.type_name)
+    }
+    if len(names) > 1 or is_scalar(live):  # Python 3.11 gave strings a second type of iterator.
         return False
     return saved.kind in ("Packed", "InputFile", "External") or kind_of(live).name == saved.kind
 

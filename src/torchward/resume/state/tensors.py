@@ -4,6 +4,7 @@ import ast
 import ctypes
 import mmap
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchward.formats.zip.crc import crc32
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, ObjectKind, SavedObject, Slots
 
 _CHUNK_BYTES = 64 << 20
+_SMALLEST_UNREAD_MAP = 256 << 20
 _LARGEST_INLINE_BYTES = 4096  # A record of its own costs more than that for each of a replay buffer's small arrays.
 
 
@@ -47,6 +49,18 @@ def checksum(tensor: torch.Tensor) -> int:
     return crc
 
 
+def _is_in_file(address: int, size: int) -> bool:
+    """Whether a large buffer is a shared map of a file on disk. Reading a data set of that kind could take hours."""
+    if size >= _SMALLEST_UNREAD_MAP:
+        with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            for span, permissions, *_, path in (line.split(maxsplit=5) for line in maps):
+                start, end = (int(each, 16) for each in span.split(b"-"))
+                if start <= address < end:
+                    is_memory = path.startswith((b"/dev/", b"/memfd:", b"/SYSV")) or not path.startswith(b"/")
+                    return permissions.endswith(b"s") and not is_memory
+    return False
+
+
 def _device(name: str) -> torch.device:
     """A job may be resumed on a machine without its accelerator."""
     backend = getattr(torch, torch.device(name).type, None)
@@ -61,7 +75,8 @@ class StorageKind(ObjectKind):
     is_data = True
 
     def fingerprint(self, value: Any) -> Any:
-        return checksum(as_bytes(value))
+        is_file = value.device.type == "cpu" and _is_in_file(value.data_ptr(), value.nbytes())
+        return value.nbytes() if is_file else checksum(as_bytes(value))
 
     def payload(self, value: Any, tensors: list[torch.Tensor]) -> Any:
         data = as_bytes(value)
@@ -81,6 +96,8 @@ class StorageKind(ObjectKind):
 
     def load(self, value: Any, materials: Materials) -> None:
         _, size, data = materials.saved.payload
+        if value.nbytes() <= 8 < size:  # A quantization observer starts with one value, and is resized in place.
+            value.resize_(size)
         if value.nbytes() != size:
             raise CannotRestore(f"it had {size:,} bytes, and now has {value.nbytes():,}")
         if isinstance(data, int):
@@ -193,6 +210,8 @@ class ArrayKind(ObjectKind):
     is_data = True
 
     def fingerprint(self, value: Any) -> Any:
+        if _is_in_file(value.__array_interface__["data"][0], value.nbytes):
+            return value.nbytes
         return crc32(_flat_bytes(value), crc32(repr((value.shape, value.dtype.str)).encode()))
 
     def payload(self, value: Any, tensors: list[torch.Tensor]) -> Any:
