@@ -69,6 +69,11 @@ CASES = {
         "totals.loc['a', 'sum'] += loss; last = totals['sum'] * 2",
         "table.to_csv(), joined.to_json(orient='split'), totals.to_csv(), last.to_dict()",
     ),
+    "images": (
+        "from PIL import Image\ncanvas, frames = Image.new('RGB', (8, 8)), []",
+        "canvas.putpixel((epoch, 0), (9, 9, 9)); frames.append(canvas.convert('P'))",
+        "canvas.tobytes(), [each.convert('RGB').tobytes() for each in frames]",
+    ),
     "generators that only evaluation uses": (
         "own, other, legacy = torch.Generator().manual_seed(1), np.random.default_rng(1), random.Random(1)",
         "seen.append((torch.rand(1, generator=own), other.random(), legacy.random(), np.random.rand()))",
@@ -128,8 +133,10 @@ CASES = {
         "list(shadow.values()), list(late.values())",
     ),
     "shared memory and a seed sequence": (
-        "import multiprocessing\ncount, seeds = multiprocessing.Value('i'), np.random.SeedSequence(1)",
-        "count.value += 1; seen.append(np.random.default_rng(seeds.spawn(1)[0]).random())",
+        "import multiprocessing\ncount, seeds = multiprocessing.Value('i'), np.random.SeedSequence(1)\n"
+        "parent, flag = np.random.default_rng(2), __import__('threading').Event()",
+        "count.value += 1; seen.append(np.random.default_rng(seeds.spawn(1)[0]).random())\n"
+        "seen.append((parent.spawn(1)[0].random(), flag.is_set())); flag.set()",
         "count.value",
     ),
     "a temporary that cannot be saved": (
@@ -174,7 +181,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_state_that_the_replay_does_not_exercise_is_restored(script, case):
     set_up, each_epoch, result = CASES[case]
-    for package in {"pandas", "torchmetrics"}.intersection(set_up.split()):
+    for package in {"pandas", "torchmetrics", "PIL"}.intersection(set_up.split()):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"needs {package}")
     body = "".join(f"    {line}\n" for line in each_epoch.splitlines())

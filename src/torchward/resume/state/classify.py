@@ -99,6 +99,10 @@ def _name_by_type(kind: type) -> Any:
         return _database_kind
     if any(objects.type_name(each) == ("torchmetrics.metric", "Metric") for each in kind.__mro__):
         return "Metric"
+    if any(objects.type_name(each) == ("PIL.Image", "Image") for each in kind.__mro__):
+        return "Image"
+    if kind is threading.Event:
+        return "Event"
     if issubclass(kind, threading.local):
         return "ThreadLocal"
     if module == "functools" and hasattr(kind, "cache_info"):

@@ -1,6 +1,7 @@
 """Objects that keep their state in C or outside the process. Some can be rebuilt, and the rest can only be watched."""
 
 import copyreg
+import importlib
 import io
 import pickle
 import sys
@@ -194,6 +195,35 @@ class MemoryKind(ObjectKind):
             value.seek(position)
         else:
             (value if isinstance(value, bytearray) else memoryview(value).cast("B"))[:] = contents
+
+
+class ImageKind(ObjectKind):
+    """A PIL image, such as a frame of an animation that the script writes at its end."""
+
+    def fingerprint(self, value: Any) -> Any:
+        # An image from a file is decoded on first use. That is no change, so take it to be the file's.
+        return getattr(value, "filename", None) or hash(self.payload(value, []))
+
+    def payload(self, value: Any, _: list[torch.Tensor], /) -> Any:
+        try:
+            return value.mode, value.size, value.tobytes(), bytes(value.getpalette() or ())
+        except (OSError, ValueError, AssertionError, AttributeError):  # It has been closed.
+            return None
+
+    def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
+        return False
+
+    def create(self, materials: Materials) -> Any:
+        payload = materials.saved.payload
+        return importlib.import_module("PIL.Image").new(*payload[:2]) if payload else MISSING
+
+    def load(self, value: Any, materials: Materials) -> None:
+        mode, size, pixels, palette = materials.saved.payload
+        if (value.mode, value.size) != (mode, size):
+            raise CannotRestore("the image has another size or mode")
+        value.frombytes(pixels)
+        if palette:
+            value.putpalette(palette)
 
 
 class OpaqueKind(ObjectKind):

@@ -355,6 +355,16 @@ class WeakReferenceKind(ObjectKind):
 
 
 class RandomGeneratorKind(ObjectKind):
+    """The state of a numpy `Generator` leaves out how many children it has spawned."""
+
+    def slots(self, value: Any) -> Slots:
+        seeds = getattr(getattr(value, "bit_generator", None), "seed_seq", None)
+        return {"children": seeds.n_children_spawned} if seeds is not None else {}
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        if (missing := slots.get("children", 0) - self.slots(value).get("children", 0)) > 0:
+            value.bit_generator.seed_seq.spawn(missing)
+
     def fingerprint(self, value: Any) -> Any:
         return str(value.device) if isinstance(value, torch.Generator) else None, generators.pack(rng.capture(value))
 

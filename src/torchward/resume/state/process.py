@@ -69,6 +69,14 @@ class ContextVariableKind(ThreadLocalKind):
             value.set(slots["value"])
 
 
+class EventKind(ThreadLocalKind):
+    def slots(self, value: Any) -> Slots:
+        return {"is_set": value.is_set()}
+
+    def fill(self, value: Any, slots: Slots) -> None:
+        (value.set if slots["is_set"] else value.clear)()
+
+
 class CachedFunctionKind(ThreadLocalKind):
     """A user's function under `functools.lru_cache`. Only a cache without a size limit is a dict that can be filled."""
 
