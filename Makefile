@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint dev
+.PHONY: demo test test-slow test-gpu lint dev
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
 
-test: dev
+test: SELECTION := not slow
+test-slow: SELECTION := slow
+test test-slow: dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "$(SELECTION)" $(PYTEST_OPTIONS)
 
 # Uses $(PYTHON) as it is, and installs nothing. It needs a CUDA build of torch, torchward's dependencies, pytest,
 # pytest-timeout, torchdata and nvidia-ml-py.

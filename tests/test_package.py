@@ -28,6 +28,7 @@ def test_bad_usage_gets_one_line(arguments):
     assert (result.returncode, result.stderr.count("\n"), "\x1b" in result.stderr) == (2, 1, False)
 
 
+@pytest.mark.slow
 def test_demo_shows_an_exact_resume_and_a_checkpoint_lost_and_then_kept():
     result = run(sys.executable, ROOT / "examples" / "demo.py")
     assert result.returncode == 0

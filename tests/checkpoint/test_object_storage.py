@@ -118,6 +118,7 @@ def test_a_run_resumes_exactly_prunes_and_sets_damage_aside(s3, tmp_path):
     assert s3.names() == ["run/.step-00000009.pt.set-aside", "run/step-00000009.pt", "run/step-00000012.pt"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_found_beyond_the_first_thousand_keys(s3):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: s3.put(f"run/log-{number}.txt", b"x"), range(1010)))
@@ -145,6 +146,7 @@ def test_a_kill_in_mid_upload_leaves_what_was_there_before(s3, ranks, before):
     assert s3.names() == ["run/step-00000003.pt"]
 
 
+@pytest.mark.slow
 def test_fsdp_resumes_on_more_ranks_past_a_flipped_bit(s3):
     url = f"{s3.url}/run"
     _, weights = results(2, training.train, url, 6, keep=2, job=FSDP)[0]

@@ -5,15 +5,17 @@ import pytest
 import torchward
 from tests.guard.jobs import forked
 from torchward.guard.launch import BOOT_FOLDER, job_environment, unprotected
-from torchward.guard.settings import Settings
+from torchward.guard.settings import Settings, turned_off
+from torchward.storage import policy
 
 
 def test_settings_reach_the_job_with_absolute_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     environment = job_environment(Settings("ckpt", "spill", 0.25, ("shm", "saves")), {})
     monkeypatch.chdir("/")
-    expected = Settings(str(tmp_path / "ckpt"), str(tmp_path / "spill"), 0.25, {"shm", "saves"})
-    assert Settings.from_environment(environment) == expected
+    monkeypatch.setattr(os, "environ", environment)
+    assert policy.current() == policy.SavePolicy(str(tmp_path / "ckpt"), str(tmp_path / "spill"), 0.25)
+    assert turned_off() == {"shm", "saves"}
 
 
 def test_a_nested_run_replaces_the_outer_ones_settings_and_adds_no_second_boot():

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.processes import SHARED, needs_shared, run
 
-pytestmark = needs_shared
+pytestmark = [needs_shared, pytest.mark.slow]
 
 KILLER = Path(__file__).with_name("kill_in_third_save.py")
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]

@@ -55,6 +55,7 @@ def endings(process):
     return [tuple(json.loads(line[5:])) for line in process.stdout if line.startswith("done ")]
 
 
+@pytest.mark.slow
 def test_sigterm_to_torchrun_saves_although_it_kills_the_workers(tmp_path):
     job = {"wrap": "ddp", "workers": 1}
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -101,6 +102,7 @@ def two_nodes():
         yield first, second
 
 
+@pytest.mark.slow
 def test_two_nodes_lose_one_and_resume(tmp_path, two_nodes):
     @contextmanager
     def both(**options):
