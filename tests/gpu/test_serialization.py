@@ -66,17 +66,6 @@ def test_saved_file_has_torchs_bytes(save, state, default_device):
     assert Path("archive.pt").read_bytes() == by_torch(state)
 
 
-def test_save_needs_no_host_copy_of_a_large_tensor():
-    def resident(key):
-        return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) << 10
-
-    tensor = torch.ones(512 * MIB, dtype=torch.uint8, device="cuda")
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = resident("VmRSS")
-    torchward.save(tensor, "a.pt")
-    assert resident("VmHWM") - before < 200 * MIB
-
-
 @either_save
 def test_save_takes_no_gpu_memory(save, state):
     torch.cuda.reset_peak_memory_stats()

@@ -110,13 +110,6 @@ def test_snapshot_keeps_the_old_values_and_no_tensor(as_if_on_a_device, monkeypa
     assert written(snapshot) == expected
 
 
-@pytest.mark.parametrize("size", [3 << 20, (4 << 20) + 1])
-def test_storage_is_copied_whole_through_the_small_buffer_for_gpus(size, monkeypatch):
-    monkeypatch.setattr(archive, "_GPU_CHUNK", 3 << 19)
-    tensor = noise(size)
-    assert b"".join(archive._chunks_from_gpu(tensor.untyped_storage(), size)) == tensor.numpy().tobytes()
-
-
 def test_one_memory_as_two_dtypes_is_refused_as_by_torch():
     tensor = torch.ones(4)
     for save in (by_torch, packed):

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,7 +22,6 @@ DEFAULT_PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 CPU = torch.device("cpu")
 
 _CHUNK = 1 << 20  # Small enough to stay in the processor's cache while it is copied, checksummed and written.
-_GPU_CHUNK = 16 << 20
 _BATCH = 128 << 10  # Smaller pieces are gathered into one write.
 _MAX_ALIGNMENT = 1 << 15  # The padding has to fit in a zip header.
 
@@ -134,20 +133,10 @@ def _pack(obj: object, name: str, protocol: int | None) -> Archive:
 def _chunks(storage: torch.UntypedStorage, size: int) -> Iterable[bytes]:
     """Return copies of the storage's bytes, so that the CRC matches what is written even if another process writes."""
     if storage.device != CPU:
-        if storage.device.type == "cuda" and size > _GPU_CHUNK:
-            return _chunks_from_gpu(storage, size)
         storage = storage.cpu()
     if 0 < size <= _CHUNK:
         return (ctypes.string_at(host_address(storage, size), size),)
     return (ctypes.string_at(host_address(storage, size) + at, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
-
-
-def _chunks_from_gpu(storage: torch.UntypedStorage, size: int) -> Iterator[bytes]:
-    """Copy through one small host buffer, so that a large tensor needs no host memory of its own size."""
-    staging = torch.UntypedStorage(_GPU_CHUNK)
-    for start in range(0, size, _GPU_CHUNK):
-        length = min(_GPU_CHUNK, size - start)
-        yield from _chunks(staging[:length].copy_(storage[start : start + length]), length)
 
 
 @functools.cache
