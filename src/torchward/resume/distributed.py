@@ -8,6 +8,7 @@ A rank that wants a snapshot says so. A thread on each rank answers with the fir
 rank has not passed, whatever the main thread is doing. All train on to the latest of those points and meet there.
 """
 
+import itertools
 import json
 import os
 import threading
@@ -29,9 +30,11 @@ _POLLS_PER_SECOND_OF_ALL_RANKS = 2000
 _ANSWER_SECONDS = 10.0
 _MAX_MISSED_MEETINGS = 4
 
+_generations = itertools.count()
+
 
 class RanksDoNotMeet(Exception):
-    """The ranks have not once come to the same step, though they have tried several times."""
+    """The ranks have failed several times in a row to come to the same step."""
 
 
 class RankAgreement:
@@ -49,14 +52,14 @@ class RankAgreement:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._received, self._on_signal, self._on_end = received, on_signal, on_end
         self._job = id(dist.group.WORLD)
-        # torchrun keeps its store when it restarts the ranks.
-        self._prefix = f"torchward/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/"
+        # torchrun keeps its store when it restarts the ranks, and when they make a new process group.
+        self._prefix = f"torchward/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}/"
         self._lock = threading.Lock()
         self._round = 0
         self._passed = (0, 0)  # A point is a number of steps, and a count of the calls of `meet` since that step.
         self._target: tuple[int, ...] | None = None
         self._signal: int | None = None
-        self._missed, self._has_met, self._retry_at = 0, False, 0.0
+        self._missed, self._retry_at = 0, 0.0
         self._has_ended = False
         self._last_names: dict[str, str] = {}
         self._paused = threading.Event()
@@ -102,7 +105,7 @@ class RankAgreement:
             if self._target is None and (is_due or self._received()):
                 self._choose_target()
             self._passed = point
-            if self._missed >= _MAX_MISSED_MEETINGS and not self._has_met:
+            if self._missed >= _MAX_MISSED_MEETINGS:
                 raise RanksDoNotMeet
             if self._target is None or point < self._target:
                 return None, False
@@ -115,7 +118,7 @@ class RankAgreement:
             if not all(each[2] for each in arrivals):
                 self._target = (steps, point[1] + 1)
                 return None, False
-            self._missed, self._has_met, self._signal = 0, True, self._received() if arrivals[0][0] else None
+            self._missed, self._signal = 0, self._received() if arrivals[0][0] else None
             return self._signal, True
 
     def exchange(self, topic: str, number: int, value: Any, seconds: float) -> list[Any] | None:
@@ -172,7 +175,7 @@ class RankAgreement:
     def _miss(self) -> None:
         debug("the ranks did not meet for a snapshot after step %d", self._passed[0])
         self._missed += 1
-        self._retry_at = time.monotonic() + SHORT_WAIT_SECONDS * min(2**self._missed - 1, 60)
+        self._retry_at = time.monotonic() + SHORT_WAIT_SECONDS * (2**self._missed - 1)
 
     def _watch(self) -> None:
         while not self._paused.wait(max(_POLL_SECONDS, self.size / _POLLS_PER_SECOND_OF_ALL_RANKS)):

@@ -56,6 +56,12 @@ def is_ending(frame: FrameType) -> bool:
     return trainer is not None and bool(trainer.should_stop or trainer.global_step >= trainer.max_steps > -1)
 
 
+def only_sets_flag(handler: object) -> bool:
+    """Whether this is Lightning's handler for SIGTERM, which has no effect until a validation has ended."""
+    names = [getattr(each, "__name__", "") for each in getattr(handler, "signal_handlers", ())]
+    return bool(names) and set(names) <= {"_sigterm_notifier_fn", "_sigterm_handler_fn"}
+
+
 def capture_clocks(frame: FrameType) -> list[float]:
     """Return how much of Lightning's `max_time` has passed, as its own checkpoints do."""
     return [timer.time_elapsed() for timer in _callbacks(frame, "time_remaining")]

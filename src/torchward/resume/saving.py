@@ -1,5 +1,6 @@
 """One snapshot, from its capture until it is durable and has its proof."""
 
+import os
 import threading
 import time
 import traceback
@@ -85,20 +86,26 @@ class SnapshotInProgress:
             if is_first:
                 folder.write_notes(notes)
                 folder.tidy()
+            self._wait_for_ranks("complete")
+            if is_first or os.environ.get("LOCAL_RANK") == "0":  # Each node has a `run` of its own.
                 path, size = folder.find(notes.step)
                 channel.send(
                     events.SnapshotSaved(notes.step, notes.position, path, size, seconds, self._paused, self._signal)
                 )
-            if self._ranks is not None and notes.proof is not None:  # A launcher ends all ranks when one has exited.
-                self._ranks.exchange("saved", notes.step, None, distributed.LONG_WAIT_SECONDS)
+            self._wait_for_ranks("reported")  # A launcher ends all ranks when one has exited.
             self._is_saved = True
         except Exception as error:
             if self._ranks is not None:
-                self._ranks.cancel("proof", notes.step)
-                self._ranks.cancel("saved", notes.step)
+                for topic in ("proof", "complete", "reported"):
+                    self._ranks.cancel(topic, notes.step)
             debug("the snapshot failed:\n%s", traceback.format_exc())
             reason = str(error).partition("\n")[0]
             messages.notice(f"The snapshot of step {notes.step:,} failed, and the job goes on: {reason}", "snapshot")
+
+    def _wait_for_ranks(self, topic: str) -> None:
+        """Without a proof, another rank may have crashed."""
+        if self._ranks is not None and self._notes.proof is not None:
+            self._ranks.exchange(topic, self._notes.step, None, distributed.LONG_WAIT_SECONDS)
 
     def _gather_proofs(self) -> None:
         """The snapshot has a proof only if every rank has recorded one."""

@@ -368,7 +368,7 @@ class ResumeSession:
         if self._recorder is not None and self._catch_up is None:
             self._limit_time_for_proof()
         else:
-            patience = _SECONDS_FOR_OWN_HANDLER if self._signals.has_own_handler else _SECONDS_FOR_DEFAULT_ACTION
+            patience = _SECONDS_FOR_OWN_HANDLER if self._signals.is_handler_urgent else _SECONDS_FOR_DEFAULT_ACTION
             self._signals.set_deadline(patience + 2 * self._step_seconds)
 
     def _limit_time_for_proof(self) -> None:

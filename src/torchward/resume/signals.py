@@ -1,17 +1,20 @@
 """Holding a stop signal until a snapshot has been taken, and then letting it do what it would have done."""
 
+import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
 
 from torchward.checkpoint import preemption
 from torchward.record import channel, events
-from torchward.resume import refusal
+from torchward.resume import frameworks, refusal
 
 _QUIET_SECONDS = 60.0
 _PASS_ON_SECONDS = 0.01
+_PR_SET_PDEATHSIG, _PR_GET_PDEATHSIG = 1, 2
 
 
 class StopSignals:
@@ -44,6 +47,11 @@ class StopSignals:
         handler = signal.getsignal(self.received or signal.SIGTERM)
         return callable(handler) and handler is not signal.default_int_handler
 
+    @property
+    def is_handler_urgent(self) -> bool:
+        """Whether the script's own handler might save something, so that it must not wait long."""
+        return self.has_own_handler and not frameworks.only_sets_flag(signal.getsignal(self.received or signal.SIGTERM))
+
     def hold(self) -> bool:
         """Start holding signals. Return False soon after the script's own handler has run.
 
@@ -52,6 +60,7 @@ class StopSignals:
         if not self._is_holding and time.monotonic() >= self._quiet_until:
             preemption.intercept_new_handlers()
             self._holder.start()
+            _end_with_parent_by_sigterm()
             self._is_holding = True
         return self._is_holding
 
@@ -100,3 +109,11 @@ class StopSignals:
             return False
         self.adopt(number)
         return True
+
+
+def _end_with_parent_by_sigterm() -> None:
+    """A rank of `mp.spawn` gets SIGINT as each thread of its parent ends. That would count as Ctrl-C pressed twice."""
+    if sys.platform == "linux":
+        prctl, number = ctypes.CDLL(None).prctl, ctypes.c_int()
+        if prctl(_PR_GET_PDEATHSIG, ctypes.byref(number), 0, 0, 0) == 0 and number.value == signal.SIGINT:
+            prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)

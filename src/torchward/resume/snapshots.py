@@ -119,7 +119,7 @@ def _as_items(captured: CapturedObjects) -> tuple[list[Any], dict[str, torch.Ten
         found, weight = weights.get(place(tensor), (None, None))
         if weight is tensor and not (tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()):
             found, tensor = None, tensors.as_bytes(tensor.untyped_storage())  # The graph needs its whole storage.
-        if found is None:
+        if found is None or any(each.is_replicate() for each in getattr(weight, "placements", ())):  # They may differ.
             counts[tensor.nbytes] += 1
             found = _ITEMS, f"{tensor.nbytes}_{counts[tensor.nbytes]}"
             items[found[1]] = tensor

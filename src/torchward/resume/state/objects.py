@@ -30,6 +30,7 @@ IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _LOWEST_ADDRESS = 1 << 32
 _NAMED_FUNCTIONS = (
     *("torch.nn.functional", "torch._C._nn", "math"),
+    *("torch.optim.lr_scheduler", "torch.optim.swa_utils", "transformers.optimization"),
     *(f"torchmetrics.{name}" for name in ("metric", "utilities.data", "utilities.distributed")),
     *(f"{name}.trainer.connectors.logger_connector.result" for name in ("lightning.pytorch", "pytorch_lightning")),
 )
