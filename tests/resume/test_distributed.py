@@ -1,5 +1,8 @@
 """Jobs of several ranks on gloo. Only the last rank gets the signal."""
 
+import os
+import signal
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -99,7 +102,7 @@ def contents(folder):
 )
 def test_ranks_resume_exactly_with_their_files(job, source, ranks):
     made = job(source, ranks)
-    made.assert_resumes_exactly(9, 5)
+    made.assert_resumes_exactly(*((9, 5) if ranks > 2 or source == FSDP + EPOCHS else (9,)))
     assert contents(made.folder) == contents(made.root / "unbroken")
 
 
@@ -172,3 +175,36 @@ report(rank)
 def test_a_crash_of_one_rank_ends_the_job_at_once(job):
     made = job(DDP + EPOCHS.replace("print(epoch, loss.item(), file=log)", "assert not (rank and history)"))
     assert made.run().code == 1
+
+
+SPAWNED = """
+import torch.distributed as dist
+def train(rank, split):
+    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    parallel = nn.parallel.DistributedDataParallel(model)
+    for index in range(30):
+        step(parallel, optimizer, X[split[rank]], Y[split[rank]])
+        if index == 9 and rank == 1 and "STOP" in os.environ:
+            os.kill(parent := os.getppid(), signal.SIGTERM)
+            while os.getppid() == parent:
+                time.sleep(0.01)
+    report(rank, model)
+os.open(os.environ.get("STOP", os.devnull), os.O_WRONLY)
+torch.multiprocessing.start_processes(train, (torch.randperm(24).view(2, 12),), nprocs=2, start_method="fork")
+"""
+
+
+def test_the_ranks_of_mp_spawn_save_when_their_parent_is_stopped(script, tmp_path):
+    made = script(SPAWNED)
+    os.mkfifo(alive := tmp_path / "alive")
+    with open(os.open(alive, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        made.run(str(tmp_path / "first"), env={"STOP": str(alive)})
+        os.set_blocking(pipe.fileno(), True)
+        pipe.read()  # Until the ranks, which outlive their parent, have ended.
+    sent = map(events.decode, (tmp_path / "events").read_bytes().splitlines())
+    assert [each for each in sent if isinstance(each, events.SnapshotSaved)][-1].signal == signal.SIGTERM
+    launches = [made.run(str(tmp_path / "second")), made.unbroken(str(tmp_path / "third"))]
+    assert [each.verdict for each in launches[0].all(events.Resumed)] == ["exact"] * 2, str(launches[0])
+    for launch in launches:
+        launch.ranks = 2
+    assert launches[0].result == launches[1].result

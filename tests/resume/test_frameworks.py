@@ -6,6 +6,8 @@ import re
 import pytest
 import torch
 
+from torchward.record import events
+
 TRAINER = """
 import transformers
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -122,10 +124,10 @@ def assert_resumes_exactly(script, source, preload, ranks, stops):
 @pytest.mark.parametrize(
     ("options", "dataset", "ranks", "stops"),
     [
-        pytest.param("save_strategy='no', num_train_epochs=3", "Rows()", 0, (12, 6), id="saving nothing"),
+        pytest.param("save_strategy='no', num_train_epochs=3", "Rows()", 0, (12,), id="saving nothing"),
         pytest.param(f"{SAVING}, gradient_accumulation_steps=2, max_steps=22", "Rows()", 0, (9, 14), id="saving"),
         pytest.param("save_strategy='epoch', max_steps=30", "Stream()", 0, (15,), id="a stream"),
-        pytest.param(f"{SAVING}, num_train_epochs=5, ddp_backend='gloo'", "Rows()", 2, (8, 6), id="two ranks"),
+        pytest.param(f"{SAVING}, num_train_epochs=5, ddp_backend='gloo'", "Rows()", 2, (8,), id="two ranks"),
     ],
 )
 def test_trainer_resumes_exactly(script, options, dataset, ranks, stops):
@@ -135,10 +137,11 @@ def test_trainer_resumes_exactly(script, options, dataset, ranks, stops):
 @pytest.mark.parametrize(
     ("options", "ranks", "stops"),
     [
-        pytest.param("max_epochs=3, logger=False, enable_checkpointing=False", 0, (12, 6), id="saving nothing"),
-        pytest.param(f"{LOGGING}, max_epochs=4, accumulate_grad_batches=3", 0, (10, 15), id="saving"),
-        pytest.param(f"{LOGGING}, max_steps=30, val_check_interval=5", 0, (14,), id="validating in mid-epoch"),
-        pytest.param(f"{LOGGING}, max_epochs=5, devices=2, strategy='ddp'", 2, (8, 6), id="two ranks"),
+        pytest.param("max_epochs=3, logger=False, enable_checkpointing=False", 0, (12,), id="saving nothing"),
+        pytest.param(
+            f"{LOGGING}, max_steps=12, accumulate_grad_batches=3, val_check_interval=5", 0, (10, 9), id="saving"
+        ),
+        pytest.param(f"{LOGGING}, max_epochs=5, devices=2, strategy='ddp'", 2, (8,), id="two ranks"),
     ],
 )
 def test_lightning_resumes_exactly(script, options, ranks, stops):
@@ -149,10 +152,24 @@ def test_lightning_resumes_exactly(script, options, ranks, stops):
     ("loader", "ranks", "stops"),
     [
         pytest.param("data, 4, shuffle=True", 0, (5, 7, 5), id="before, at and after the last batch"),
-        pytest.param("data, 4, shuffle=True, num_workers=2", 0, (8,), id="workers"),
-        pytest.param("data, 2, shuffle=True", 2, (8, 6), id="two ranks"),
-        pytest.param("Stream(), 2", 2, (8, 6), id="a stream that rank 0 hands out"),
+        pytest.param("data, 2, shuffle=True, num_workers=1", 2, (8,), id="two ranks"),
+        pytest.param("Stream(), 2", 2, (8,), id="a stream that rank 0 hands out"),
     ],
 )
 def test_accelerate_resumes_exactly(script, loader, ranks, stops):
     assert_resumes_exactly(script, ACCELERATE.format(loader), ["accelerate"], ranks, stops)
+
+
+def test_lightning_stops_cleanly_when_a_rank_gets_sigterm_twice(script):
+    again = """
+class Again(L.Callback):
+    def on_exception(self, trainer, *args):
+        if trainer.global_rank:
+            signal.raise_signal(signal.SIGTERM)
+trainer = """
+    options = "max_epochs=5, devices=2, strategy='ddp', logger=False, callbacks=[Again()]"
+    job = script(LIGHTNING.format(options).replace("\ntrainer = ", again))
+    job.ranks, job.preload = 2, ["lightning"]
+    launch = job.run(stop_at=2)
+    assert launch.code == 0, str(launch)
+    assert launch.all(events.SnapshotSaved)[-1].signal

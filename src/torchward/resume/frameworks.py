@@ -62,6 +62,17 @@ def only_sets_flag(handler: object) -> bool:
     return bool(names) and set(names) <= {"_sigterm_notifier_fn", "_sigterm_handler_fn"}
 
 
+def prevent_hang_on_sigterm(handler: object) -> None:
+    """Have Lightning's handler only set its flag, now that all ranks have the signal.
+
+    In Lightning 2.6 it also broadcasts, and signals the other ranks. A rank that is signalled twice waits for ever.
+    """
+    parts = getattr(handler, "signal_handlers", [])
+    for index, part in enumerate(parts):
+        if getattr(part, "__name__", "") == "_sigterm_notifier_fn" and part.__self__.trainer.world_size > 1:
+            parts[index] = lambda *_, connector=part.__self__: setattr(connector, "received_sigterm", True)
+
+
 def capture_clocks(frame: FrameType) -> list[float]:
     """Return how much of Lightning's `max_time` has passed, as its own checkpoints do."""
     return [timer.time_elapsed() for timer in _callbacks(frame, "time_remaining")]

@@ -96,6 +96,7 @@ class StopSignals:
             return
         self._quiet_until = time.monotonic() + (_QUIET_SECONDS if is_own else 0)
         refusal.flush_output()
+        frameworks.prevent_hang_on_sigterm(signal.getsignal(signal.SIGTERM))
         if is_fatal := signal.getsignal(number) == signal.SIG_DFL:
             self._before_death()
         if can_raise or is_fatal:

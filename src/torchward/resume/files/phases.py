@@ -236,10 +236,12 @@ def _outputs(history: FileHistory) -> list[str]:
     for path in list(outputs):
         while (path := os.path.dirname(path)) in history.created and path not in outputs:
             outputs.add(path)
+    small: set[str] = set()
     for folder in history.created.keys() - outputs:
-        if os.path.dirname(folder) not in history.created and os.path.isdir(folder):
-            outputs.update(_small_tree(folder, history.created))
-    return sorted(outputs)
+        parent = os.path.dirname(folder)
+        if (parent in outputs or parent not in history.created) and os.path.isdir(folder):
+            small.update(_small_tree(folder, history.created))
+    return sorted(outputs | small)
 
 
 def _small_tree(folder: str, created: Collection[str]) -> list[str]:
