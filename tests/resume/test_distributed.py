@@ -208,3 +208,32 @@ def test_the_ranks_of_mp_spawn_save_when_their_parent_is_stopped(script, tmp_pat
     for launch in launches:
         launch.ranks = 2
     assert launches[0].result == launches[1].result
+
+
+FSDP1 = """
+from torch.distributed.fsdp import FullyShardedDataParallel
+FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"))
+for index in range(5):
+    step(model, optimizer, X, Y)
+"""
+GROUP_IN_LOOP = """
+for fold in range(1):
+    dist.init_process_group("gloo")
+    for index in range(5):
+        step(model, optimizer, X, Y)
+    dist.barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [(START + FSDP1, "FSDP1"), ("import torch.distributed as dist" + GROUP_IN_LOOP, "inside the loop")],
+    ids=["FSDP1", "a process group that the loop creates"],
+)
+def test_a_job_that_cannot_be_resumed_is_told_so_at_its_first_step(script, source, reason):
+    made = script(source)
+    made.ranks, made.preload = 2, ["torch.distributed.fsdp"]
+    launch = made.run()
+    assert launch.code == 0, str(launch)
+    assert [reason in each.reason for each in launch.all(events.SnapshotsUnavailable)] == [True, True]
+    assert not launch.all(events.SnapshotSaved)

@@ -96,6 +96,8 @@ class ResumableRun:
                 self._ranks |= set() if rank is None else {rank}
             case events.LoopFound():
                 self.found_loop = True
+                if peer.rank is None:  # Lightning's rank 0 has no rank in its environment when it starts the others.
+                    self._ranks.add(0)
                 if self.start is None:
                     self._record_command()
             case events.StopSignalSeen():
