@@ -177,6 +177,13 @@ def test_only_the_node_of_rank_0_says_that_the_job_has_finished(jobs):
     assert [node(rank).stdout for rank in (1, 0, 1, 0)] == ["started\n", "started\n", "", ""]
 
 
+def test_a_job_whose_rank_0_starts_the_other_ranks_finishes(jobs):
+    hello = "from torchward.record import channel, events; channel.send(events.LoopFound('job.py:1'))"
+    other = f"import subprocess; subprocess.run(['env', 'RANK=1', sys.executable, '-c', {hello!r}], check=True)"
+    command = job(jobs, f"{other}; start(); print('started')")
+    assert [jobs.run(command, *RESUME).stdout for _ in range(2)] == ["started\n", ""]
+
+
 @pytest.mark.parametrize(
     ("wrapper", "number"),
     [
