@@ -38,3 +38,14 @@ def test_a_snapshot_without_its_notes_is_refused_and_kept(job):
     (job.state / "resume-00000007.json").write_text("{")
     assert "no notes" in job.run().one(events.ResumeRefused).reason
     assert (job.state / "step-00000007.pt").exists()
+
+
+def test_a_snapshot_of_version_1_from_two_ranks_resumes_exactly(script):
+    job, stored = script(""), STORED.with_name("v1-resume-two-ranks")
+    job.ranks = 2
+    for folder in (job.folder, job.root / "unbroken"):
+        shutil.copy(stored / "train.py", folder)
+    shutil.copytree(stored / "state", job.state)
+    launch = job.run()
+    assert [each.verdict for each in launch.all(events.Resumed)] == ["exact"] * 2
+    assert launch.result == job.unbroken().result
