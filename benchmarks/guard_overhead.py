@@ -92,7 +92,7 @@ def writes():
 
 
 def rewrites():
-    """Each of these overwrites is backed up."""
+    """The first of these overwrites are backed up, and the rest are taken for a cache."""
     write_files(2000)
     print(write_files(2000))
 

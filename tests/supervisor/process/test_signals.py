@@ -61,10 +61,12 @@ def test_every_catchable_signal_reaches_the_job_once(jobs, send):
     numbers = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGRTMAX})
     if send is os.killpg:
         numbers.remove(signal.SIGPIPE)
+    # SIGCONT has to be through before SIGTSTP is sent, since the kernel then discards a pending one.
+    checked = {signal.Signals[f"SIG{name}"] for name in ("INT", "TERM", "USR1", "HUP", "CONT", "TSTP", "RTMIN")}
     for number in numbers:
         send(process.pid, number)
         assert int(process.stdout.readline()) == number
-        if number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGTSTP, signal.SIGRTMIN):
+        if number in checked:
             os.kill(process.pid, signal.SIGRTMAX)  # A second copy would arrive before this does.
             assert int(process.stdout.readline()) == signal.SIGRTMAX
     assert process.poll() is None
