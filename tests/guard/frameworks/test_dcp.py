@@ -87,6 +87,7 @@ def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_checkpoint(tmp_path
     options = {"a subclass": {"writer": Subclass}, "no collectives": {"use_collectives": False}}.get(how, {})
     options["threads"] = 2 if how == "a subclass" else 1
     folder, outcomes = disk / "latest", []
+    os.environ["XDG_STATE_HOME"] = str(tmp_path / "state")
     protect()
     save(0, tmp_path / "imports", threads=1)
     launch(lambda: save(1, folder, **options), ranks)
@@ -98,6 +99,7 @@ def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_checkpoint(tmp_path
         outcomes.append(values_in(folder))
         assert (os.listdir(disk), sorted(os.listdir(folder))) == (["latest"], names)
     assert [values for values, _ in itertools.groupby(outcomes)] == [{1}, {2}]
+    assert not list(tmp_path.glob("state/torchward/copies/*old"))
 
 
 @forked

@@ -54,7 +54,7 @@ def refuse(name, code, when=lambda *args: True):
 @pytest.mark.parametrize("how", ["staged", "in place", "NFS", "gcsfuse", "room for one", "room for one, in place"])
 @forked
 def test_every_kill_point_is_recovered_to_the_old_folder_or_the_new_one(tmp_path, old, how):
-    os.environ["XDG_STATE_HOME"] = str(tmp_path / "state")  # Other tests leave copies in the shared one on purpose.
+    os.environ["XDG_STATE_HOME"] = str(tmp_path / "state")
     disk, states = tmpfs(tmp_path / "disk", "size=72k" if "room" in how else "size=1m"), []
     if how in ("NFS", "gcsfuse"):
         refuse("exchange", errno.EINVAL)

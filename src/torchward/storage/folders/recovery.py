@@ -145,9 +145,9 @@ class WorkFolder:
 
     def delete(self) -> None:
         """Delete the record. `committed` goes last, or a kill would make recovery undo a finished save."""
-        if self.marked("moved") or not os.path.lexists(self.path):
-            for place in _copy_places():
-                syscalls.rmtree(os.path.dirname(self.safety_copy("", place)), True)
+        for place in _copy_places():  # Also with no `moved` marker: a kill may have come during the first copy.
+            if os.path.isdir(copies := os.path.dirname(self.safety_copy("", place))):
+                syscalls.rmtree(copies, True)
         for name in sorted(_listing(self.path), key="committed".__eq__):
             delete_tree(os.path.join(self.path, name))
         with suppress(FileNotFoundError):
