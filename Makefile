@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-gpu lint dev
+.PHONY: demo test test-slow test-platforms test-gpu lint dev
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -11,6 +11,10 @@ test-slow: SELECTION := slow
 test test-slow: dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "$(SELECTION)" $(PYTEST_OPTIONS)
+
+# Needs root on Debian. The tests of one file share a Slurm, a guest or a mount, so they stay in one process.
+test-platforms: dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile tests/platforms $(PYTEST_OPTIONS)
 
 # Uses $(PYTHON) as it is, and installs nothing. It needs a CUDA build of torch, torchward's dependencies, pytest,
 # pytest-timeout, torchdata and nvidia-ml-py.

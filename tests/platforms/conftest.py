@@ -1,0 +1,9 @@
+import pytest
+
+from tests.platforms.namespaces import Namespaces
+
+
+@pytest.fixture
+def namespaces():
+    with Namespaces() as own:
+        yield own
