@@ -36,6 +36,7 @@ GROUPS = {
     "loading": "Data loading",
     "memory": "Memory",
     "distributed": "Distributed",
+    "environment": "Environment",
     "live": "Found only by run or doctor",
 }
 

@@ -1,0 +1,1 @@
+"""Causes in the installed software: drivers, builds of torch, native libraries and compilers."""
