@@ -84,7 +84,7 @@ def test_a_hostile_path_stays_one_word_of_each_command():
                     f"./{path}",
                     f"./{path.rpartition('/')[0]}",
                 }
-    assert commands("missing-directory", "windows", path="C:\\it's\\a.pt").startswith("mkdir 'C:\\it''s'\n")
+    assert commands("missing-directory", "windows", path="C:\\it's\\a.pt").startswith('mkdir "C:\\it\'s"\n')
 
 
 def test_the_callers_fixes_come_first_and_are_not_repeated():

@@ -1,12 +1,29 @@
-"""What is known about one failure, from a log or from the machine."""
+"""What is known about one failure, and the means to write a fix from only that."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from string import Formatter
 from typing import Literal
 
+from torchward.findings import Fix
+from torchward.findings.job import Job, current_job
 from torchward.findings.patterns import lazy_compile
-from torchward.findings.text import shell_path
+from torchward.findings.shell import command_line, quote, shell_path
 
-Platform = Literal["docker", "compose", "kubernetes", "slurm", "lsf", "colab", "kaggle", "notebook", "windows", "macos"]
+Platform = Literal[
+    "docker",
+    "compose",
+    "kubernetes",
+    "slurm",
+    "lsf",
+    "sagemaker",
+    "vertex",
+    "colab",
+    "kaggle",
+    "notebook",
+    "windows",
+    "macos",
+]
 
 _IN_A_CHECKPOINT = lazy_compile(
     r"(?:.*[/\\])?(?:checkpoint|global_step|step|iter)[-_]?\d+(?=[/\\])|.+(?=[/\\](?:\w+\.distcp|\.metadata)$)"
@@ -15,7 +32,11 @@ _IN_A_CHECKPOINT = lazy_compile(
 
 @dataclass(frozen=True)
 class Situation:
-    """The facts that a cause uses to write its fixes. Every field is optional."""
+    """The facts that a cause uses to write its fixes. Every one is optional.
+
+    A fix says when it applies with a plain `if`, and what it needs by naming facts in `shell`. It never holds a
+    placeholder: its text must make sense alone, because its command is left out when a fact is not known.
+    """
 
     platforms: frozenset[Platform] = frozenset()
     path: str | None = None  # The file that failed. The path of a folder ends with a slash.
@@ -25,37 +46,118 @@ class Situation:
     message: str = ""  # The text of the error.
     hard_limit_too_low: bool = False  # Whether raising the soft limit to the hard limit would not be enough.
     offer_upgrade: bool = True  # False if the caller gives its own command for upgrading the package.
+    elsewhere: str | None = None  # A folder on another disk, which can be written and has room.
+    job: Job = field(default_factory=current_job)
 
     def on(self, *platforms: Platform) -> bool:
         """Return whether the job runs on any of `platforms`."""
         return not self.platforms.isdisjoint(platforms)
 
+    def says(self, *words: str) -> bool:
+        """Return whether the error's text has any of `words`."""
+        return any(word in self.message for word in words)
+
+    @property
+    def under_run(self) -> bool:
+        """Whether the job is one that `torchward run` is running now."""
+        return bool(self.job.command)
+
+    def uses(self, *options: str) -> bool:
+        """Return whether `run` has any of these options, such as `--spill-dir`."""
+        return any(option in self.job.options for option in options)
+
+    def shell(self, template: str, **values: object) -> str | None:
+        """Return a shell command, or None if it needs a fact that is not known. In a notebook it starts with `!`.
+
+        Args:
+            template: A literal such as `df -h {disk}`. It may name `values`, and the paths `file`, `folder`,
+                `checkpoints`, `disk` and `elsewhere`.
+            values: Further words. Like the paths, they are quoted here, and None means not known.
+        """
+        names = [name for _, name, _, _ in Formatter().parse(template) if name]
+        facts = {name: values[name] if name in values else self._path(name) for name in names}
+        if None in facts.values():
+            return None
+        command = template.format_map({name: self.quoted(str(fact)) for name, fact in facts.items()})
+        return f"!{command}" if self.on("notebook") else command
+
+    def export(self, **variables: str) -> str:
+        """Return the line that sets environment variables: for the shell, for PowerShell, or in a notebook."""
+        if self.on("notebook"):
+            return f"import os; os.environ.update({', '.join(f'{k}={v!r}' for k, v in variables.items())})"
+        if self.on("windows"):
+            return "; ".join(f"$env:{name}={_as_string(value)}" for name, value in variables.items())
+        return "export " + " ".join(f"{name}={quote(value, windows=False)}" for name, value in variables.items())
+
+    def rerun(self, *options: str) -> str | None:
+        """Return this run's own command with more options of `run`, or None if the command is not known."""
+        words = ("torchward", "run", *self.job.arguments, *options, "--", *self.job.command)
+        return command_line(words, windows=self.on("windows")) if self.under_run else None
+
+    def add_option(self, why: str, option: str, *values: str) -> Iterator[Fix]:
+        """Yield the fix of giving `run` an option, unless it has it or the job is a notebook.
+
+        `why` starts the sentence, as in "To see where the workers are stuck".
+        """
+        if self.uses(option) or (self.on("notebook") and not self.under_run):
+            return
+        words = command_line((option, *values), windows=self.on("windows"))
+        how = (
+            f"add {option}:" if self.under_run else f"start the job with `torchward run {words} --` before its command."
+        )
+        yield Fix(f"{why}, {how}", self.rerun(option, *values))
+
     def quoted(self, path: str) -> str:
         """Quote `path` for this platform's shell, which is PowerShell on Windows."""
-        if self.on("windows"):
-            return "'" + "".join(char * 2 if char in "'\u2018\u2019\u201a\u201b" else char for char in path) + "'"
-        return shell_path(path)
+        return shell_path(path, windows=self.on("windows"))
+
+    def _path(self, name: str) -> str | None:
+        path = self.path
+        if name == "checkpoints" and (inside := _IN_A_CHECKPOINT.match(path or "")):
+            path = inside[0]
+        cut = max(path.rfind("/"), path.rfind("\\") if self.on("windows") else -1) if path else -1
+        folder = path and (path[: max(cut, 1)] if cut >= 0 else ".")
+        paths = {"file": path, "folder": folder, "checkpoints": folder, "disk": self.mount or folder}
+        return {**paths, "elsewhere": self.elsewhere}[name] or None
 
     @property
     def file(self) -> str:
-        """The path, quoted, or a placeholder."""
-        return self.quoted(self.path) if self.path else "FILE"
+        """To be removed: use `shell`."""
+        return self.quoted(self._path("file") or "FILE")
 
     @property
     def folder(self) -> str:
-        """The folder that holds the path, quoted."""
-        path = self.path or ""
-        cut = max(path.rfind("/"), path.rfind("\\") if self.on("windows") else -1)
-        return self.quoted(path[: max(cut, 1)] if cut >= 0 else ".")
+        """To be removed: use `shell`."""
+        return self.quoted(self._path("folder") or ".")
 
     @property
     def checkpoints(self) -> str:
-        """The folder that holds the path's checkpoint and its siblings, or a placeholder if no path is known."""
-        if inside := _IN_A_CHECKPOINT.match(self.path or ""):
-            return replace(self, path=inside[0]).folder
-        return self.folder if self.path else "FOLDER"
+        """To be removed: use `shell`."""
+        return self.quoted(self._path("checkpoints") or "FOLDER")
 
     @property
     def disk(self) -> str:
-        """A path on the file system in question, quoted."""
-        return self.quoted(self.mount) if self.mount else self.folder
+        """To be removed: use `shell`."""
+        return self.quoted(self._path("disk") or ".")
+
+
+def _as_string(text: str) -> str:
+    """PowerShell would run an unquoted value."""
+    word = quote(text, windows=True)
+    return f'"{word}"' if word == text else word
+
+
+def resume_by_hand(situation: Situation) -> Iterator[Fix]:
+    """Yield how to find the checkpoint to resume from. `run` instead names it, if there is one."""
+    if not situation.under_run and not situation.job.in_notebook:
+        yield Fix(
+            "If the job saved checkpoints, resume from the newest that is intact, which `torchward latest` finds.",
+            situation.shell("torchward latest {checkpoints}"),
+        )
+
+
+def use_resume(situation: Situation) -> Iterator[Fix]:
+    """Yield the advice to use `--resume`, unless the job already saves when it is told to stop."""
+    if not situation.job.saves_on_request:
+        why = "To lose no steps next time, and to continue with the same command"
+        yield from situation.add_option(why, "--resume", "state")

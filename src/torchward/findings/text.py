@@ -1,12 +1,12 @@
 """Format a finding as plain text that is safe to print, whatever a log or a file name contains."""
 
 import re
-import shlex
 from collections.abc import Callable
 
 from torchward.findings.finding import Evidence, Finding
 from torchward.findings.notes import Heading
 from torchward.findings.patterns import lazy_compile
+from torchward.findings.shell import shell_path as shell_path
 
 # C0 and C1 controls, line separators, bidirectional overrides, and the surrogates of undecodable file names.
 _UNPRINTABLE = lazy_compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -20,11 +20,6 @@ def printable(text: str) -> str:
     if text.isascii() and text.isprintable():
         return text
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text.replace("\t", " "))
-
-
-def shell_path(path: str) -> str:
-    """Quote `path` for a shell command, so that it is one word and is never read as an option."""
-    return shlex.quote(f"./{path}" if path.startswith("-") else path)
 
 
 def natural_key(name: str) -> list[str]:
