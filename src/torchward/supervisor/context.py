@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torchward.findings import Finding
+from torchward.findings.shell import command_line
 from torchward.guard.launch import job_environment
 from torchward.guard.settings import Settings
 from torchward.record import SCHEMA, channel, events
 from torchward.supervisor.display import Display
+from torchward.supervisor.job_facts import JobFacts
 from torchward.supervisor.listener import Listener, Peer
 from torchward.supervisor.notify import Notifier
 from torchward.supervisor.options import RunOptions
@@ -46,7 +48,8 @@ class RunContext:
         self.resume: ResumableRun | None = None
         self.warnings: dict[str, Finding] = {}
         self.searches: dict[str, tuple[object, Search]] = {}
-        self.environment = self._environment()
+        self.facts = JobFacts(options, self.masker.command)
+        self.environment = self._environment() | self.facts.job.to_environment()
         self.signals = signals.catch(self.listener.waker.fileno())
         with self.console.optional("adopting the job's orphans"):
             self.processes.adopt_orphans()
@@ -68,8 +71,6 @@ class RunContext:
 
     def command_with(self, *options: str) -> str:
         """Return this `run`'s own command line with more options, ready to paste. Secrets are masked."""
-        from torchward.record.masking import command_line
-
         return command_line(["torchward", "run", *options, *self.masker.command])
 
     def watch(self, pid: int) -> None:
@@ -81,6 +82,7 @@ class RunContext:
             self.monitor.watch(pid)
 
     def on_event(self, peer: Peer, event: events.JobEvent) -> None:
+        self.facts.on_event(event)
         if self.earlier_work is not None:
             self.earlier_work.on_event(event)
         if self.resume is not None:

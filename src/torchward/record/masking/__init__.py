@@ -9,7 +9,6 @@ Every pattern either consumes what it scans or looks a bounded distance ahead, s
 import json
 import os
 import re
-import shlex
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,11 +17,11 @@ from itertools import accumulate
 from urllib.parse import quote, quote_plus, unquote
 
 from torchward.findings import Finding
+from torchward.findings.shell import MASK as MASK
+from torchward.findings.shell import command_line as command_line
 from torchward.record.masking.assignments import assigned_secrets, secret_arguments
 from torchward.record.masking.names import is_secret, kind_of_name
 from torchward.record.masking.shapes import shaped_secrets
-
-MASK = "***"
 
 # A short known value also occurs by chance, inside words and numbers. So it is masked only as a whole word, and the
 # shortest ones only if they are neither a plain word nor a number.
@@ -60,11 +59,6 @@ class Masker:
             parts += [text[position:start], re.sub(r".+", MASK, text[start:end])]
             position = end
         return "".join(parts) + text[position:]
-
-
-def command_line(masked: Sequence[str]) -> str:
-    """Join the words of a masked command as a shell would need them, but leave the masks bare."""
-    return " ".join(word if word.endswith(MASK) else shlex.quote(word) for word in masked)
 
 
 def mask_text(text: str) -> str:
