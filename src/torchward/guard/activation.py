@@ -66,6 +66,7 @@ HOOKS = {
         Hook("torch", "loaders.forks.install", "the record of unsafe forks"),
         Hook("torch.utils.data._utils.fetch", "loaders.samples.install", "the index of a failing sample"),
     ),
+    "steps": (Hook("torch", "progress.reporter.install", "the watch on training steps"),),
 }
 
 _active = False

@@ -66,6 +66,41 @@ class StackLine(JobEvent, name="text"):
 
 
 @dataclass
+class Steps(JobEvent, name="steps"):
+    """How far training has come. It is sent at the first step, then about once a second, before a save, and at exit.
+
+    Attributes:
+        step: The number of backward passes so far. Under `--resume`, it includes those of earlier launches.
+        time: The Unix time at which the last of them began.
+        seconds: The mean time of the steps since the previous event. None at the first step.
+        loss: The latest loss that was given to `backward`, without a GradScaler's factor. None if it is not a finite
+            number. On a GPU it may be a few steps old.
+        non_finite_since: The step since which every loss has been NaN or infinite, once that has lasted.
+    """
+
+    step: int
+    time: float
+    seconds: float | None
+    loss: float | None
+    non_finite_since: int | None
+    rank: int | None
+
+
+@dataclass
+class Printed(JobEvent, name="printed"):
+    """Lines that the job wrote to `sys.stdout`."""
+
+    text: str
+
+
+@dataclass
+class LoadFinished(JobEvent, name="load-finished"):
+    """`torch.load` has read this file, or an unnamed stream."""
+
+    path: str | None
+
+
+@dataclass
 class SaveStarted(JobEvent, name="save-started"):
     """The job is not hung, and a signal should let it finish."""
 

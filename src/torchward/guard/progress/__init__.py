@@ -1,0 +1,1 @@
+"""Telling `run` how the job advances: its steps, its loss, and where each rank is."""
