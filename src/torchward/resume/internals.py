@@ -105,11 +105,6 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
-def is_in_backward() -> bool:
-    """Whether autograd has called this code, as reentrant activation checkpointing does."""
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
 def default_store() -> Any:
     """Return the key-value store of the job's process group."""
     return torch.distributed.distributed_c10d._get_default_store()
