@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from torchward.findings import Finding, SaveError
@@ -23,6 +23,9 @@ class _SaveCounts(threading.local):
 
 
 _thread = _SaveCounts()
+
+before_save: list[Callable[[], None]] = []
+"""Called before each save is announced. The guard reports the current step here."""
 
 
 def is_saving() -> bool:
@@ -94,4 +97,6 @@ class SaveReport:
         """Tell `run` that the save has begun, unless it knows."""
         if not self.started:
             self.started, _thread.last_reported = True, self._began_at
+            for report in before_save:
+                report()
             channel.send(events.SaveStarted(self.path))
