@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from torchward.findings.debug import debug
-from torchward.record import SCHEMA, folders
+from torchward.record import SCHEMA, folders, index
 from torchward.record.journal import Journal
 from torchward.record.limits import LONGEST_LIST, LONGEST_STACKS, LONGEST_TEXT, Entry, apply_limits, shorten
 from torchward.record.masking import Masker
@@ -30,36 +30,49 @@ class RecordWriter:
     """Writes the record of one run to `folder`, or to a new folder under the user's state folder.
 
     Raises OSError if the folder cannot be made or written. A full disk is no error, since it may have room later.
+    `arguments` are all of `run`'s, which end in `command`; their secrets are masked too. `invocation` goes into the
+    first line as it is. With it, `runs` lists the record wherever that is kept.
+
+    Attributes:
+        run: This run's stamp, which is in the name of every file that it writes.
+        common_folder: The folder that the `run`s of several nodes have in common, if any file system is shared.
     """
 
     folder: str | None = None
+    common_folder: str | None = None
     _journal: Journal | None = None
     _reserve: ReservedReport | None = None
 
-    def __init__(self, folder: str | None, command: Sequence[str]) -> None:
-        self._init_in_memory(command)
+    def __init__(
+        self, folder: str | None, command: Sequence[str], arguments: Sequence[str] = (), invocation: Entry | None = None
+    ) -> None:
+        self._init_in_memory(command, arguments)
+        self._invocation = invocation
         self.folder = self._new_default_folder() if folder is None else _make_folder(os.path.abspath(folder))
+        self.common_folder = os.path.dirname(self.folder) if folder is None else self.folder
         tempfiles.sweep(self.folder)
         rename_old_report(self.folder)
-        self._journal = Journal(os.path.join(self.folder, folders.journal_name(self._run)), self._header())
+        self._journal = Journal(os.path.join(self.folder, folders.journal_name(self.run)), self._header())
         try:
             self._reserve = ReservedReport(self.folder)
             self._journal.flush()
         except OSError as error:
             if error.errno not in NO_SPACE:
                 raise OSError(error.errno, error.strerror, self.folder) from None
+        self._add_to_index(self._journal)
 
     @classmethod
-    def nowhere(cls, command: Sequence[str]) -> "RecordWriter":
+    def nowhere(cls, arguments: Sequence[str]) -> "RecordWriter":
         """Return a writer that discards everything, for a run whose record cannot be opened."""
         record = cls.__new__(cls)
-        record._init_in_memory(command)
+        record._init_in_memory(arguments, arguments)
         return record
 
-    def _init_in_memory(self, command: Sequence[str]) -> None:
+    def _init_in_memory(self, command: Sequence[str], arguments: Sequence[str]) -> None:
         self._started, self._clock_at_start = time.time(), time.monotonic()
-        self._run = folders.unique_stamp(self._started)
-        self._masker = Masker(command, os.environ)
+        self.run = folders.unique_stamp(self._started)
+        self._masker = Masker(arguments or command, os.environ)
+        self._command = self._masker.command[-len(command) :]
         self._tails = {"log": OutputTail(), "stdout": OutputTail()}
         self._pending: list[Entry] = []
         self._next_batch = 0.0
@@ -99,6 +112,7 @@ class RecordWriter:
             journal.add([*self._take(final=True), {"kind": "finished", "time": self._now(), "report": written}])
             self.folder = os.path.dirname(path or journal.path)
             journal.close(self.folder)
+            self._add_to_index(journal)  # It may have moved, or the state folder may have had no room.
         return path
 
     def masked(self, value: Any, longest: int = LONGEST_TEXT) -> Any:
@@ -132,11 +146,17 @@ class RecordWriter:
             "kind": "run",
             "schema": SCHEMA,
             "time": round(self._started, 3),
-            "command": [shorten(argument, LONGEST_TEXT) for argument in self._masker.command[: 5 * LONGEST_LIST]],
+            "command": [shorten(argument, LONGEST_TEXT) for argument in self._command[: 5 * LONGEST_LIST]],
             "directory": folder,
             "host": socket.gethostname(),
             "platform": sys.platform,
+            **({"invocation": self._invocation} if self._invocation else {}),
         }
+
+    def _add_to_index(self, journal: Journal) -> None:
+        if self._invocation and os.path.dirname(os.path.dirname(journal.path)) != folders.default_root():
+            with suppress(OSError):
+                index.add(journal.path)
 
     def _flush(self, journal: Journal) -> None:
         now = time.monotonic()
@@ -161,7 +181,8 @@ class RecordWriter:
         root = _make_folder(folders.default_root())
         with suppress(OSError):
             folders.prune(root)
-        return _make_folder(os.path.join(root, self._run))
+            index.sweep_live_files(root)
+        return _make_folder(os.path.join(root, self.run))
 
     def _publish(self, report: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         if self._reserve is not None:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torchward.findings import Finding
-from torchward.findings.shell import command_line
+from torchward.findings.shell import command_line, shell_path
 from torchward.guard.launch import job_environment
 from torchward.guard.settings import Settings
 from torchward.record import SCHEMA, channel, events
@@ -58,10 +58,13 @@ class RunContext:
     def record(self) -> "RecordWriter":
         """Opened at first use, which is usually once the job has started, so that the job need not wait for it."""
         from torchward.record.writer import RecordWriter
+        from torchward.supervisor.invocation import describe
 
+        options = self.options
         with self.console.optional("the record"):
-            return RecordWriter(self.options.record, self.options.command)
-        return RecordWriter.nowhere(self.options.command)
+            invocation = None if options.drill_steps else describe(options, self.masker)
+            return RecordWriter(options.record, options.command, options.arguments, invocation)
+        return RecordWriter.nowhere(options.arguments)
 
     @cached_property
     def masker(self) -> "Masker":
@@ -109,10 +112,16 @@ class RunContext:
                 self.notify([finding])
 
     def notify(self, findings: Sequence[Finding], **keys: object) -> None:
-        if command := self.options.notify:
+        if target := self.options.notify:
             with self.console.optional("--notify"):
-                document = {"schema": SCHEMA, "findings": [finding.to_dict() for finding in findings], **keys}
-                self.notifier.notify(command, self.record.masked(document))
+                document = {
+                    "schema": SCHEMA,
+                    "findings": [finding.to_dict() for finding in findings],
+                    "command": command_line(self.facts.job.command),
+                    "report": self.record.folder and f"torchward report {shell_path(self.record.folder)}",
+                    **keys,
+                }
+                self.notifier.notify(target, self.record.masked(document))
 
     def pause(self, seconds: float) -> int | None:
         """Wait while no job runs, until anything happens. Returns a signal, if one came."""

@@ -28,7 +28,7 @@ from torchward.record.masking.shapes import shaped_secrets
 _MASKED_ANYWHERE = 8
 _MASKED_AS_WORD = re.compile(r".{6,}|(?![A-Za-z]+$|[\d.]+$).{4,}")
 
-_BEFORE_PASSWORD = re.compile(r"(?:--[\w-]+=)?[\w.@-]*:|-p|")  # The start of `-u bob:X`, `-pX` or `-p X`.
+_BEFORE_PASSWORD = re.compile(r"(?:--[\w-]+=)?[\w.@-]*:(?://)?|-p|")  # As in `-u bob:X`, `-pX` or `-p X`.
 
 
 class Masker:
@@ -42,7 +42,7 @@ class Masker:
         starts = _secret_offsets(command)
         secrets = {command[index][start:] for index, start in starts.items()}
         secrets.update(value for name, value in environ.items() if is_secret(kind_of_name(name), value))
-        for text in (*command, *environ.values()):
+        for text in (*command, *environ.values(), f"--notify {environ.get('TORCHWARD_NOTIFY', '')}"):
             secrets.update(text[start:end] for start, end in _secret_spans(text))
         self._known = [_pattern_of(form) for form in _printed_forms(secrets) if _MASKED_AS_WORD.match(form)]
         self.command = [

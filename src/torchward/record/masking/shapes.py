@@ -38,6 +38,8 @@ _PATTERNS = [
         # Whoever has a webhook's URL can post to it.
         r"(?:\bhooks\.[\w.-]{1,64}/(?:services/)?|\bhc-ping\.com/|\bntfy\.sh/|ifttt\.com/trigger/|/bot/v2/hook/"
         r"""|://[\w.:-]{1,128}(?:/api(?:/v\d+)?)?/(?:webhook\w{0,3}|hooks)/)([^\s"']*[^\s"',.;:)])""",
+        # The URL of `--notify`, which may have a token in any of its parts.
+        r"""(?:--notify|TORCHWARD_NOTIFY)["']?[ =:,]{1,3}["']?[A-Za-z][\w+.-]{1,32}://(\S*[^\s"',])""",
         r"with url: /(?:services(?=/T[A-Z\d]+/B)|api/webhooks)/(\S+)",  # urllib3 prints the path apart from the host.
         # Options whose names do not say that they take a password. Docker's `--user` takes a user and a group.
         r"""(?<![\w-])(?:-[A-Za-z]{0,4}[uU]|--(?:proxy-)?user)(?:["'], |[ =])?"""

@@ -1,0 +1,58 @@
+"""Finds the records of this user's runs. One that is kept outside the state folder leaves a pointer there."""
+
+import os
+import time
+from contextlib import suppress
+
+from torchward.record import folders
+from torchward.storage import syscalls
+from torchward.storage.sync import write_all
+
+_KEPT_POINTERS = 1000
+_LONGEST_PATH = 4096
+_LIVE_FILE_SECONDS = 86400
+
+
+def add(journal: str) -> None:
+    """Leave a pointer to `journal`, and delete the oldest pointers. Raises OSError."""
+    syscalls.makedirs(folder := _pointer_folder(), mode=0o700, exist_ok=True)
+    fd = syscalls.open(os.path.join(folder, os.path.basename(journal)), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        write_all(fd, os.fsencode(journal))
+    finally:
+        syscalls.close(fd)
+    for pointer in folders.journals_in(folder)[:-_KEPT_POINTERS]:
+        syscalls.unlink(pointer)
+
+
+def all_journals() -> list[str]:
+    """List the journals in the state folder, and those that its pointers name, which may be gone."""
+    found = journals_under(folders.default_root())
+    with suppress(OSError):
+        for pointer in folders.journals_in(_pointer_folder()):
+            with suppress(OSError), open(pointer, "rb") as file:
+                found.append(os.fsdecode(file.read(_LONGEST_PATH)))
+    return found
+
+
+def journals_under(folder: str) -> list[str]:
+    """List the journals in `folder`, and in the folders that `run` made in it."""
+    found = []
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for place in (folder, *folders.run_folders(folder)):
+            with suppress(FileNotFoundError, NotADirectoryError):  # Another `run` may be pruning.
+                found += folders.journals_in(place)
+    return found
+
+
+def sweep_live_files(folder: str) -> None:
+    """Delete what killed `run`s left of the files through which the nodes of a job share what they see."""
+    for name in os.listdir(folder):
+        if name.startswith("live-") and name.endswith(".json"):
+            with suppress(OSError):
+                if time.time() - os.stat(path := os.path.join(folder, name)).st_mtime > _LIVE_FILE_SECONDS:
+                    syscalls.unlink(path)
+
+
+def _pointer_folder() -> str:
+    return os.path.join(os.path.dirname(folders.default_root()), "other-runs")
