@@ -43,6 +43,7 @@ class CgroupMemory:
     swap: int | None  # How much the group may swap out beyond `limit`. None means no limit.
     oom_kills: int | None  # Kills in the process's own group, caused by any limit, including the machine's memory.
     limit_file: str
+    limit_hits: int | None = None  # How often the kernel could not stay within `limit`. Only v2 counts that.
 
 
 def find_cgroup(controller: Literal["memory", "pids"], pid: int | None = None, root: str = "/") -> Cgroup | None:
@@ -93,4 +94,16 @@ def cgroup_memory(cgroup: Cgroup) -> CgroupMemory | None:
         swap=swap,
         oom_kills=read_table(own, events_file).get("oom_kill"),
         limit_file=os.path.join(folder, limit_file),
+        limit_hits=read_table(folder, events_file).get("oom"),
     )
+
+
+def killed_as_a_whole(cgroup: Cgroup | None) -> str | None:
+    """Return the folder of the group whose processes an OOM kill ends all at once, as Kubernetes has it on v2."""
+    flags = cgroup.numbers("memory.oom.group") if cgroup else {}
+    return next((folder for folder, flag in flags.items() if flag), None)
+
+
+def group_oom_kills(folder: str) -> int | None:
+    """Count the processes of a v2 group that have been killed for memory. None if the group is gone."""
+    return read_table(folder, "memory.events").get("oom_kill")

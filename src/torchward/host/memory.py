@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-from torchward.host.procfs import read_number, read_table
+from torchward.host.procfs import read_number, read_table, read_text
 
 _STRICT_OVERCOMMIT = 2
 
@@ -37,6 +37,11 @@ def machine_memory(root: str = "/") -> Memory:
 def machine_oom_kills(root: str = "/") -> int | None:
     """Count the out-of-memory kills since boot, in all cgroups. None before Linux 4.13."""
     return read_table(root, "proc/vmstat").get("oom_kill")
+
+
+def boot_id(root: str = "/") -> str:
+    """Return what tells this start of a Linux kernel from any other. All containers of a machine see the same."""
+    return read_text(root, "proc/sys/kernel/random/boot_id").strip()
 
 
 if sys.platform == "win32":

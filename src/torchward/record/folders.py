@@ -4,15 +4,22 @@ import os
 import re
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
+from torchward.host.cgroups import find_cgroup, killed_as_a_whole
+from torchward.host.mounts import Mount, is_within, mount_at, mount_holding, nearest_existing, read_mounts
+from torchward.host.platforms import current_platforms
 from torchward.storage import syscalls, tempfiles
 from torchward.storage.places import state_folder
 
 KEPT_RUNS = 100
 REPORT_NAME = "report.json"
+BESIDE_JOB = ".torchward-runs"
+"""The folder for records at the top of a container's volume."""
 
 _STALE_SECONDS = 600
+_SYSTEM_FOLDERS = ("/dev", "/proc", "/sys", "/etc")
 _STAMP = r"\d{8}-\d{6}-\d{6}[0-9a-f]{4}"
 _RUN_FOLDER = re.compile(_STAMP)
 _JOURNAL = re.compile(rf"run-{_STAMP}\.jsonl")
@@ -29,6 +36,58 @@ def journal_name(run: str) -> str:
 
 def default_root() -> str:
     return os.path.join(state_folder(), "runs")
+
+
+def lasting_root(command: Sequence[str], *given: str | None) -> str | None:
+    """Return a folder for records on one of the job's volumes, if the state folder would be lost with the container.
+
+    That is done only where a container is replaced after a failure, or `run` is killed along with the job. `given` are
+    the folders that were handed to torchward. The top of a volume that the command itself names is left alone, because
+    a script may take every folder in it for a checkpoint or a class of its data set.
+    """
+    if "kubernetes" not in current_platforms() and not killed_as_a_whole(find_cgroup("memory")):
+        return None
+    volumes, mounts = _volumes(), read_mounts()
+    ours = [*filter(None, given), os.curdir]
+    named = [word.rpartition("=")[2] for word in command[1:]]
+    paths = [nearest_existing(path) for path in (*ours, *named) if volumes and "://" not in path]
+    off_limits = {os.path.realpath(path) for path in named if path} - set(map(os.path.realpath, ours))
+    for volume in (mount_holding(path, mounts) for path in paths):
+        if volume and volume in volumes and volume.point not in off_limits:
+            root = os.path.join(volume.point, BESIDE_JOB)
+            if os.path.isdir(volume.point) and os.access(nearest_existing(root), os.W_OK | os.X_OK):
+                return root
+    return None
+
+
+def ends_with_container(folder: str) -> bool:
+    """Whether `folder` is in a container's own layer, or in memory."""
+    if (mount := mount_at(folder)) is None:
+        return False
+    in_container = mount.type == "overlay" or bool(current_platforms() & {"kubernetes", "docker"})
+    return mount.in_memory or (mount.point == "/" and in_container)
+
+
+def _volumes() -> list[Mount]:
+    """List the mounts that may outlive this container, or none if the state folder does. Buckets cannot append."""
+    if (state := mount_at(state_folder())) is None or not ends_with_container(state_folder()):
+        return []
+    return [
+        mount
+        for mount in read_mounts()
+        if mount.point not in ("/", state.point)
+        and not mount.type.startswith(("fuse", "autofs"))
+        and not any(is_within(mount.point, folder) for folder in _SYSTEM_FOLDERS)
+    ]
+
+
+def recorded_runs() -> list[str]:
+    """List the folders of all runs that were recorded without `--record`, oldest first."""
+    found: dict[str, str] = {}
+    for root in (default_root(), *(os.path.join(volume.point, BESIDE_JOB) for volume in _volumes())):
+        with suppress(OSError):
+            found |= {os.path.basename(folder): folder for folder in run_folders(root)}
+    return [found[name] for name in sorted(found)]
 
 
 def journals_in(folder: str) -> list[str]:
