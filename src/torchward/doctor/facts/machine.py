@@ -53,14 +53,14 @@ class MachineFacts:
 def gather_facts(job: Job, python: Interpreter) -> MachineFacts:
     """Measure the machine. Raises `OSError` for an invalid path or a file system that does not respond."""
     path = job.checkpoint_dir or "."
-    checkpoints = None if is_url(path) else _try_writing_with_timeout(path)
+    checkpoints = None if is_url(path) else try_writing_with_timeout(path)
     temp_dir = next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
     cgroup = find_cgroup("memory")
     gpus = read_gpus()
     return MachineFacts(
         python=python,
         memory=machine_memory(),
-        temp_dir=_try_writing_with_timeout(temp_dir),
+        temp_dir=try_writing_with_timeout(temp_dir),
         checkpoints=checkpoints,
         checkpoint=measure_checkpoints(job),
         quotas=_quotas(checkpoints) if checkpoints else [],
@@ -79,7 +79,7 @@ def gather_facts(job: Job, python: Interpreter) -> MachineFacts:
     )
 
 
-def _try_writing_with_timeout(path: str) -> FolderFacts:
+def try_writing_with_timeout(path: str) -> FolderFacts:
     """Read the folder in a daemon thread before writing, because a dead NFS server blocks every call forever."""
 
     def read() -> None:
