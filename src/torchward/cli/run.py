@@ -58,6 +58,14 @@ def _local_folder(ctx: click.Context, param: click.Parameter, path: str | None) 
     return _folder(ctx, param, path)
 
 
+def _notify_target(ctx: click.Context, param: click.Parameter, target: str | None) -> str | None:
+    from torchward.supervisor.notify import problem_with
+
+    if target and (problem := problem_with(target)):
+        raise click.BadParameter(problem)
+    return target
+
+
 def _not_negative(ctx: click.Context, param: click.Parameter, number: int) -> int:
     if number < 0:
         raise click.BadParameter(f"{number} is less than 0")
@@ -96,7 +104,13 @@ DISPLAY = Display(style, progress, _describe_bug)
 @click.option("--wait-for-space", type=TIME, default="0", help="On a full disk, hold the job for so long, and retry.")
 @click.option("--hang-timeout", type=TIME, help="After so long without progress, take stacks and end the attempt.")
 @click.option("--grace", type=TIME, help="Kill a job that is still running so long after SIGTERM.  [default: never]")
-@click.option("--notify", metavar="COMMAND", help="Run this on trouble, with the findings as JSON on standard input.")
+@click.option(
+    "--notify",
+    metavar="COMMAND|URL",
+    callback=_notify_target,
+    help="On trouble, run this with the findings as JSON on standard input, or send them to this Apprise URL.",
+)
+@click.option("--notify-on", type=click.Choice(["trouble", "end"]), default="trouble", help="end: also on success.")
 @click.option(
     "--record", metavar="DIR", callback=_local_folder, help="Where the record goes.  [default: the state folder]"
 )
@@ -118,6 +132,8 @@ def command(ctx: click.Context, /, job: tuple[str, ...], without: tuple[str, ...
     """
     if not job:
         raise _RunError("no command to run. For example: torchward run -- python train.py")
+    if not options["notify"] and ctx.get_parameter_source("notify_on") is click.core.ParameterSource.COMMANDLINE:
+        raise _RunError("--notify-on needs --notify")
     if not options["resume"]:
         for name in ("save_every", "accept_changes"):
             if ctx.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:

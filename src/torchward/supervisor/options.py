@@ -31,6 +31,7 @@ class RunOptions:
     hang_timeout: float | None = None
     grace: float | None = None
     notify: str | None = None
+    notify_on: str = "trouble"
     record: str | None = None
     without: frozenset[str] = frozenset()
 

@@ -204,7 +204,7 @@ class _Run:
             }
         )
         self._show(lost)
-        if notify:
+        if notify or (self._options.notify_on == "end" and attempts and not exit_code):
             self._context.notify(findings, exception=exception, exit_code=exit_code, restarting=False, **resume)
         while self._context.notifier.busy() and not self._context.pause(0.05):
             pass
