@@ -94,7 +94,7 @@ class ResumeSession:
         loaders.install()
         parallel.install(when_imported)
         foreign.count_messages()
-        steps.watch(self._on_step, when_imported)
+        steps.watch(self._on_step, when_imported, lambda frame: frame.f_code.co_filename in sources.files)
         if sys.platform != "win32":
             os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self._at_exit)
@@ -161,6 +161,7 @@ class ResumeSession:
         assert self.baseline is not None
         if (recorder := self._catch_up.restore(roots, self.baseline, is_final=is_final)) is not None:
             self.is_catching_up, self._recorder, self.steps = False, recorder, self._catch_up.load().notes.step
+            steps.count = self.steps
             self._start_training(self.driver.on_step() or "")
             if not self._catch_up.steps_to_replay:
                 self._finish_proof()
