@@ -3,6 +3,8 @@
 import json
 
 from torchward.findings import Evidence, Finding, Fix
+from torchward.record.lookup import find_job
+from torchward.render.job import join
 
 START = 1_700_000_000.0
 DISK_FULL = Finding(
@@ -53,3 +55,8 @@ def write_journal(folder, entries, number=0):
     path = folder / f"run-20231114-221320-{number:06d}abcd.jsonl"
     path.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     return path
+
+
+def read_job(path):
+    """The job that `report PATH` shows."""
+    return join(find_job(str(path)))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.record.runs import failed_run, write_journal
+from tests.record.runs import failed_run, read_job, write_journal
 from torchward.record import reader
 from torchward.record.reader import UnreadableRecord, read_run
 from torchward.render.html import run_as_html
@@ -63,7 +63,7 @@ def test_a_record_with_any_value_replaced_is_shown_or_refused(tmp_path, capsys, 
         parent = parent[key]
     parent[key] = data.draw(JSON)
     try:
-        run = read_run(str(write_journal(tmp_path, entries)))
+        run = read_job(write_journal(tmp_path, entries))
     except UnreadableRecord:
         assert entries[0] != ENTRIES[0]
         return

@@ -10,6 +10,7 @@ import pytest
 from tests.record.runs import DISK_FULL, report_of
 from tests.support.processes import run
 from torchward.record import folders
+from torchward.record.lookup import find_job
 from torchward.record.reader import find_journal, read_run
 from torchward.record.writer import RecordWriter
 
@@ -169,4 +170,4 @@ def test_pruning_keeps_the_newest_the_living_and_all_that_is_not_ours(tmp_path, 
     assert [read_run(path).command[0] for path in sorted(map(str, root.glob("*/*.jsonl")))] == ["live", "3", "4", "5"]
     assert os.listdir(annotated.folder) == ["notes.txt"]
     assert (root / "0-mine").is_dir()
-    assert read_run(find_journal(None)).command == ("5",)
+    assert find_job(None).runs[0].command == ("5",)

@@ -1,8 +1,7 @@
 import pytest
 
-from tests.record.runs import DISK_FULL, START, report_of, write_journal
+from tests.record.runs import DISK_FULL, START, read_job, report_of, write_journal
 from torchward.findings.finding import as_warning
-from torchward.record.reader import read_run
 from torchward.render import run_summary
 
 GB = 10**9
@@ -25,7 +24,7 @@ def highlighted(tmp_path):
             *([{"kind": "save-failed", "path": failed_save}] if failed_save else []),
             {"kind": "finished", "report": report_of(1, [finding])},
         ]
-        run = read_run(str(write_journal(tmp_path, [{**e, "time": START + n} for n, e in enumerate(entries)])))
+        run = read_job(write_journal(tmp_path, [{**e, "time": START + n} for n, e in enumerate(entries)]))
         return run_summary.exhausted_resource(run, run.findings, run_summary.resources(run)).device
 
     return highlighted

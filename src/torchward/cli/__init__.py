@@ -9,7 +9,7 @@ import click
 
 from torchward.findings import printable
 
-_COMMANDS = ("explain", "causes", "doctor", "run", "drill", "report", "check", "latest", "repair")
+_COMMANDS = ("explain", "causes", "doctor", "run", "drill", "runs", "report", "check", "latest", "repair")
 
 
 class _Commands(click.Group):

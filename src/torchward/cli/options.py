@@ -1,5 +1,6 @@
 """Options and value types that several commands share."""
 
+import os
 from collections.abc import Callable
 
 import click
@@ -23,3 +24,10 @@ SIZE = _Quantity("size", parse_size)
 TIME = _Quantity("time", parse_time)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+record_option = click.option(
+    "--record",
+    metavar="DIR",
+    envvar="TORCHWARD_RECORD",
+    callback=lambda ctx, param, path: path and os.path.expanduser(path),
+    help="Look only in this folder, as given to `run`. Also read from TORCHWARD_RECORD.",
+)

@@ -4,23 +4,27 @@ import os
 
 import click
 
-from torchward.cli.options import json_option
+from torchward.cli.options import json_option, record_option
 from torchward.findings import printable
-from torchward.record.reader import RecordedRun, UnreadableRecord, find_journal, read_run
+from torchward.record.lookup import find_job
+from torchward.record.reader import UnreadableRecord
+from torchward.render.job import Job, join
 from torchward.render.run import print_run, print_run_json
 
 
 @click.command("report")
-@click.argument("record", required=False, envvar="TORCHWARD_RECORD")
+@click.argument("name", required=False, metavar="[ROW|PATH]")
 @click.option("-o", "--output", metavar="FILE.html", help="Write one HTML page, which needs no network.")
+@record_option
 @json_option
-def command(record: str | None, output: str | None, as_json: bool) -> None:
-    """Show a recorded run, the last by default.
+def command(name: str | None, output: str | None, record: str | None, as_json: bool) -> None:
+    """Show a recorded job, the last by default: how it ended, what was lost, and how to continue it.
 
-    RECORD is the folder that `run` named, or one run's file in it. It is also read from TORCHWARD_RECORD.
+    ROW is a number from `torchward runs`, or a Slurm job's id. PATH is the job's folder of checkpoints, its --resume
+    folder, its log, or its record.
     """
     try:
-        run = read_run(find_journal(record and os.path.expanduser(record)))
+        run = join(find_job(name and os.path.expanduser(name), record))
     except UnreadableRecord as error:
         raise click.UsageError(str(error)) from None
     if output is not None:
@@ -32,7 +36,7 @@ def command(record: str | None, output: str | None, as_json: bool) -> None:
         print_run(run)
 
 
-def _write_page(run: RecordedRun, output: str) -> None:
+def _write_page(run: Job, output: str) -> None:
     from torchward.render.html import run_as_html
     from torchward.storage.files.commit import commit
 

@@ -3,8 +3,10 @@
 torch writes a CRC-32 for each record and never checks it, so a flipped bit loads as a wrong number.
 """
 
+import io
 import os
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,6 +42,9 @@ _NOT_DAMAGE = re.compile(
 )
 
 _failure_was_reported = False
+_loads_to_report = 20  # A dataset may load a file for each sample.
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: globals().update(_loads_to_report=0))
 
 
 def verify_checksums(torch: ModuleType) -> None:
@@ -131,7 +136,12 @@ def _load_error(message: str) -> RuntimeError:
 
 
 def _after_load(file: Any, error: BaseException | None) -> None:
-    global _failure_was_reported
+    global _failure_was_reported, _loads_to_report
+    if error is None and _loads_to_report:  # From this, `report` tells whether a job continued or started over.
+        _loads_to_report -= 1
+        with contained(_FAILED_LOADS):
+            if (path := _path_of(file)) is not None or not isinstance(file, io.BytesIO):  # That is any pickled tensor.
+                channel.send(events.LoadFinished(path and os.path.abspath(path)))
     if error is None and not _failure_was_reported:
         return
     with contained(_FAILED_LOADS):

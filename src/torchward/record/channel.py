@@ -5,6 +5,7 @@ other line is part of a stack dump.
 """
 
 import os
+import select
 import socket
 import sys
 import threading
@@ -101,6 +102,16 @@ def send(event: JobEvent) -> bool:
             _connection.release()
             return False
         return True
+
+
+def has_room() -> bool:
+    """Whether `run` keeps up. Events that can be spared must neither hold up the job nor crowd out the others."""
+    if (fd := descriptor()) is None:
+        return False
+    if sys.platform == "win32":
+        return bool(select.select([], [fd], [], 0)[1])
+    (poll := select.poll()).register(fd, select.POLLOUT)
+    return bool(poll.poll(0))
 
 
 def descriptor() -> int | None:

@@ -26,8 +26,8 @@ def add(journal: str) -> None:
 
 
 def all_journals() -> list[str]:
-    """List the journals in the state folder, and those that its pointers name, which may be gone."""
-    found = journals_under(folders.default_root())
+    """List the journals that were recorded without `--record`, and those that a pointer names, which may be gone."""
+    found = [journal for folder in folders.recorded_runs() for journal in _journals_in(folder)]
     with suppress(OSError):
         for pointer in folders.journals_in(_pointer_folder()):
             with suppress(OSError), open(pointer, "rb") as file:
@@ -37,12 +37,26 @@ def all_journals() -> list[str]:
 
 def journals_under(folder: str) -> list[str]:
     """List the journals in `folder`, and in the folders that `run` made in it."""
-    found = []
-    with suppress(FileNotFoundError, NotADirectoryError):
-        for place in (folder, *folders.run_folders(folder)):
-            with suppress(FileNotFoundError, NotADirectoryError):  # Another `run` may be pruning.
-                found += folders.journals_in(place)
-    return found
+    places = [folder]
+    for root in (folder, os.path.join(folder, folders.BESIDE_JOB)):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            places += folders.run_folders(root)
+    return [journal for place in places for journal in _journals_in(place)]
+
+
+def journals_beside(journal: str) -> list[str]:
+    """List the journals that were recorded in the same place as `journal`."""
+    folder = os.path.dirname(os.path.abspath(journal))
+    is_its_own = os.path.basename(journal) == folders.journal_name(os.path.basename(folder))
+    with suppress(OSError):
+        return journals_under(os.path.dirname(folder) if is_its_own else folder)
+    return []
+
+
+def _journals_in(folder: str) -> list[str]:
+    with suppress(OSError):  # Another `run` may be pruning.
+        return folders.journals_in(folder)
+    return []
 
 
 def sweep_live_files(folder: str) -> None:

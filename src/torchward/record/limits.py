@@ -81,4 +81,6 @@ _RULES: dict[str, Callable[[list[Entry]], list[Entry]]] = {
     "stacks": lambda dumps: dumps[-_STACK_DUMPS:],
     "log": _log_tail,
     "stdout": _log_tail,
+    "printed": _log_tail,
+    "progress": lambda entries: _first_and_last(list({entry["attempt"]: entry for entry in entries}.values())),
 }

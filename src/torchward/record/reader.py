@@ -1,23 +1,25 @@
 """Reads the record of a run that has finished, is still running, or was cut off in the middle of a line."""
 
-import errno
 import json
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, Literal
 
+from torchward import causes
 from torchward.findings import Finding
-from torchward.record import SCHEMA, folders
+from torchward.host.memory import boot_id
+from torchward.record import SCHEMA, folders, index
 from torchward.record.limits import Entry
 from torchward.record.tail import TAIL_LINES
-from torchward.record.validation import is_valid
+from torchward.record.validation import is_valid, is_valid_invocation
 
 LARGEST_RECORD = 64_000_000
 _LONGEST_HEADER = 4_000_000
+_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 
 State = Literal["running", "finished", "abandoned"]
 """An `abandoned` run has no report: `run` itself was killed, or the machine went down."""
@@ -29,7 +31,10 @@ class UnreadableRecord(Exception):
 
 @dataclass(frozen=True)
 class RecordedRun:
-    """A recorded run. `entries` are ordered by time, `ended` is the last one's, and `report` is None until the end."""
+    """A recorded run. `entries` are ordered by time, `ended` is the last one's, and `report` is None until the end.
+
+    `invocation` says how `run` was started. It is empty in the records of release 0.1.
+    """
 
     path: str
     command: tuple[str, ...]
@@ -40,6 +45,7 @@ class RecordedRun:
     state: State
     report: dict[str, Any] | None
     entries: tuple[Entry, ...]
+    invocation: dict[str, Any]
 
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry["kind"] == kind]
@@ -47,6 +53,43 @@ class RecordedRun:
     @property
     def exit_code(self) -> int | None:
         return self.report["exit_code"] if self.report else None
+
+    @property
+    def scheduled(self) -> dict[str, Any]:
+        """The fields of `host.scheduled_job.ScheduledJob`, or none outside a scheduler."""
+        return self.invocation.get("scheduled") or {}
+
+    @property
+    def node(self) -> str:
+        return str(self.scheduled.get("node", self.host))
+
+    @property
+    def stopped(self) -> dict[str, Any]:
+        """The report's `reason` and `requeued`, if it knows who stopped the job."""
+        stopped = self.report and self.report.get("stopped")
+        return stopped if isinstance(stopped, dict) else {}
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether a person or a scheduler ended the last attempt."""
+        since = max((entry["time"] for entry in self.of_kind("attempt-started")), default=0)
+        signalled = any(e["name"] in _STOP_SIGNALS and e["time"] >= since for e in self.of_kind("signal"))
+        errors = [finding for finding in self.findings if finding.severity == "error" or not self.exit_code]
+        return bool(self.stopped) or signalled or any(has_trait(f, causes.Trait.STOP_REQUEST) for f in errors[:1])
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether the job ran to its end. Some jobs also exit 0 when they are stopped."""
+        return self.exit_code == 0 and not self.was_stopped
+
+    @property
+    def has_one_output(self) -> bool:
+        """Whether standard output and error went to the same file or pipe."""
+        return bool(self.of_kind("one-output"))
+
+    def relative(self, path: str) -> str:
+        """Shorten a path that lies in the job's working folder."""
+        return path.removeprefix(self.directory + os.sep) if self.directory else path
 
     @property
     def findings(self) -> list[Finding]:
@@ -61,57 +104,58 @@ class RecordedRun:
 
     @property
     def stdout(self) -> list[str]:
-        """The last lines of standard output, if that went to a file of its own."""
-        return self._last_lines("stdout")
+        """The last lines of standard output, unless they are in `log`.
+
+        What Python printed stands in where the output was not relayed, or died in the buffer of a killed process.
+        """
+        relayed, printed = self._last_lines("stdout"), self._last_lines("printed")
+        last = next(filter(None, map(str.strip, reversed(printed))), "")
+        was_written = any(last in line for line in (*relayed, *self.log))
+        return printed if last and not was_written and not (relayed and self.exit_code == 0) else relayed
 
     def _last_lines(self, kind: str) -> list[str]:
         return [line for entry in self.of_kind(kind) for line in entry["text"].split("\n")][-TAIL_LINES:]
 
 
-def find_journal(path: str | None) -> str:
-    """Find the journal for `path`, which is a journal, a report or a folder. Without `path`, find the latest run's."""
-    if path is None:
-        root = folders.default_root()
-        if not os.path.isdir(root) or (journal := _latest_under(root)) is None:
-            raise UnreadableRecord("no run has been recorded yet: start one with `torchward run -- COMMAND`")
-        return journal
-    if os.path.isdir(path):
-        if (journal := _latest_under(path)) is None:
-            raise UnreadableRecord(f"{path} holds no record of a run")
-        return journal
-    if not os.path.exists(path):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    return (_journal_of_report(path) if path.endswith(".json") else None) or path
-
-
-def read_run(path: str) -> RecordedRun:
-    """Read a journal, skipping lines that are damaged or of a kind that this release does not know."""
-    with open(path, "rb") as file:
-        header = _header(path, file.readline(_LONGEST_HEADER))
-        data = file.read(LARGEST_RECORD + 1)
-    if len(data) > LARGEST_RECORD:
-        raise UnreadableRecord(f"{path} is over {LARGEST_RECORD // 1_000_000} MB, too large for a record")
-    entries = sorted((e for e in _entries(data) if e["time"] >= header["time"]), key=itemgetter("time"))
-    report = next((entry["report"] for entry in entries if entry["kind"] == "finished"), None)
-    return RecordedRun(
-        path=path,
-        command=tuple(header["command"]),
-        directory=header["directory"],
-        host=header["host"],
-        started=header["time"],
-        ended=entries[-1]["time"] if entries else header["time"],
-        state="finished" if report else "running" if _is_live(path, header["host"]) else "abandoned",
-        report=report,
-        entries=tuple(entries),
+def has_trait(finding: Finding, traits: causes.Trait) -> bool:
+    """Whether the finding's cause has any of `traits`. A record may name a cause that this release does not have."""
+    return (
+        finding.confidence != "possible" and finding.cause in causes.catalogue() and causes.has(finding.cause, traits)
     )
 
 
-def _latest_under(folder: str) -> str | None:
-    for place in (folder, *reversed(folders.run_folders(folder))):
-        with suppress(FileNotFoundError, NotADirectoryError):  # Another `run` may be pruning.
-            if journals := [journal for journal in folders.journals_in(place) if os.path.getsize(journal)]:
-                return journals[-1]
-    return None
+def find_journal(path: str) -> str:
+    """Find the journal for `path`, which is a journal or a report. Of a folder, it is the run that started last."""
+    if os.path.isdir(path):
+        if not (journals := [journal for journal in index.journals_under(path) if os.path.getsize(journal)]):
+            raise UnreadableRecord(f"{path} holds no record of a run")
+        return max(journals, key=os.path.basename)
+    return (_journal_of_report(path) if path.endswith(".json") else None) or path
+
+
+def read_header(path: str) -> RecordedRun:
+    """Read only how a run was started, from the first line of its journal."""
+    with open(path, "rb") as file:
+        return _started(path, file.readline(_LONGEST_HEADER))
+
+
+def read_run(path: str, *, with_samples: bool = True) -> RecordedRun:
+    """Read a journal, skipping lines that are damaged or of a kind that this release does not know.
+
+    Samples are most of a record. A run without a report always has them, since they show how it ended.
+    """
+    with open(path, "rb") as file:
+        run = _started(path, file.readline(_LONGEST_HEADER))
+        data = file.read(LARGEST_RECORD + 1)
+    if len(data) > LARGEST_RECORD:
+        raise UnreadableRecord(f"{path} is over {LARGEST_RECORD // 1_000_000} MB, too large for a record")
+    lines = data.splitlines()
+    if not with_samples and b'\n{"kind":"finished"' in data:
+        lines = [line for line in lines if not line.startswith(b'{"kind":"sample"')]
+    entries = sorted((e for e in _entries(lines) if e["time"] >= run.started), key=itemgetter("time"))
+    report = next((entry["report"] for entry in entries if entry["kind"] == "finished"), None)
+    run = replace(run, ended=entries[-1]["time"] if entries else run.started, report=report, entries=tuple(entries))
+    return replace(run, state="finished" if report else "running" if _is_live(run) else "abandoned")
 
 
 def _journal_of_report(path: str) -> str | None:
@@ -124,18 +168,22 @@ def _journal_of_report(path: str) -> str | None:
     return None
 
 
-def _header(path: str, line: bytes) -> Entry:
+def _started(path: str, line: bytes) -> RecordedRun:
     header = _parse_json(line)
     if isinstance(header, dict) and header.get("kind") == "run":
         if isinstance(schema := header.get("schema"), int) and schema > SCHEMA:
             raise UnreadableRecord(f"{path} was written by a later torchward (format {schema}): upgrade to read it")
         if is_valid(header):
-            return header
+            invocation = header["invocation"] if is_valid_invocation(header.get("invocation")) else {}
+            command, time = tuple(header["command"]), header["time"]
+            return RecordedRun(
+                path, command, header["directory"], header["host"], time, time, "running", None, (), invocation
+            )
     raise UnreadableRecord(f"{path} is not a record of `torchward run`: give its folder, or its run-*.jsonl file")
 
 
-def _entries(data: bytes) -> Iterator[Entry]:
-    return (entry for line in data.splitlines() if line.startswith(b"{") and is_valid(entry := _parse_json(line)))
+def _entries(lines: list[bytes]) -> Iterator[Entry]:
+    return (entry for line in lines if line.startswith(b"{") and is_valid(entry := _parse_json(line)))
 
 
 def _parse_json(data: bytes) -> Any:
@@ -145,10 +193,12 @@ def _parse_json(data: bytes) -> Any:
         return None
 
 
-def _is_live(path: str, host: str) -> bool:
-    if not os.path.isfile(path):
+def _is_live(run: RecordedRun) -> bool:
+    """A free lock proves nothing across machines. A container has a name of its own, but its machine's kernel."""
+    if not os.path.isfile(run.path):
         return False
-    locked = folders.is_locked(path)
-    if locked or (locked is False and host == socket.gethostname()):
+    locked = folders.is_locked(run.path)
+    is_here = run.host == socket.gethostname() or any(e["boot"] == boot_id() != "" for e in run.of_kind("memory"))
+    if locked or (locked is False and is_here):
         return locked
-    return not folders.is_stale(path)
+    return not folders.is_stale(run.path)

@@ -1,5 +1,6 @@
 """Validates the entries that are read from a record. Readers may rely on the keys listed here, and on no others."""
 
+import math
 from typing import Any
 
 _LATEST_TIME = 10**11
@@ -30,6 +31,26 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "signal": {"name": str},
     "set-aside": {"path": str, "to": str},
     "resume": {"step": _OPTIONAL_INT, "verdict": str, "text": str},
+    "progress": {
+        **dict.fromkeys(("attempt", "rank", "first_step", "step"), int),
+        **dict.fromkeys(("seconds", "earlier_seconds"), _NUMBER),
+        "loss": lambda value: value is None or (isinstance(value, float) and math.isfinite(value)),
+        "non_finite_since": _OPTIONAL_INT,
+    },
+    "snapshot": {"step": int, "path": str},
+    "loaded": {"path": _OPTIONAL_TEXT},
+    "group": {"key": str},
+    "requeued": {"job": str, "reason": str},
+    "submitted": {"command": [str], "directory": _OPTIONAL_TEXT},
+    "one-output": {},
+    "printed": {"text": str},
+    "memory": {
+        "boot": str,
+        "cgroup": str,
+        "cgroup_id": int,
+        "cgroup_kills": _OPTIONAL_INT,
+        "machine_kills": _OPTIONAL_INT,
+    },
     "stacks": {"text": str},
     "log": {"text": str},
     "stdout": {"text": str},
@@ -42,6 +63,21 @@ _SHAPES: dict[str, dict[str, Any]] = {
         }
     },
 }
+_SCHEDULED = {
+    **dict.fromkeys(("id", "cluster", "node"), str),
+    **dict.fromkeys(("restarts", "task", "tasks"), int),
+    "step": _OPTIONAL_INT,
+}
+_INVOCATION = {
+    **dict.fromkeys(("executable", "resume", "checkpoint_dir"), _OPTIONAL_TEXT),
+    **{key: [str] for key in ("program", "options", "outputs")},
+    "variables": lambda value: isinstance(value, dict) and _matches([*value.values()], [str]),
+    "scheduled": (_SCHEDULED, type(None)),
+}
+
+
+def is_valid_invocation(invocation: Any) -> bool:
+    return _matches(invocation, _INVOCATION)
 
 
 def is_valid(entry: Any) -> bool:

@@ -21,13 +21,13 @@ from torchward.storage import syscalls, tempfiles
 from torchward.storage.failure import NO_SPACE
 
 # These kinds are frequent, so they are written in batches. The interval grows with the age of the run.
-_BATCHED = frozenset({"sample", "checkpoint"})
+_BATCHED = frozenset({"sample", "checkpoint", "progress"})
 _SHORTEST_BATCH, _LONGEST_BATCH, _BATCHES_PER_AGE = 0.5, 5.0, 100
 _NEVER_MASKED = frozenset({"kind", "cause", "confidence", "severity", "verdict", "gauges"})  # Fixed words.
 
 
 class RecordWriter:
-    """Writes the record of one run to `folder`, or to a new folder under the user's state folder.
+    """Writes the record of one run to `folder`, or to a new folder under `root` or the user's state folder.
 
     Raises OSError if the folder cannot be made or written. A full disk is no error, since it may have room later.
     `arguments` are all of `run`'s, which end in `command`; their secrets are masked too. `invocation` goes into the
@@ -44,11 +44,16 @@ class RecordWriter:
     _reserve: ReservedReport | None = None
 
     def __init__(
-        self, folder: str | None, command: Sequence[str], arguments: Sequence[str] = (), invocation: Entry | None = None
+        self,
+        folder: str | None,
+        command: Sequence[str],
+        arguments: Sequence[str] = (),
+        invocation: Entry | None = None,
+        root: str | None = None,
     ) -> None:
         self._init_in_memory(command, arguments)
         self._invocation = invocation
-        self.folder = self._new_default_folder() if folder is None else _make_folder(os.path.abspath(folder))
+        self.folder = self._new_default_folder(root) if folder is None else _make_folder(os.path.abspath(folder))
         self.common_folder = os.path.dirname(self.folder) if folder is None else self.folder
         tempfiles.sweep(self.folder)
         rename_old_report(self.folder)
@@ -68,12 +73,16 @@ class RecordWriter:
         record._init_in_memory(arguments, arguments)
         return record
 
+    @property
+    def journal_path(self) -> str | None:
+        return self._journal and self._journal.path
+
     def _init_in_memory(self, command: Sequence[str], arguments: Sequence[str]) -> None:
         self._started, self._clock_at_start = time.time(), time.monotonic()
         self.run = folders.unique_stamp(self._started)
         self._masker = Masker(arguments or command, os.environ)
         self._command = self._masker.command[-len(command) :]
-        self._tails = {"log": OutputTail(), "stdout": OutputTail()}
+        self._tails = {"log": OutputTail(), "stdout": OutputTail(), "printed": OutputTail()}
         self._pending: list[Entry] = []
         self._next_batch = 0.0
         self._lock = threading.RLock()
@@ -89,8 +98,8 @@ class RecordWriter:
                 else:
                     self._flush(self._journal)
 
-    def log(self, data: bytes, kind: Literal["log", "stdout"] = "log") -> None:
-        """Add to the job's standard error, or with `kind="stdout"` to a standard output that goes elsewhere."""
+    def log(self, data: bytes, kind: Literal["log", "stdout", "printed"] = "log") -> None:
+        """Add to the job's standard error, to a standard output that goes elsewhere, or to what Python printed."""
         with self._locked_and_never_raising():
             self._tails[kind].add(data)
             self.tick()
@@ -177,8 +186,8 @@ class RecordWriter:
                 entries.append({"kind": kind, "time": self._now(), "text": text})
         return entries
 
-    def _new_default_folder(self) -> str:
-        root = _make_folder(folders.default_root())
+    def _new_default_folder(self, root: str | None = None) -> str:
+        root = _make_folder(root or folders.default_root())
         with suppress(OSError):
             folders.prune(root)
             index.sweep_live_files(root)

@@ -7,33 +7,39 @@ from markupsafe import Markup
 
 from torchward.findings import printable, root_cause
 from torchward.findings.text import place_of
-from torchward.record.reader import RecordedRun
 from torchward.render import plots, run_summary
+from torchward.render.continuation import continuation
+from torchward.render.job import Job
+from torchward.render.work import facts, work_of
 
 _MAX_EVENTS = 200
 
 
-def run_as_html(run: RecordedRun) -> str:
+def run_as_html(run: Job) -> str:
     earlier = run_summary.earlier_failures(run)
     findings = [*run.findings, *(finding for _, finding in earlier)]
     resources = run_summary.resources(run)
     lead = run_summary.exhausted_resource(run, findings, resources)
     tone, outcome = run_summary.outcome(run)
-    saves = run.of_kind("checkpoint")
+    work = work_of(run)
     quoted = {evidence.text.strip() for finding in findings for evidence in finding.evidence} - {""}
     return _template().render(
         run=run,
         tone=tone,
         outcome=outcome,
-        root=root_cause(run.findings) if run.exit_code else None,
+        root=None if run.has_finished else root_cause(run.findings),
         earlier=earlier,
         explanation=run_summary.explanation(run),
         exception=run_summary.exception_lines(run),
         command=run_summary.command_line(run),
-        started=run_summary.start_time(run),
+        started=run_summary.local_time(run.started),
+        place=run_summary.place(run),
+        nodes=run_summary.nodes(run),
+        work=facts(run, work),
+        way=continuation(run, work),
+        log_title=run_summary.log_title(run),
         attempts=max((entry["attempt"] for entry in run.of_kind("attempt-started")), default=0),
         saves=run_summary.saves(run),
-        last_save=run_summary.save_text(run, saves[-1]) if saves else None,
         lead_plot=plots.plot(run, lead) if lead else None,
         plots=[plots.plot(run, resource) for resource in resources if resource is not lead],
         ticks=plots.time_ticks(run),

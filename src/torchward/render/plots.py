@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from torchward.record import gauges
-from torchward.record.reader import RecordedRun
 from torchward.render import run_summary
+from torchward.render.job import Job
 from torchward.render.run_summary import ResourceUsage
 
 _HEADROOM = 1.12
@@ -45,7 +45,7 @@ class Plot:
     levels: list[AxisTick]
 
 
-def plot(run: RecordedRun, resource: ResourceUsage) -> Plot:
+def plot(run: Job, resource: ResourceUsage) -> Plot:
     peak = resource.peak
     on_scale = peak.share >= _OFF_SCALE
     top = max(peak) * _HEADROOM if on_scale else max(peak.used, 1) * 1.45
@@ -79,14 +79,14 @@ def plot(run: RecordedRun, resource: ResourceUsage) -> Plot:
     )
 
 
-def time_ticks(run: RecordedRun) -> list[AxisTick]:
+def time_ticks(run: Job) -> list[AxisTick]:
     seconds = run.ended - run.started
     least = seconds / _MAX_TIME_TICKS
     step = next((step for step in _TIME_STEPS if step >= least), None) or math.ceil(least / _DAY) * _DAY
     return [AxisTick(_x_position(run, time), _time_label(time)) for time in range(0, int(seconds * 0.97) + 1, step)]
 
 
-def marks(run: RecordedRun) -> list[PlotMark]:
+def marks(run: Job) -> list[PlotMark]:
     found = [
         PlotMark(
             _x_position(run, save["time"] - run.started), "checkpoint", f"Saved {run_summary.save_text(run, save)}"
@@ -99,7 +99,7 @@ def marks(run: RecordedRun) -> list[PlotMark]:
             found += [PlotMark(_x_position(run, seconds), "restart", text)] if started else []
             started = True
         elif tone in ("error", "warning"):
-            failed = kind in ("attempt-ended", "save-failed")
+            failed = kind in ("attempt-ended", "save-failed", "cut-off") and tone == "error"
             found.append(PlotMark(_x_position(run, seconds), "failure" if failed else "warning", text))
     spaced = []
     latest: dict[str, float] = {}
@@ -110,7 +110,7 @@ def marks(run: RecordedRun) -> list[PlotMark]:
     return spaced[::-1]
 
 
-def _x_position(run: RecordedRun, seconds: float) -> float:
+def _x_position(run: Job, seconds: float) -> float:
     return round(100 * seconds / (run.ended - run.started or 1), 2)
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torchward import causes
 from torchward.diagnosis.events import Frame
 from torchward.findings import Finding, root_cause
+from torchward.findings.text import natural_key
 from torchward.findings.units import count, format_size, format_time
 from torchward.host.mounts import is_within
 from torchward.record import gauges, masking
@@ -18,10 +19,13 @@ from torchward.record.gauges import Reading, format_amount, split_name
 from torchward.record.limits import Entry
 from torchward.record.reader import RecordedRun
 from torchward.render.diagnosis import describe_unknown_error
+from torchward.render.job import Job, findings_of
+from torchward.render.work import work_of
 
 Tone = Literal["ok", "warning", "error", "plain"]
 
 _MAX_RESOURCES = 64
+_MAX_NAMES = 4
 _WARNING_SHARE, _FULL_SHARE = 0.8, 0.95  # Fractions of a limit.
 
 _TITLES = {
@@ -36,6 +40,7 @@ _TITLES = {
     gauges.DESCRIPTORS: "Open files",
 }
 _MEMORY = (gauges.CGROUP_MEMORY, gauges.MACHINE_MEMORY)
+_OUTCOME_TONES: dict[str, Tone] = {"running": "plain", "finished": "ok", "failed": "error"}
 _RESUME_TONES: dict[str, Tone] = {"exact": "ok", "refused": "error"}
 _TIMELINE_KINDS = frozenset(
     {
@@ -48,6 +53,8 @@ _TIMELINE_KINDS = frozenset(
         "set-aside",
         "stacks",
         "resume",
+        "requeued",
+        "cut-off",
     }
 )
 
@@ -106,27 +113,78 @@ class TimelineEvent(NamedTuple):
     text: str
 
 
-def outcome(run: RecordedRun) -> tuple[Tone, str]:
-    """Say in a few words how the run ended."""
-    duration = format_time(run.ended - run.started)
-    if run.state == "running":
-        return "plain", f"Running for {duration}"
-    if run.exit_code is None:
-        return "warning", f"Cut off after {duration}"
-    if run.exit_code == 0:
-        return "ok", f"Finished after {duration}"
-    return "error", f"Failed after {duration}, with {_exit_text(run.exit_code)}"
+def outcome_word(run: RecordedRun) -> str:
+    if run.state != "finished":
+        return "running" if run.state == "running" else "cut off"
+    if run.stopped.get("requeued"):
+        return "requeued"
+    return "finished" if run.has_finished else "stopped" if run.was_stopped else "failed"
 
 
-def explanation(run: RecordedRun) -> str | None:
+def stop_reason(run: RecordedRun) -> str | None:
+    return str(reason) if (reason := run.stopped.get("reason")) else None
+
+
+def outcome(run: Job) -> tuple[Tone, str]:
+    """Say in a few words how the job ended."""
+    word, duration = outcome_word(run), format_time(run.ended - run.started)
+    text = f"{word.capitalize()} {'for' if word == 'running' else 'after'} {duration}"
+    if reason := stop_reason(run):
+        text += f" ({reason})"
+    elif run.exit_code:
+        text += f", with {_exit_text(run.exit_code)}"
+    return _OUTCOME_TONES.get(word, "warning"), text
+
+
+def overview(run: Job) -> dict[str, Any]:
+    """Return the JSON keys that `runs` and `report` have in common."""
+    root, work = root_cause(run.findings), work_of(run)
+    return {
+        "state": run.state,
+        "outcome": outcome_word(run),
+        "cause": root and root.cause,
+        "exit_code": run.exit_code,
+        "stopped": run.stopped or None,
+        "command": run.command,
+        "directory": run.directory,
+        "host": run.host,
+        "hosts": run.hosts,
+        "job_id": run.scheduled.get("id"),
+        "started": run.started,
+        "seconds": round(run.ended - run.started, 3),
+        "waited_seconds": round(run.waited, 3),
+        "step": work.step,
+        "loss": work.loss,
+        "record": run.path,
+        "records": [node.path for start in run.starts for node in start],
+    }
+
+
+def nodes(run: Job) -> list[tuple[str, Tone, str]]:
+    """Say how the last start ended on each node, if it had several. Nodes with the same ending share a line."""
+    endings: dict[tuple[Tone, str], list[str]] = {}
+    for node in sorted(run.starts[-1], key=lambda node: (node is not run.last, natural_key(node.node))):
+        word, root = outcome_word(node), root_cause(findings_of(node))
+        why = root.cause if root else node.report and node.report["exception"] and node.report["exception"]["text"]
+        text = word + (f" with {_exit_text(node.exit_code)}" if node.exit_code else "") + (f": {why}" if why else "")
+        endings.setdefault((_OUTCOME_TONES.get(word, "warning"), text), []).append(node.node)
+    return [(_listed(names), *ending) for ending, names in endings.items()] if run.starts[-1][1:] else []
+
+
+def explanation(run: Job) -> str | None:
     """Describe a failed run that has no root cause."""
     if run.state == "abandoned":
+        last = f"The last entry is from {local_time(run.last.ended)}."
+        if root_cause(run.findings):
+            return f"The record has no end. {last}"
+        if signals := [e for e in run.last.of_kind("signal") if run.last.was_stopped]:
+            return f"The record has no end: torchward was killed after it had received {signals[-1]['name']}. {last}"
         full = [r for r in resources(run) if r.kind in _MEMORY and r.readings[-1][1].share >= _FULL_SHARE]
         hint = " Memory was nearly full at the last sample." if full else ""
-        return f"The record has no end: torchward itself was killed, or the machine went down.{hint}"
+        return f"The record has no end: torchward itself was killed, or the machine went down. {last}{hint}"
     if not run.exit_code or root_cause(run.findings):
         return None
-    if refusals := [entry for entry in run.of_kind("resume") if entry["verdict"] == "refused"]:
+    if refusals := [entry for entry in run.last.of_kind("resume") if entry["verdict"] == "refused"]:
         return f"{_resume_text(refusals[-1])}."
     if lines := exception_lines(run):
         return describe_unknown_error(lines[-1])
@@ -138,7 +196,7 @@ def explanation(run: RecordedRun) -> str | None:
     return "Nothing shows a failure of the machine."
 
 
-def exception_lines(run: RecordedRun) -> list[str]:
+def exception_lines(run: Job) -> list[str]:
     """Format an ordinary bug's exception and the user's frame as Python would."""
     if not run.report or (error := run.report["exception"]) is None:
         return []
@@ -148,23 +206,37 @@ def exception_lines(run: RecordedRun) -> list[str]:
     return [place, *([f"  {frame['source']}"] if frame["source"] else []), error["text"]]
 
 
-def earlier_failures(run: RecordedRun) -> list[tuple[int, Finding]]:
+def earlier_failures(run: Job) -> list[tuple[int, Finding]]:
     """List the restarted attempts, each with its first finding. A repeated cause is listed once."""
     shown = {finding.cause for finding in run.findings if finding.severity == "error"}
     failures = []
-    for attempt in run.report["attempts"][:-1] if run.report else []:
+    for attempt in run.attempts if run.state == "running" else run.attempts[:-1]:
         if attempt["findings"] and (finding := Finding.from_dict(attempt["findings"][0])).cause not in shown:
             shown.add(finding.cause)
             failures.append((attempt["attempt"], finding))
     return failures
 
 
-def command_line(run: RecordedRun) -> str:
+def log_title(run: Job) -> str:
+    return "End of standard output and error" if run.has_one_output else "End of standard error"
+
+
+def command_line(run: Job) -> str:
     return masking.command_line(run.command)
 
 
-def start_time(run: RecordedRun) -> str:
-    return f"{datetime.fromtimestamp(run.started, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+def local_time(when: float) -> str:
+    return f"{datetime.fromtimestamp(when, timezone.utc).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def place(run: Job) -> str:
+    """Name the hosts, and the scheduler's job."""
+    return _listed(run.hosts) + (f" (Slurm job {run.scheduled['id']})" if run.scheduled else "")
+
+
+def _listed(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names) if len(names) <= _MAX_NAMES else f"{names[0]} and {len(names) - 1} others"
 
 
 def clock(seconds: float) -> str:
@@ -177,7 +249,7 @@ def clock(seconds: float) -> str:
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
 
 
-def resources(run: RecordedRun) -> list[ResourceUsage]:
+def resources(run: Job) -> list[ResourceUsage]:
     series: dict[str, list[tuple[float, Reading]]] = {}
     for sample in run.of_kind("sample"):
         for name, reading in sample["gauges"].items():
@@ -187,9 +259,7 @@ def resources(run: RecordedRun) -> list[ResourceUsage]:
     return sorted(found, key=lambda resource: list(_TITLES).index(resource.kind))
 
 
-def exhausted_resource(
-    run: RecordedRun, findings: list[Finding], candidates: list[ResourceUsage]
-) -> ResourceUsage | None:
+def exhausted_resource(run: Job, findings: list[Finding], candidates: list[ResourceUsage]) -> ResourceUsage | None:
     """Find the resource that the first finding is about, from the recorded saves and samples."""
     cause = causes.catalogue().get(findings[0].cause) if findings else None
     suspects = [resource for resource in candidates if cause and resource.kind in cause.runs_out_of]
@@ -201,7 +271,7 @@ def exhausted_resource(
     return max(suspects, key=lambda resource: (resource.growth if is_forecast else 0, resource.peak.share))
 
 
-def _disk_of_failed_save(run: RecordedRun, suspects: list[ResourceUsage]) -> ResourceUsage | None:
+def _disk_of_failed_save(run: Job, suspects: list[ResourceUsage]) -> ResourceUsage | None:
     """Find the disk whose mount point holds the last failed save, unless a symlink must have led elsewhere."""
     if not (failed := run.of_kind("save-failed")):
         return None
@@ -214,11 +284,11 @@ def _disk_of_failed_save(run: RecordedRun, suspects: list[ResourceUsage]) -> Res
     return None if disk.device == "/" and disk.peak.share < _WARNING_SHARE else disk
 
 
-def saves(run: RecordedRun) -> int:
+def saves(run: Job) -> int:
     return sum(entry["count"] for entry in run.of_kind("checkpoint"))
 
 
-def timeline(run: RecordedRun) -> Iterator[TimelineEvent]:
+def timeline(run: Job) -> Iterator[TimelineEvent]:
     """List the events. Consecutive saves are merged into one event."""
     events = [entry for entry in run.entries if entry["kind"] in _TIMELINE_KINDS]
     for are_saves, group in groupby(events, key=lambda entry: entry["kind"] == "checkpoint"):
@@ -226,22 +296,35 @@ def timeline(run: RecordedRun) -> Iterator[TimelineEvent]:
         if are_saves:
             yield TimelineEvent(entries[-1]["time"] - run.started, "checkpoint", "ok", _saves_text(run, entries))
         else:
-            yield from (TimelineEvent(e["time"] - run.started, e["kind"], *_event_text(run, e)) for e in entries)
+            for entry in entries:
+                tone, text = _event_text(run, entry)
+                node = f"{entry['node']}: " if "node" in entry and entry["kind"] != "resume" else ""
+                yield TimelineEvent(entry["time"] - run.started, entry["kind"], tone, node + text)
 
 
-def save_text(run: RecordedRun, save: Entry) -> str:
-    return f"{_relative_path(run, save['path'])} ({format_size(save['bytes'])} in {_save_duration(save['seconds'])})"
+def save_text(run: Job, save: Entry) -> str:
+    return f"{run.relative(save['path'])} ({format_size(save['bytes'])} in {_save_duration(save['seconds'])})"
 
 
-def _saves_text(run: RecordedRun, entries: list[Entry]) -> str:
+def _saves_text(run: Job, entries: list[Entry]) -> str:
     number, last = sum(entry["count"] for entry in entries), save_text(run, entries[-1])
     return f"Saved {last}" if number == 1 else f"{count(number, 'save')}, the last {last}"
 
 
-def _event_text(run: RecordedRun, entry: Entry) -> tuple[Tone, str]:
+def _event_text(run: Job, entry: Entry) -> tuple[Tone, str]:
     match entry["kind"]:
         case "attempt-started":
-            return "plain", "Started" if entry["attempt"] <= 1 else f"Started again, attempt {entry['attempt']}"
+            text = "Started" if entry["attempt"] <= 1 else f"Started again, attempt {entry['attempt']}"
+            text += f", on {_listed(entry['nodes'])}" if "nodes" in entry and run.hosts[1:] else ""
+            return "plain", text + (f", after a wait of {format_time(entry['waited'])}" if entry.get("waited") else "")
+        case "requeued":
+            return "plain", f"Requeued job {entry['job']}: {entry['reason']}"
+        case "cut-off":
+            return "error", "Cut off" + (f": {entry['cause']}" if entry["cause"] else "")
+        case "attempt-ended" if entry.get("stopped") is not None:
+            return "warning", f"Stopped with {_exit_text(entry['exit_code'])}" + (
+                f": {entry['stopped']}" if entry["stopped"] else ""
+            )
         case "attempt-ended" if entry["exit_code"] == 0:
             return "ok", "Finished"
         case "attempt-ended":
@@ -249,7 +332,7 @@ def _event_text(run: RecordedRun, entry: Entry) -> tuple[Tone, str]:
             return "error", f"Failed with {_exit_text(entry['exit_code'])}" + (f": {cause}" if cause else "")
         case "save-failed":
             rank = "" if entry.get("rank") is None else f" on rank {entry['rank']}"
-            return "error", f"Saving {_relative_path(run, entry['path'])} failed{rank}"
+            return "error", f"Saving {run.relative(entry['path'])} failed{rank}"
         case "finding":
             return entry["finding"]["severity"], entry["finding"]["summary"]
         case "signal":
@@ -257,7 +340,7 @@ def _event_text(run: RecordedRun, entry: Entry) -> tuple[Tone, str]:
         case "resume":
             return _RESUME_TONES.get(entry["verdict"], "warning"), _resume_text(entry)
         case "set-aside":
-            return "warning", f"Set {_relative_path(run, entry['path'])} aside, as {_relative_path(run, entry['to'])}"
+            return "warning", f"Set {run.relative(entry['path'])} aside, as {run.relative(entry['to'])}"
     return "warning", "Took every process's stack"
 
 
@@ -266,8 +349,8 @@ def _resume_text(entry: Entry) -> str:
     return f"{'Refused to resume' if entry['verdict'] == 'refused' else 'Resumed'}{at}: {entry['text']}"
 
 
-def _cause_of_attempt(run: RecordedRun, number: int) -> str | None:
-    attempts = [attempt for attempt in (run.report["attempts"] if run.report else []) if attempt["attempt"] == number]
+def _cause_of_attempt(run: Job, number: int) -> str | None:
+    attempts = [attempt for attempt in run.attempts if attempt["attempt"] == number]
     root = root_cause(Finding.from_dict(finding) for attempt in attempts for finding in attempt["findings"])
     return root.cause if root else None
 
@@ -275,10 +358,6 @@ def _cause_of_attempt(run: RecordedRun, number: int) -> str | None:
 def _exit_text(code: int) -> str:
     names = {128 + number.value: number.name for number in signal.Signals}
     return f"exit code {code} ({names[code]})" if code in names else f"exit code {code}"
-
-
-def _relative_path(run: RecordedRun, path: str) -> str:
-    return path.removeprefix(run.directory + os.sep) if run.directory else path
 
 
 def _save_duration(seconds: float) -> str:

@@ -18,6 +18,7 @@ from torchward.supervisor.options import RunOptions
 from torchward.supervisor.process import signals
 from torchward.supervisor.process.console import Console
 from torchward.supervisor.process.process_tree import ProcessTree
+from torchward.supervisor.progress import ProgressRecorder
 
 if TYPE_CHECKING:
     from torchward.formats import Search
@@ -43,6 +44,7 @@ class RunContext:
         self.listener = Listener()
         self.processes = ProcessTree()
         self.notifier = Notifier(self.console, self.processes)
+        self.progress = ProgressRecorder(self)
         self.monitor: Monitor | None = None
         self.earlier_work: EarlierWork | None = None
         self.resume: ResumableRun | None = None
@@ -57,13 +59,15 @@ class RunContext:
     @cached_property
     def record(self) -> "RecordWriter":
         """Opened at first use, which is usually once the job has started, so that the job need not wait for it."""
+        from torchward.record.folders import lasting_root
         from torchward.record.writer import RecordWriter
         from torchward.supervisor.invocation import describe
 
         options = self.options
         with self.console.optional("the record"):
+            root = None if options.record else lasting_root(options.command, options.resume, options.checkpoint_dir)
             invocation = None if options.drill_steps else describe(options, self.masker)
-            return RecordWriter(options.record, options.command, options.arguments, invocation)
+            return RecordWriter(options.record, options.command, options.arguments, invocation, root)
         return RecordWriter.nowhere(options.arguments)
 
     @cached_property
@@ -76,6 +80,11 @@ class RunContext:
         """Return this `run`'s own command line with more options, ready to paste. Secrets are masked."""
         return command_line(["torchward", "run", *options, *self.masker.command])
 
+    def note_attempt(self, number: int, pid: int) -> None:
+        """Record that an attempt has started."""
+        self.record.note("attempt-started", attempt=number, pid=pid)
+        self.progress.start_attempt(number)
+
     def watch(self, pid: int) -> None:
         """Start to sample an attempt. That is imported only now, while the job is busy importing torch."""
         with self.console.optional("sampling"):
@@ -86,6 +95,7 @@ class RunContext:
 
     def on_event(self, peer: Peer, event: events.JobEvent) -> None:
         self.facts.on_event(event)
+        self.progress.on_event(peer, event)
         if self.earlier_work is not None:
             self.earlier_work.on_event(event)
         if self.resume is not None:
@@ -95,12 +105,10 @@ class RunContext:
                 self.console.say_once(text)
             case events.Trouble(finding):
                 self.warn([finding])
-            case events.SaveFailed(path):
-                self.record.note("save-failed", path=path, rank=peer.rank)
-            case events.SaveFinished(path, size, seconds):
-                self.record.note("checkpoint", path=path, bytes=size, seconds=seconds, rank=peer.rank)
-                if self.monitor is not None:
-                    self.monitor.saved(path, size, seconds)
+            case events.Printed(text):
+                self.record.log(text.encode(errors="replace"), "printed")
+            case events.SaveFinished(path, size, seconds) if self.monitor is not None:
+                self.monitor.saved(path, size, seconds)
 
     def warn(self, findings: Iterable[Finding], *, notify: bool = True) -> None:
         """Show what a job that goes on should know of."""
@@ -119,6 +127,7 @@ class RunContext:
                     "findings": [finding.to_dict() for finding in findings],
                     "command": command_line(self.facts.job.command),
                     "report": self.record.folder and f"torchward report {shell_path(self.record.folder)}",
+                    **self.progress.position,
                     **keys,
                 }
                 self.notifier.notify(target, self.record.masked(document))

@@ -17,6 +17,7 @@ from torchward.supervisor.options import RunOptions
 # Variables that are usually set for one command only. A scheduler sets the second kind anew at each start.
 _OF_THE_COMMAND = re.compile(r"TORCHWARD_\w+|PYTHONPATH")
 _OF_THE_PLACE = re.compile(r"CUDA_VISIBLE_DEVICES|MASTER_(?:ADDR|PORT)|WORLD_SIZE|(?:NODE_|LOCAL_)?RANK")
+_OUTPUTS = ("/proc/self/fd/1", "/proc/self/fd/2")
 
 
 def describe(options: RunOptions, masker: Masker) -> dict[str, Any]:
@@ -33,9 +34,13 @@ def describe(options: RunOptions, masker: Masker) -> dict[str, Any]:
         "options": masker.command[: -len(options.command)],
         "variables": {name: value for name, value in variables.items() if MASK not in value},
         "executable": shutil.which(options.command[0]),
+        "outputs": [
+            masker.mask(path) for path in dict.fromkeys(map(os.path.realpath, _OUTPUTS)) if os.path.isfile(path)
+        ],
         "scheduled": job and asdict(job),
     }
     for name, folder in (("resume", options.resume), ("checkpoint_dir", options.checkpoint_dir)):
+        keys[name] = None
         with suppress(OSError):  # The working folder may have been deleted.
             keys[name] = folder and masker.mask(folder.rstrip("/") if is_url(folder) else os.path.realpath(folder))
     return keys

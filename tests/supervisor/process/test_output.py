@@ -111,7 +111,8 @@ def test_job_can_print_and_save_after_run_was_killed(jobs, redirection):
 
 def test_job_can_go_on_writing_after_the_relay_was_killed(jobs):
     process = jobs.start(f"print(flush=True){AWAITS_GO}sys.stderr.write('x' * 999_999)")
-    (relay,) = (child for child in psutil.Process(process.pid).children() if "relay_process.py" in child.cmdline())
+    children = psutil.Process(process.pid).children()
+    (relay,) = (child for child in children if {"relay_process.py", "stderr"} <= set(child.cmdline()))
     relay.kill()
     wait_until(lambda: not relay.is_running())
     (jobs.folder / "go").touch()

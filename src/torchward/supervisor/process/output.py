@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torchward.findings import Finding
 from torchward.findings.finding import as_warning
 from torchward.findings.units import format_size
-from torchward.guard.stdio import RELAYS_VARIABLE
+from torchward.guard.stdio import RELAYS_VARIABLE, STDOUT_VARIABLE
 from torchward.host.platforms import current_platforms
 from torchward.supervisor.context import RunContext
 from torchward.supervisor.process.relay import STDERR, STDOUT, Relay, open_relays
@@ -70,6 +70,9 @@ class JobOutput:
         self._relays = set(console.relays.values())
         names = " ".join(relay.socket_name for relay in self._relays if relay.socket_name)
         self.environment = {RELAYS_VARIABLE: names} if names else {}
+        if "output" not in options.without:
+            stdout, relayed = os.fstat(self.descriptors.get(STDOUT, STDOUT)), "relayed" * (STDOUT in self.descriptors)
+            self.environment[STDOUT_VARIABLE] = f"{stdout.st_dev} {stdout.st_ino} {relayed}"
         self._warned: set[Relay] = set()
         self._log_lock = threading.Lock()
         self._log_error: Exception | None = None
@@ -77,6 +80,8 @@ class JobOutput:
 
     def start(self) -> None:
         record = self._context.record
+        if self._context.console.relays.get(STDOUT) is self._stderr:
+            record.note("one-output")
         for relay in self._relays:
             relay.listen(self._on_stderr if relay is self._stderr else lambda data: record.log(data, "stdout"))
 

@@ -25,8 +25,8 @@ def open_relays(processes: ProcessTree, wait_for_space: float, *, with_stdout: b
     """Return the relay for each of the job's output descriptors that gets one.
 
     Standard error always does, since the diagnosis reads it. Standard output shares that relay if both lead to the same
-    file, pipe or socket, which keeps their order. Otherwise it gets its own if it is a file, whose disk can fill. A
-    terminal is left alone: curses and shells set its modes and its foreground group through standard output.
+    file, pipe or socket, which keeps their order. Otherwise it gets its own if it is a file, whose disk can fill, or a
+    pipe. A terminal is left alone: curses and shells set its modes and its foreground group through standard output.
     """
     stdout = os.fstat(STDOUT)
     is_file = with_stdout and stat.S_ISREG(stdout.st_mode)
@@ -34,7 +34,8 @@ def open_relays(processes: ProcessTree, wait_for_space: float, *, with_stdout: b
     # Pipes have no inode number on Windows, and sockets have none on macOS.
     if (is_file or is_pipe) and stdout.st_ino and os.path.samestat(stdout, os.fstat(STDERR)):
         return dict.fromkeys((STDERR, STDOUT), Relay(STDOUT, processes, wait_for_space))
-    return {fd: Relay(fd, processes, wait_for_space) for fd in ((STDERR, STDOUT) if is_file else (STDERR,))}
+    has_own = is_file or (is_pipe and stat.S_ISFIFO(stdout.st_mode))
+    return {fd: Relay(fd, processes, wait_for_space) for fd in ((STDERR, STDOUT) if has_own else (STDERR,))}
 
 
 class Relay:

@@ -1,0 +1,180 @@
+"""Tells which recorded runs are one job: its nodes, its requeues, and the later commands that continued it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from torchward.host.mounts import is_within
+from torchward.record import index
+from torchward.record.limits import Entry
+from torchward.record.placement import without_placement
+from torchward.record.reader import RecordedRun, UnreadableRecord, read_header, read_run
+from torchward.storage.locations import is_url
+
+if TYPE_CHECKING:
+    from torchward.record.writer import RecordWriter
+
+Start = list[RecordedRun]
+"""One start of a job: a run for each of its nodes."""
+
+_SEVERAL_NODES = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]))|--dist[-_]url|\bWORLD_SIZE=")
+
+
+@dataclass(frozen=True)
+class RecordedJob:
+    """Every start of one job, oldest first. In its `repeats`, `run` only said that the job had already finished."""
+
+    starts: list[Start]
+    repeats: list[RecordedRun] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list[RecordedRun]:
+        return list(chain(*self.starts, self.repeats))
+
+    def uses(self, path: str) -> bool:
+        """Whether the job keeps its state in `path`, or has saved in it or to it."""
+        real = cache(lambda name: name.rstrip("/") if is_url(name) else os.path.realpath(name))
+        given = (run.invocation.get(key) for run in self.runs for key in ("resume", "checkpoint_dir"))
+        saved = (save["path"] for run in self.runs for save in run.of_kind("checkpoint"))
+        return any(is_within(real(own), real(path)) for own in chain(given, saved) if own and "\0" not in own)
+
+
+def read_jobs(journals: Iterable[str]) -> list[RecordedJob]:
+    """Group the runs in `journals`, the job that started last first. Unreadable files and most samples are skipped."""
+    runs = []
+    for path in {os.path.basename(journal): journal for journal in filter(os.path.isfile, journals)}.values():
+        with suppress(OSError, UnreadableRecord):
+            runs.append(read_run(path, with_samples=False))
+    jobs: list[RecordedJob] = []
+    latest: dict[object, RecordedJob] = {}
+    for start in _starts(runs):
+        keys = list(_keys(start[0]))
+        job = next((latest[key] for key in keys if key in latest and _continues(latest[key], start)), None)
+        if job is None:
+            jobs.append(job := RecordedJob([]))
+        elif not _entries(start, "attempt-started") and start[0].exit_code == 0:
+            job.repeats.extend(start)
+            continue
+        job.starts.append(start)
+        if len(job.starts) > 1 or _entries(start, "attempt-started"):  # Not one that found its folder busy.
+            latest |= dict.fromkeys(keys, job)
+    return sorted(jobs, key=lambda job: job.starts[-1][0].started, reverse=True)
+
+
+def previous_run(record: "RecordWriter") -> RecordedRun | None:
+    """Return the last run before this one that has ended and had the same state folder, scheduler's job or command."""
+    if record.journal_path is None or record.common_folder is None:
+        return None
+    own = set(_keys(read_header(record.journal_path)))
+    journals = {*index.all_journals(), *index.journals_under(record.common_folder)}
+    for path in sorted(journals, key=os.path.basename, reverse=True):
+        with suppress(OSError, UnreadableRecord):
+            is_earlier = os.path.basename(path) < os.path.basename(record.journal_path)
+            if is_earlier and own.intersection(_keys(read_header(path))) and (run := read_run(path)).state != "running":
+                return run
+    return None
+
+
+def _starts(runs: list[RecordedRun]) -> list[Start]:
+    starts: list[Start] = []
+    recent: list[Start] = []
+    for run in sorted(runs, key=attrgetter("started")):
+        recent = [start for start in recent if _step(start[0]) or any(run.started <= node.ended for node in start)]
+        if start := next((start for start in reversed(recent) if _is_node_of(start, run)), None):
+            start.append(run)
+        else:
+            starts.append(start := [run])
+            recent.append(start)
+    return starts
+
+
+def _is_node_of(start: Start, run: RecordedRun) -> bool:
+    first = start[0]
+    if _step(run) or _step(first):
+        # The tasks of one `srun` may also be independent jobs, each with a command of its own.
+        tasks = (node.scheduled["task"] for node in start)
+        return _step(run) == _step(first) and run.scheduled["task"] not in tasks and _is_same_training(first, run)
+    return (
+        _scheduler_key(first) == _scheduler_key(run)
+        and _is_same_training(first, run)
+        and (
+            bool(_group(run))
+            or (_has_several_nodes(run) and all(_place(node) != _place(run) for node in start))
+            or (bool(run.invocation.get("resume")) and all(node.host != run.host for node in start))
+        )
+    )
+
+
+def _is_same_training(one: RecordedRun, other: RecordedRun) -> bool:
+    if _group(one) and _group(other):
+        return _group(one) == _group(other)
+    return _command(one) == _command(other) and one.invocation.get("resume") == other.invocation.get("resume")
+
+
+def _continues(job: RecordedJob, start: Start) -> bool:
+    last, run, verdicts = job.starts[-1], start[0], _entries(start, "resume")
+    if any(node.state == "finished" and node.ended > run.started + 1 for node in last) and not verdicts:
+        return False
+    is_same, has_finished = _command(last[0]) == _command(run), all(node.has_finished for node in last)
+    if run.invocation.get("resume") != last[0].invocation.get("resume"):
+        return False
+    has_same_id = bool(run.scheduled) and _scheduler_key(run) == _scheduler_key(last[0])
+    if is_same and has_same_id and run.scheduled["restarts"] > last[0].scheduled["restarts"]:
+        return True
+    if run.invocation.get("resume"):
+        if verdicts or (not _entries(start, "attempt-started") and run.exit_code == 0):
+            return True
+        has_started_over = _entries(start, "progress") and _entries(job.runs, "snapshot")  # The folder was emptied.
+        is_live = last[0].state == "running" and last[0].ended > run.started - 10
+        return is_same and not (has_finished or has_started_over or is_live)
+    saved = [save["path"] for save in _entries(job.runs, "checkpoint")]
+    loaded = (entry["path"] for entry in _entries(start, "loaded"))  # A framework may load from a nameless stream.
+    return is_same and not has_finished and any(not path or is_within(path, s) for path in loaded for s in saved)
+
+
+def _keys(run: RecordedRun) -> Iterator[object]:
+    """What a run must share with an earlier one in order to continue it."""
+    if folder := run.invocation.get("resume"):
+        yield folder
+    else:
+        if run.scheduled:
+            yield _scheduler_key(run), _command(run)
+        yield run.directory, _command(run)
+
+
+def _entries(runs: Iterable[RecordedRun], kind: str) -> list[Entry]:
+    return [entry for run in runs for entry in run.of_kind(kind)]
+
+
+def _command(run: RecordedRun) -> tuple[str, ...]:
+    return tuple(without_placement(run.command))
+
+
+def _scheduler_key(run: RecordedRun) -> tuple[str, str] | None:
+    return (run.scheduled["cluster"], run.scheduled["id"]) if run.scheduled else None
+
+
+def _step(run: RecordedRun) -> object:
+    """Name the `srun` that started this run beside others, if one did."""
+    job = run.scheduled
+    return (_scheduler_key(run), job["restarts"], job["step"]) if job and job["tasks"] > 1 else None
+
+
+def _group(run: RecordedRun) -> str | None:
+    """Name the process group that the run's ranks have joined, if it spans several nodes."""
+    return next((entry["key"] for entry in run.of_kind("group")), None)
+
+
+def _place(run: RecordedRun) -> object:
+    return run.host, run.command, run.invocation.get("variables")
+
+
+def _has_several_nodes(run: RecordedRun) -> bool:
+    variables = (f"{name}={value}" for name, value in run.invocation.get("variables", {}).items() if value != "1")
+    return _SEVERAL_NODES.search(" ".join([*variables, *run.command])) is not None

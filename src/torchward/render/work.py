@@ -1,0 +1,132 @@
+"""Works out how far a job got, how much of its training was lost, and what share of its time was of use."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from torchward.findings.units import count, format_time
+from torchward.host.mounts import is_within
+from torchward.record.limits import Entry
+from torchward.render.job import Job
+
+_KILLED = frozenset(128 + number for number in (6, 7, 9, 11))  # SIGABRT, SIGBUS, SIGKILL and SIGSEGV.
+
+
+@dataclass(frozen=True)
+class Work:
+    """A job's training. A step is a backward pass. Steps and losses are None if the guard reported none.
+
+    Attributes:
+        saved: The snapshot or checkpoint that a continuation would start from, and `saved_step` its step.
+        lost_steps: Steps that were, or will have to be, done again, over all attempts. `lost_seconds` is their time.
+        kept_seconds: The time in all other steps, without the pauses for saves.
+        kept_share: That, as a fraction of the time for which the job ran.
+    """
+
+    step: int | None = None
+    loss: float | None = None
+    non_finite_since: int | None = None
+    saved: str | None = None
+    saved_step: int | None = None
+    lost_steps: int | None = None
+    lost_seconds: float | None = None
+    kept_seconds: float | None = None
+    kept_share: float | None = None
+
+
+@dataclass
+class _Attempt:
+    """One attempt's `progress` entry. Its step `n` is the job's step `offset + n`."""
+
+    offset: int
+    progress: Entry
+
+    @property
+    def steps(self) -> int:
+        return int(self.progress["step"] - self.progress["first_step"] + 1)
+
+    def steps_after(self, step: int) -> int:
+        return max(0, min(self.steps, int(self.offset + self.progress["step"] - step)))
+
+
+def work_of(job: Job) -> Work:
+    """Go through the attempts. Each one discards the steps after the point from which it continued."""
+    has_snapshots = bool(job.invocation.get("resume"))
+    attempts: list[_Attempt] = []
+    continued_from: list[int] = []
+    saves: dict[str, int] = {}  # The job's step at each saved path, the newest last.
+    for entries in _by_attempt(job):
+        resumed = [e["step"] for e in entries if e["kind"] == "resume" and e["verdict"] != "refused" and e["step"]]
+        offset = 0 if has_snapshots else _loaded_step(entries, saves)
+        if progress := [entry for entry in entries if entry["kind"] == "progress"]:
+            attempts.append(_Attempt(offset, progress[-1]))
+            continued_from.append(offset + progress[-1]["first_step"] - 1)
+        if resumed:
+            saves = {path: step for path, step in saves.items() if step <= resumed[-1]}
+            saves = saves or {job.invocation.get("resume") or "": resumed[-1]}
+        for entry in entries:
+            if entry["kind"] == ("snapshot" if has_snapshots else "checkpoint"):
+                saves.pop(entry["path"], None)
+                saves[entry["path"]] = offset + (step if type(step := entry.get("step")) is int else 0)
+    saved, saved_step = next(reversed(saves.items()), (None, None))
+    if not attempts:
+        return Work(saved=saved, saved_step=saved_step if has_snapshots else None, lost_seconds=_since_last_save(job))
+    last = attempts[-1]
+    step, since = last.offset + last.progress["step"], last.progress["non_finite_since"]
+    kept_up_to = step if job.has_finished or job.state == "running" else saved_step or 0
+    lost_steps, lost_seconds, seconds = 0, 0.0, 0.0
+    for attempt, later in zip_longest(reversed(attempts), [kept_up_to, *reversed(continued_from[1:])]):
+        kept_up_to = min(kept_up_to, later)
+        lost = attempt.steps_after(kept_up_to)
+        lost_steps += lost
+        lost_seconds += attempt.progress["seconds"] * lost / max(1, attempt.steps)
+        seconds += attempt.progress["seconds"] + attempt.progress["earlier_seconds"]
+    kept = round(seconds - lost_seconds, 3)
+    share = round(min(1.0, kept / max(job.ended - job.started, 0.001)), 4)
+    loss, since = last.progress["loss"], since and last.offset + since
+    return Work(step, loss, since, saved, saved_step, lost_steps, round(lost_seconds, 3), kept, share)
+
+
+def facts(job: Job, work: Work) -> list[tuple[str, str]]:
+    """Word `work`, as labels and their texts."""
+    found = []
+    # A process that is killed cannot report its last steps.
+    at_least = "at least " if job.state == "abandoned" or job.exit_code in _KILLED else ""
+    if work.step is not None:
+        loss = "" if work.loss is None else f", loss {work.loss:.5g}"
+        loss = f", loss not finite since step {work.non_finite_since:,}" if work.non_finite_since else loss
+        found.append(("Last step", f"{at_least}{work.step:,}{loss}"))
+    if work.saved:
+        at = f", at step {work.saved_step:,}" if work.saved_step else ""
+        found.append(("Last save", f"{job.relative(work.saved)}{at}"))
+    if work.lost_steps:
+        found.append(("Work lost", f"{at_least}{count(work.lost_steps, 'step')}, {format_time(work.lost_seconds or 0)}"))
+    elif work.lost_steps == 0:
+        found.append(("Work lost", "none that was recorded" if at_least else "none"))
+    elif work.lost_seconds is not None:
+        found.append(("Work lost", f"the {format_time(work.lost_seconds)} since the last save"))
+    if work.kept_seconds is not None:
+        kept = f"{format_time(work.kept_seconds)} of training in {format_time(job.ended - job.started)}"
+        found.append(("Time kept", f"{work.kept_share:.0%}: {kept}"))
+    return found
+
+
+def _by_attempt(job: Job) -> list[list[Entry]]:
+    starts = [entry["time"] for entry in job.of_kind("attempt-started")][1:]
+    groups: list[list[Entry]] = [[] for _ in range(len(starts) + 1)]
+    for entry in job.entries:
+        groups[bisect_right(starts, entry["time"])].append(entry)
+    return groups
+
+
+def _loaded_step(entries: list[Entry], saves: dict[str, int]) -> int:
+    """Return the step of the earlier save that an attempt has loaded. A load without a name is of the newest."""
+    loaded = [entry["path"] for entry in entries if entry["kind"] == "loaded"]
+    named = [step for save, step in saves.items() if any(path and is_within(path, save) for path in loaded)]
+    return max(named) if named else next(reversed(saves.values()), 0) if None in loaded else 0
+
+
+def _since_last_save(job: Job) -> float | None:
+    saves = job.of_kind("checkpoint")
+    is_over = job.state != "running" and not job.has_finished
+    return round(max(0.0, job.ended - saves[-1]["time"]), 3) if saves and is_over else None

@@ -1,0 +1,83 @@
+"""Records how far each attempt has trained and how much of that is saved, so that `report` can say what was lost."""
+
+from typing import TYPE_CHECKING, Any
+
+from torchward.record import events
+from torchward.supervisor.listener import Peer
+
+if TYPE_CHECKING:
+    from torchward.supervisor.context import RunContext
+
+
+class ProgressRecorder:
+    """Follows one process of an attempt: the lowest rank that trains."""
+
+    def __init__(self, context: "RunContext") -> None:
+        self._context = context
+        self.start_attempt(1)
+
+    def start_attempt(self, number: int) -> None:
+        self._attempt = number
+        self._followed: Peer | None = None
+        self._first: events.Steps | None = None
+        self._last: events.Steps | None = None
+        self._step_of_save: dict[str, int | None] = {}
+        self._earlier_seconds = self._saving_seconds = self._saving_since_last_step = 0.0
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """The last step and loss."""
+        return {"step": self._last and self._last.step, "loss": self._last and self._last.loss}
+
+    def on_event(self, peer: Peer, event: events.JobEvent) -> None:
+        record, resume, step = self._context.record, self._context.resume, self.position["step"]
+        match event:
+            case events.Steps():
+                self._on_steps(peer, event)
+            case events.Disconnected() if peer is self._followed:
+                self._followed = None
+            case events.SaveStarted(path):
+                self._step_of_save[path] = step
+            case events.SaveFailed(path):
+                self._step_of_save.pop(path, None)
+                record.note("save-failed", path=path, rank=peer.rank)
+            case events.SaveFinished(path, size, seconds):
+                saved = self._step_of_save.pop(path, step)
+                record.note("checkpoint", path=path, bytes=size, seconds=seconds, rank=peer.rank, step=saved)
+                # If steps went on meanwhile, the save was in the background.
+                if peer is self._followed and saved == step and not (resume and resume.holds(path)):
+                    self._saving_since_last_step += seconds
+            case events.SnapshotSaved():
+                self._saving_since_last_step += event.paused_seconds
+                record.note("snapshot", step=event.step, path=event.path)
+            case events.LoadFinished(path) if self._last is None:
+                record.note("loaded", path=path)
+            case events.EarlierCheckpointRead():
+                record.note("loaded", path=None)
+
+    def _on_steps(self, peer: Peer, event: events.Steps) -> None:
+        if peer is not self._followed:
+            rank, followed_rank = event.rank or 0, (self._last.rank or 0) if self._last else None
+            if followed_rank is not None and (rank > followed_rank or (rank == followed_rank and self._followed)):
+                return
+            if rank == followed_rank:  # A shell script has gone on to its next program, or a launcher has restarted it.
+                self._earlier_seconds += self._training_seconds()
+            self._followed, self._first = peer, event
+            self._saving_seconds = self._saving_since_last_step = 0.0
+        assert self._first is not None
+        self._last = event
+        self._saving_seconds, self._saving_since_last_step = self._saving_seconds + self._saving_since_last_step, 0.0
+        self._context.record.note(
+            "progress",
+            attempt=self._attempt,
+            rank=event.rank or 0,
+            first_step=self._first.step,
+            step=event.step,
+            loss=event.loss,
+            non_finite_since=event.non_finite_since,
+            seconds=round(self._training_seconds(), 3),
+            earlier_seconds=round(self._earlier_seconds, 3),
+        )
+
+    def _training_seconds(self) -> float:
+        return max(0.0, self._last.time - self._first.time - self._saving_seconds) if self._first and self._last else 0
