@@ -79,7 +79,9 @@ def test_a_hostile_path_stays_one_word_of_each_command():
     path = "-x/a b; touch $(pwned) 'c'/model.pt"
     for cause in CAUSES:
         for command in commands(cause, path=path).splitlines():
-            if "pwned" in command:
+            if "pwned" in command and "torch." in command:
+                assert path in [node.value for node in ast.walk(ast.parse(command)) if isinstance(node, ast.Constant)]
+            elif "pwned" in command:
                 assert {word.rstrip(";") for word in shlex.split(command) if "pwned" in word} <= {
                     f"./{path}",
                     f"./{path.rpartition('/')[0]}",

@@ -235,6 +235,7 @@ def test_flipped_bit_is_refused_from_every_kind_of_source():
 @forked
 def test_error_names_the_ways_out_and_is_reported_once():
     Path("a.pt").write_bytes(flipped(flipped(saved(STATE)), STATE["bias"]))
+    Path("earlier.pt").write_bytes(saved(STATE))
     run = Listener()
     protect()
     with pytest.raises(RuntimeError) as caught:

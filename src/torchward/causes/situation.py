@@ -1,12 +1,13 @@
 """What is known about one failure, and the means to write a fix from only that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from string import Formatter
 from typing import Literal
 
 from torchward.findings import Fix
 from torchward.findings.job import Job, current_job
+from torchward.findings.notes import is_saved_and_exiting
 from torchward.findings.patterns import lazy_compile
 from torchward.findings.shell import command_line, quote, shell_path
 
@@ -23,7 +24,22 @@ Platform = Literal[
     "notebook",
     "windows",
     "macos",
+    "vllm",
+    "deepspeed",
+    "ray",
 ]
+"""Where a job runs, and the libraries that manage its memory for it."""
+
+LIBRARIES: frozenset[Platform] = frozenset({"vllm", "deepspeed", "ray"})
+
+# Each of these starts the job's container itself, so the settings of those that follow it are not the user's to change.
+_HOSTS: tuple[set[Platform], ...] = (
+    {"sagemaker", "vertex", "colab", "kaggle"},
+    {"slurm", "lsf"},
+    {"kubernetes"},
+    {"docker", "compose"},
+)
+_STARTS_PYTHON_HERE = lazy_compile(r"(?:.*[/\\])?(?:python[\d.]*|torchrun|accelerate|deepspeed|.*\.py)(?:\.exe)?")
 
 _IN_A_CHECKPOINT = lazy_compile(
     r"(?:.*[/\\])?(?:checkpoint|global_step|step|iter)[-_]?\d+(?=[/\\])|.+(?=[/\\](?:\w+\.distcp|\.metadata)$)"
@@ -44,10 +60,18 @@ class Situation:
     needed: int | None = None  # How much of the resource is needed, in its own unit: bytes, inodes or descriptors.
     available: int | None = None  # How much of it there is.
     message: str = ""  # The text of the error.
+    trace: str = ""  # Its traceback, as a line of `path:function source` for each frame.
     hard_limit_too_low: bool = False  # Whether raising the soft limit to the hard limit would not be enough.
     offer_upgrade: bool = True  # False if the caller gives its own command for upgrading the package.
     elsewhere: str | None = None  # A folder on another disk, which can be written and has room.
+    kept: int | None = None  # How many checkpoints with names like the path's are on the disk.
     job: Job = field(default_factory=current_job)
+
+    def __post_init__(self) -> None:
+        platforms = set(self.platforms)
+        for inner in [hosts for hosts in _HOSTS if hosts & platforms][1:]:
+            platforms -= inner
+        object.__setattr__(self, "platforms", frozenset(platforms | ({"notebook"} if self.job.in_notebook else set())))
 
     def on(self, *platforms: Platform) -> bool:
         """Return whether the job runs on any of `platforms`."""
@@ -56,6 +80,20 @@ class Situation:
     def says(self, *words: str) -> bool:
         """Return whether the error's text has any of `words`."""
         return any(word in self.message for word in words)
+
+    def raised_in(self, *words: str) -> bool:
+        """Return whether a path, a function or a source line of the traceback has any of `words`."""
+        return any(word in self.trace for word in words)
+
+    @property
+    def is_here(self) -> bool:
+        """Whether the failure is on this machine, so that a platform that was not detected is not there."""
+        started_here = self.under_run and _STARTS_PYTHON_HERE.fullmatch(self.job.command[0])
+        return bool(started_here) or self.job.in_notebook or self.available is not None
+
+    def protects(self, protection: str) -> bool:
+        """Return whether the job has one of the guard's protections, such as `shm`."""
+        return self.under_run and not self.uses(f"--without {protection}")
 
     @property
     def under_run(self) -> bool:
@@ -78,8 +116,12 @@ class Situation:
         facts = {name: values[name] if name in values else self._path(name) for name in names}
         if None in facts.values():
             return None
-        command = template.format_map({name: self.quoted(str(fact)) for name, fact in facts.items()})
-        return f"!{command}" if self.on("notebook") else command
+        return self._to_paste(template.format_map({name: self.quoted(str(fact)) for name, fact in facts.items()}))
+
+    @property
+    def path_in_python(self) -> str:
+        """The file, for a line of Python: a string, or else the name `path`."""
+        return repr(self.path) if self.path and not self.path.endswith("/") else "path"
 
     def export(self, **variables: str) -> str:
         """Return the line that sets environment variables: for the shell, for PowerShell, or in a notebook."""
@@ -89,10 +131,24 @@ class Situation:
             return "; ".join(f"$env:{name}={_as_string(value)}" for name, value in variables.items())
         return "export " + " ".join(f"{name}={quote(value, windows=False)}" for name, value in variables.items())
 
-    def rerun(self, *options: str) -> str | None:
-        """Return this run's own command with more options of `run`, or None if the command is not known."""
-        words = ("torchward", "run", *self.job.arguments, *options, "--", *self.job.command)
-        return command_line(words, windows=self.on("windows")) if self.under_run else None
+    def set_variables(self, text: str, **variables: str) -> Iterator[Fix]:
+        """Yield the fix of setting environment variables, unless the job has them all already."""
+        if any(self.job.environment.get(name) != value for name, value in variables.items()):
+            yield Fix(text, self.export(**variables))
+
+    def raise_limit(self, text: str, flag: str, name: str) -> Iterator[Fix]:
+        """Yield the fix of raising a soft limit to the hard one, unless it is there. Pass, say, `n` and `NOFILE`."""
+        soft, hard = self.job.limits.get(name, (0, None))
+        if soft == hard or self.on("windows"):
+            return
+        limit = f"resource.RLIMIT_{name}"
+        in_python = f"import resource; resource.setrlimit({limit}, [resource.getrlimit({limit})[1]] * 2)"
+        yield Fix(text, in_python if self.on("notebook") else f'ulimit -{flag} "$(ulimit -H{flag})"')
+
+    def rerun(self, *options: str, command: Sequence[str] = ()) -> str | None:
+        """Return this run's own command line with more options or another `command`. None if it is not known."""
+        words = ("torchward", "run", *self.job.arguments, *options, "--", *(command or self.job.command))
+        return self._to_paste(command_line(words, windows=self.on("windows"))) if self.under_run else None
 
     def add_option(self, why: str, option: str, *values: str) -> Iterator[Fix]:
         """Yield the fix of giving `run` an option, unless it has it or the job is a notebook.
@@ -110,6 +166,9 @@ class Situation:
     def quoted(self, path: str) -> str:
         """Quote `path` for this platform's shell, which is PowerShell on Windows."""
         return shell_path(path, windows=self.on("windows"))
+
+    def _to_paste(self, command: str) -> str:
+        return f"!{command}" if self.on("notebook") else command
 
     def _path(self, name: str) -> str | None:
         path = self.path
@@ -158,6 +217,6 @@ def resume_by_hand(situation: Situation) -> Iterator[Fix]:
 
 def use_resume(situation: Situation) -> Iterator[Fix]:
     """Yield the advice to use `--resume`, unless the job already saves when it is told to stop."""
-    if not situation.job.saves_on_request:
+    if not situation.job.saves_on_request and not is_saved_and_exiting(situation.message):
         why = "To lose no steps next time, and to continue with the same command"
         yield from situation.add_option(why, "--resume", "state")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torchward import causes
 from torchward.causes import Platform, Situation, Trait
+from torchward.causes.situation import LIBRARIES
 from torchward.diagnosis.events import FailureEvent, Frame, SignMatch
 from torchward.diagnosis.evidence import evidence_for, is_personal
 from torchward.diagnosis.parse.frames import user_frame
@@ -14,7 +15,10 @@ from torchward.diagnosis.rank.causality import is_consequence
 from torchward.diagnosis.rank.log_order import LogRanking, Ranking
 from torchward.findings import Evidence, Finding
 from torchward.findings.finding import as_warning
+from torchward.findings.job import Job, current_job
 from torchward.findings.units import count
+from torchward.host.platforms import current_platforms
+from torchward.host.room import with_disk_facts
 
 _MOST_EVIDENCE = 3
 _MOST_LOG_WARNINGS = 3
@@ -62,8 +66,15 @@ class Diagnosis:
         return replace(self, findings=tuple(map(mask_finding, self.findings)), exception=error)
 
 
-def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: bool) -> Diagnosis:
-    """Describe a ranking. `complete` is false if some repeated errors were not counted."""
+def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: bool, live: bool = True) -> Diagnosis:
+    """Describe a ranking.
+
+    `complete` is false if some repeated errors were not counted. `live` means that the failure is of the job that this
+    process belongs to or supervises, rather than of some other log.
+    """
+    setting = Situation(platforms, job=current_job() if live else Job())
+    if setting.is_here:  # Words in the job's own output say less than the machine does.
+        setting = replace(setting, platforms=current_platforms() | (platforms & LIBRARIES))
     logs, first = ranking.logs, next(iter(ranking.errors), None)
     findings: dict[str, Finding] = {}
     situation = exception = crash = None
@@ -71,7 +82,7 @@ def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: 
         described: Iterable[Finding] = [event.finding] if event.finding else []
         if event.match and not event.finding:
             related = [e for e in logs.ending if e.cause == event.cause or e is logs.fatal_consequence]
-            own_situation = _situation(event, platforms, [e for e in related if e.impact != "minor"])
+            own_situation = _situation(event, setting, [e for e in related if e.impact != "minor"])
             situation = own_situation if event is first else situation
             described = _errors(event, event.match, own_situation, logs, complete)
         for finding in described:
@@ -82,7 +93,7 @@ def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: 
     elif first and first.match is None:
         crash = evidence_for(first)
     errors = list(findings.values())
-    warnings = _warnings(ranking, errors, platforms)
+    warnings = _warnings(ranking, errors, setting)
     return Diagnosis((*errors, *warnings), exception, ranking.interrupted, situation, crash)
 
 
@@ -94,9 +105,13 @@ def _sample(events: Sequence[FailureEvent]) -> str | None:
     return next((link.sample for event in events for link in (event, *event.chain) if link.sample), None)
 
 
-def _situation(event: FailureEvent, platforms: frozenset[Platform], related: Sequence[FailureEvent] = ()) -> Situation:
+def _situation(event: FailureEvent, setting: Situation, related: Sequence[FailureEvent] = ()) -> Situation:
     path = next((link.path for link in (event, *event.chain, *related) if link.path), None)
-    return Situation(platforms, path=path, message=" ".join(event.text.split()))
+    frames = next((link.frames for link in (event, *event.chain, *related) if link.frames), ())
+    trace = "\n".join(f"{frame.location} {frame.source}" for frame in frames)
+    situation = replace(setting, path=path, message=" ".join(event.text.split()), trace=trace)
+    is_write = event.has(Trait.FAILED_WRITE | Trait.REFUSED_WRITE)
+    return with_disk_facts(situation) if is_write and situation.is_here else situation
 
 
 def _errors(
@@ -106,15 +121,19 @@ def _errors(
     cause = causes.get(match.cause)
     same = [event for event in logs.ending if event.match and event.match.cause == cause.id]
     evidence = _distinct_evidence(root, same)
-    yield causes.finding(
+    found = causes.finding(
         cause.id,
         cause.summary,
         confidence=match.sign.confidence,
         situation=situation,
         details=[*(cause.details(situation) if cause.details else ()), *_circumstances(root, same, logs, complete)],
         evidence=evidence,
-        fixes=[cause.confirm(situation)] if match.alternatives and cause.confirm else [],
     )
+    if match.alternatives and cause.confirm:  # A likely cause starts with the fix that is likely to work.
+        confirm = cause.confirm(situation)
+        fixes = (confirm, *found.fixes) if found.confidence == "possible" else (*found.fixes, confirm)
+        found = replace(found, fixes=tuple(dict.fromkeys(fixes)))
+    yield found
     for other in map(causes.get, match.alternatives):
         yield causes.finding(other.id, other.summary, confidence="possible", situation=situation, evidence=evidence[:1])
 
@@ -159,7 +178,7 @@ def _consequence(event: FailureEvent, root: FailureEvent) -> str:
     return f"The error at {where}{what} is a consequence."
 
 
-def _warnings(ranking: Ranking, errors: Sequence[Finding], platforms: frozenset[Platform]) -> Iterator[Finding]:
+def _warnings(ranking: Ranking, errors: Sequence[Finding], setting: Situation) -> Iterator[Finding]:
     """Yield a warning for each new cause. The guard's is shown even beside the log's, as it may name a rescued file."""
     shown = {finding.cause for finding in errors}
     observed = {event.finding.cause for event in ranking.errors if event.finding}
@@ -178,7 +197,7 @@ def _warnings(ranking: Ranking, errors: Sequence[Finding], platforms: frozenset[
                 cause.summary,
                 confidence=event.match.sign.confidence,
                 severity="warning",
-                situation=_situation(event, platforms),
+                situation=_situation(event, setting),
                 details=[
                     "The job continued after this." if event in ranking.logs.survived else "The log shows this too."
                 ],

@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from torchward import causes
 from torchward.findings import Evidence, Finding, Fix, SaveError
-from torchward.findings.text import shell_path
 from torchward.findings.units import format_size
 from torchward.host.limits import rlimit
 from torchward.host.mounts import space_at
 from torchward.host.platforms import current_platforms
+from torchward.host.room import with_disk_facts
 
 NO_SPACE = frozenset({errno.ENOSPC, errno.EDQUOT})
 
+_HELPED_BY_ANOTHER_DISK = NO_SPACE | {errno.EROFS, errno.EFBIG, errno.EIO, errno.ESTALE}
 _WINDOWS_LOCKED = (32, 33, 1224)  # A sharing violation, a lock violation, a mapped section.
 
 
@@ -74,22 +75,29 @@ class WriteError(OSError):
         details = [*([", ".join(amounts)] if amounts else []), *self.details]
         if self.rescued is not None:
             details.append(f"The work is not lost: a complete copy is at {self.rescued}")
+        situation = causes.Situation(current_platforms(), self.place or path, mount, needed, available)
+        if code in _HELPED_BY_ANOTHER_DISK:
+            situation = with_disk_facts(situation)
         finding = causes.finding(
             cause,
             summary,
-            situation=causes.Situation(
-                current_platforms(), path=self.place or path, mount=mount, needed=needed, available=available
-            ),
+            situation=situation,
             details=details,
             evidence=[Evidence("save", f"OSError: {OSError(code, reason, path)}", rank=rank)],
         )
         if self.rescued is None:
             return finding
-        copy, home = shell_path(self.rescued), shell_path(os.path.abspath(path))
-        merge = os.path.isdir(self.rescued) and os.path.exists(path)  # `mv` would put it inside the old folder.
-        command = f"cp -R {copy}/. {home} && rm -r {copy}" if merge else f"mv {copy} {home}"
-        move_back = Fix("Then move the rescued copy back:", command)
-        return replace(finding, fixes=(*finding.fixes[:1], move_back, *finding.fixes[1:]))
+        if not (os.path.isdir(self.rescued) and os.path.exists(path)):
+            command = "mv -Force {copy} {home}" if situation.on("windows") else "mv {copy} {home}"
+        elif situation.on("windows"):  # `mv` would put it inside the old folder.
+            command = "robocopy {copy} {home} /E /MOVE"
+        else:
+            command = "cp -R {copy}/. {home} && rm -r {copy}"
+        move_back = Fix(
+            "Then move the rescued copy back:", situation.shell(command, copy=self.rescued, home=os.path.abspath(path))
+        )
+        first = 2 if situation.job.in_notebook else 1  # In a notebook, saving from memory comes before making room.
+        return replace(finding, fixes=(*finding.fixes[:first], move_back, *finding.fixes[first:]))
 
 
 class JobError(Exception):

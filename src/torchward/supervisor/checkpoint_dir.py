@@ -40,8 +40,9 @@ class CheckpointFolder:
             )
         for result in bad:
             self._set_aside(result)
-        if bad and found.good is not None:
-            self._console.say(f"the newest good checkpoint is {found.good.path}")
+        resume = self._context.resume
+        if bad and found.good is not None and not (resume and resume.newest()):  # `run` itself loads nothing from here.
+            self._console.say(f"if the script resumes from {self._path}, it will now find {found.good.path}")
         return _identity(found)
 
     def newest_good(self) -> object:

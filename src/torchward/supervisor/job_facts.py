@@ -19,7 +19,7 @@ class JobFacts:
         self.job = Job(
             tuple(command),
             tuple(own[:-1] if own and own[-1] == "--" else own),
-            tuple(f"--{name.replace('_', '-')}" for name in in_force),
+            (*(f"--{name.replace('_', '-')}" for name in in_force), *(f"--without {name}" for name in options.without)),
             saves_on_request=options.resume is not None,
         )
         describe_job_with(lambda: self.job)

@@ -12,22 +12,25 @@ from torchward.supervisor.observations import Observations
 LARGEST_VERIFIED = 4 << 30
 """Without `--checkpoint-dir`, a failed job's exit is not held up by verifying a larger checkpoint."""
 
+_LARGEST_VERIFIED_IN_A_HURRY = 64 << 20
 _TOGETHER_SECONDS = 5.0  # Saves with less than this between them are parts of one checkpoint.
 
 
-def last_good(context: RunContext, seen: Observations) -> str | None:
+def last_good(context: RunContext, seen: Observations, *, hurry: bool = False) -> str | None:
     """Return a sentence that names the checkpoint to resume from, if there is one.
 
     That is the newest in `--checkpoint-dir`, else the job's last save of a model, else one beside its failed save.
+    With `hurry`, as when a scheduler is about to kill `run`, only the job's last saves count, and little is read.
     """
     if mismatched_pair(seen):
         return None
-    if (folder := context.options.checkpoint_dir) is not None and (good := context.search(folder).good):
+    if not hurry and (folder := context.options.checkpoint_dir) is not None and (good := context.search(folder).good):
         return _verified(good.path)
     failed = [fault.path for fault in seen.failed_saves[-1:] if fault.path] + seen.interrupted[-1:]
     sizes = {save.path: save.size for save in reversed(seen.finished[-4:])}
-    for path in (*sizes, *failed):
-        if path in sizes and (is_url(path) or sizes[path] > LARGEST_VERIFIED):
+    largest = _LARGEST_VERIFIED_IN_A_HURRY if hurry else LARGEST_VERIFIED
+    for path in sizes if hurry else (*sizes, *failed):
+        if path in sizes and (is_url(path) or (sizes[path] > largest and os.path.exists(path))):
             return f"Then resume from the last checkpoint that was saved completely: {path}"
         if (
             os.path.exists(path)
@@ -35,7 +38,7 @@ def last_good(context: RunContext, seen: Observations) -> str | None:
             and result.holds_model is not False
         ):
             return _verified(path)
-    for path in itertools.filterfalse(is_url, (*failed, *sizes)):
+    for path in itertools.filterfalse(is_url, () if hurry else (*failed, *sizes)):
         good = context.search(os.path.dirname(path)).good
         return None if good is None else _verified(good.path)
     return None

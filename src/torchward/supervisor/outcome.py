@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torchward import causes
-from torchward.causes.cause import RESUME_BY_HAND, USE_RESUME
 from torchward.diagnosis.rank.observations import GuardReport, RunObservations, StopSignal
 from torchward.findings import Finding, Fix, root_cause
 from torchward.findings.units import count
@@ -67,24 +66,8 @@ def outcome_of(attempt: Attempt, context: RunContext) -> AttemptOutcome:
     if root := root_cause(outcome.findings):
         # Only the log shows a cancellation that was sent to `srun` or to one rank.
         outcome.stopped |= causes.has(root.cause, causes.Trait.STOP_REQUEST)
-        # Verifying a large checkpoint would use up the time that a scheduler allows.
-        if not outcome.stopped and not (context.resume and context.resume.newest()):
-            with context.console.optional("looking for the last good checkpoint"):
-                _add_last_good(attempt, context, outcome)
-    outcome.findings = [_with_resume_advice(finding, context) for finding in outcome.findings]
+    add_resume_step(attempt, context, outcome)
     return outcome
-
-
-def _with_resume_advice(finding: Finding, context: RunContext) -> Finding:
-    """Recommend `--resume` with this job's own command. Under `--resume`, drop the advice on how to resume by hand."""
-    fixes = []
-    for fix in finding.fixes:
-        if context.resume is None:
-            is_general = fix == USE_RESUME
-            fixes.append(replace(fix, command=context.command_with("--resume", "state")) if is_general else fix)
-        elif fix.text not in (USE_RESUME.text, RESUME_BY_HAND):
-            fixes.append(fix)
-    return replace(finding, fixes=tuple(fixes))
 
 
 def _stop_signal(attempt: Attempt) -> int | None:
@@ -121,14 +104,17 @@ def _diagnose(attempt: Attempt, context: RunContext, stop_signal: int | None) ->
     return diagnose(logs, platforms, observed)
 
 
-def _add_last_good(attempt: Attempt, context: RunContext, outcome: AttemptOutcome) -> None:
-    """Add the checkpoint to resume from as the first finding's last fix."""
-    from torchward.supervisor.last_good import last_good
+def add_resume_step(attempt: Attempt, context: RunContext, outcome: AttemptOutcome) -> None:
+    """When `run` will not start the job again, add the checkpoint to resume from as the first finding's last fix."""
+    if not root_cause(outcome.findings) or (context.resume and context.resume.newest()):
+        return
+    with context.console.optional("looking for the last good checkpoint"):
+        from torchward.supervisor.last_good import last_good
 
-    try:
-        sentence = last_good(context, attempt.seen)
-    except Signalled:
-        outcome.stopped = True
-    else:
-        if sentence is not None:
-            outcome.findings[0] = replace(outcome.findings[0], fixes=(*outcome.findings[0].fixes, Fix(sentence)))
+        try:
+            sentence = last_good(context, attempt.seen, hurry=outcome.stopped)
+        except Signalled:
+            outcome.stopped = True
+        else:
+            if sentence is not None and Fix(sentence) not in (first := outcome.findings[0]).fixes:
+                outcome.findings[0] = replace(first, fixes=(*first.fixes, Fix(sentence)))

@@ -72,7 +72,7 @@ def test_candidates_come_in_order_with_the_command_that_tells_them_apart():
         ("disk-full", "likely"),
         ("disk-quota", "possible"),
     ]
-    assert "df -i" in findings[0].fixes[0].command
+    assert "df -i" in findings[0].fixes[-1].command
 
 
 def test_a_sure_sign_settles_a_doubtful_one():

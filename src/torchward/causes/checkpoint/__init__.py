@@ -1,5 +1,6 @@
 """Causes in a checkpoint, or in how it is saved or loaded."""
 
+import re
 from collections.abc import Iterator
 
 from torchward.causes import Fix, Situation
@@ -26,20 +27,22 @@ def first_byte(*values: int) -> tuple[str, ...]:
 
 
 def check_file(situation: Situation) -> Fix:
-    return Fix("Find out what the file really is.", f"torchward check {situation.file}")
+    return Fix("Find out what the file really is, with `torchward check`.", situation.shell("torchward check {file}"))
 
 
 def resume_from_older(situation: Situation) -> Fix:
     return Fix(
-        "If your job wrote it, resume from the newest checkpoint that is intact.",
-        f"torchward latest {situation.checkpoints}",
+        "If your job wrote it, resume from an earlier checkpoint: `torchward latest` finds the newest intact one.",
+        situation.shell("torchward latest {checkpoints}"),
     )
 
 
 def replace_or_salvage(situation: Situation) -> Iterator[Fix]:
-    yield resume_from_older(situation)
-    yield Fix("If it was downloaded or copied, fetch it again, and compare its size and checksum with the source's.")
+    fetch = Fix("If it was downloaded or copied, delete it and fetch it again. Compare its size with the source's.")
+    # Most damaged files are downloads, unless the path or the traceback shows a job that resumes.
+    is_own = re.search(r"(?i)last|best|epoch|step|iter|resum|checkpoint[-_]\d", f"{situation.path} {situation.trace}")
+    yield from (resume_from_older(situation), fetch) if is_own else (fetch, resume_from_older(situation))
     yield Fix(
-        "If it is the only copy, recover the tensors that are left.",
-        f"torchward repair {situation.file} -o rescued.pt --partial",
+        "If it is the only copy, recover the tensors that are left with `torchward repair`.",
+        situation.shell("torchward repair {file} -o rescued.pt --partial"),
     )

@@ -9,7 +9,10 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if "pickle protocol" in situation.message:
         yield Fix("Load it with a Python version at least as new as the one that saved it.")
     else:
-        yield Fix(f"Upgrade {package} to at least the version that saved it.", f"pip install --upgrade {package}")
+        yield Fix(
+            f"Upgrade {package} to at least the version that saved it.",
+            situation.shell("pip install --upgrade {package}", package=package),
+        )
     if package == "numpy" or "pickle protocol" in situation.message:
         yield Fix("Or load it in the newer environment and save only its tensors.", "torch.save(state_dict, path)")
     elif package == "torch" and "float8" not in situation.message:

@@ -5,15 +5,18 @@ from torchward.causes.signs import LOADING, certain, likely
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("Load onto the CPU, and move the model afterwards.", 'torch.load(path, map_location="cpu")')
+    yield Fix(
+        "Load onto the CPU, and move the model afterwards.",
+        f'torch.load({situation.path_in_python}, map_location="cpu")',
+    )
     if situation.on("colab", "kaggle"):
         yield Fix("If you meant to use a GPU, choose one in the notebook's runtime settings.")
     elif situation.on("slurm"):
         yield Fix("If you meant to use a GPU, ask for one.", "#SBATCH --gpus=1")
     elif situation.on("docker"):
-        yield Fix("If you meant to use a GPU, give the container one.", "docker run --gpus all ...")
+        yield Fix("If you meant to use a GPU, give `docker run` this option.", "--gpus all")
     elif not situation.on("macos"):
-        yield Fix("If you meant to use a GPU, see why torch finds none.", "python -m torch.utils.collect_env")
+        yield Fix("If you meant to use a GPU, see why torch finds none.", situation.shell("torchward doctor"))
 
 
 CAUSE = Cause(

@@ -6,8 +6,11 @@ from torchward.causes.signs import certain, likely
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("In the repository that it came from, fetch the real files.", "git lfs install; git lfs pull")
-    yield Fix("For the Hugging Face Hub, download with its client instead of git.", "hf download OWNER/MODEL")
+    pull = situation.shell("git lfs install; git -C {folder} lfs pull") or situation.shell(
+        "git lfs install; git lfs pull"
+    )
+    yield Fix("Fetch the real files, in the repository that it came from.", pull)
+    yield Fix("For the Hugging Face Hub, download with its client, `hf download`, instead of git.")
 
 
 CAUSE = Cause(

@@ -6,13 +6,12 @@ from torchward.causes.signs import certain, likely
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    show = f"Get-Content {situation.file} -TotalCount 5" if situation.on("windows") else f"head -c 300 {situation.file}"
-    yield Fix("Read the start of the file. It usually says why the download was refused.", show)
     yield Fix(
         "Download it again from a direct link: /resolve/ rather than /blob/ on the Hugging Face Hub, the raw file on "
-        "GitHub, gdown for Google Drive. Make the download fail on an error page:",
-        "curl --fail --location --remote-name URL",
+        "GitHub, gdown for Google Drive. With `curl --fail --location`, an error page is not saved as the file."
     )
+    show = "Get-Content {file} -TotalCount 5" if situation.on("windows") else "head -c 300 {file}"
+    yield Fix("Read the start of the file. It usually says why the download was refused.", situation.shell(show))
 
 
 CAUSE = Cause(

@@ -8,6 +8,12 @@ from torchward.causes.signs import HALF_BUILT_OBJECT, Priority, certain, likely
 # Valid pickle opcodes that some versions of the weights-only unpickler reject: bytes, a float, a protocol 4 frame.
 _VALID_OPCODES = (66, 67, 71, 149)
 _LEGACY_TAR = "legacy .tar"
+# torch names one refusal at a time, and an array needs four names. numpy 2 moved two of them, so both places are given.
+_ALLOW_NUMPY = """import numpy as np
+allowed = [np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")]
+for make in (np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]):
+    allowed += [(make, f"numpy.{core}.multiarray.{make.__name__}") for core in ("core", "_core")]
+torch.serialization.add_safe_globals(allowed)"""
 
 
 def _refused(situation: Situation) -> str | None:
@@ -26,15 +32,19 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if _LEGACY_TAR in situation.message:
         yield Fix("If the file is intact, ask its authors for a newer format. An allowlist cannot open this one.")
         return
-    name = _refused(situation) or "TheClass"
+    name = _refused(situation) or ""
     if name.split(".")[0] in ("os", "posix", "nt", "sys", "subprocess", "socket") or name.endswith(("eval", "exec")):
         yield Fix(f"Do not load this file: {name} can run commands, and no checkpoint needs it.")
         return
+    if re.fullmatch(r"numpy\.(?:_?core\.multiarray\.(?:_reconstruct|scalar)|ndarray|dtype)", name):
+        yield Fix("Allow numpy's arrays and numbers, which run no code.", _ALLOW_NUMPY)
+    elif name:
+        allow = f"torch.serialization.add_safe_globals([{name.removeprefix('__main__.')}])"
+        yield Fix(f"If you know and trust {name}, import it and allow it.", allow)
     yield Fix(
-        "List the classes and functions that the file needs, without running them.",
-        "print(torch.serialization.get_unsafe_globals_in_checkpoint(path))",
+        "List all that the file needs, without running it, and pass what you trust to `add_safe_globals`.",
+        f"print(torch.serialization.get_unsafe_globals_in_checkpoint({situation.path_in_python}))",
     )
-    yield Fix("Allow just the names that you know and trust.", f"torch.serialization.add_safe_globals([{name}])")
     yield Fix("In files of your own, save only tensors and plain values: a state_dict, not the model or its config.")
 
 

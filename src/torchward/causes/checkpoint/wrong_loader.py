@@ -9,17 +9,20 @@ _OTHER_FORMATS = first_byte(*range(8, 256, 8), 0x1F)
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    path = situation.path_in_python
     if "constants.pkl" in situation.message or "persistent" in situation.message:
-        yield Fix("`torch.save` wrote this file, so read it with `torch.load`.", "state = torch.load(path)")
+        yield Fix("`torch.save` wrote this file, so read it with `torch.load`.", f"state = torch.load({path})")
     elif "data.pkl" in situation.message or "TorchScript" in situation.message:
-        yield Fix("If it is a TorchScript archive, read it as one.", "model = torch.jit.load(path)")
+        yield Fix("If it is a TorchScript archive, read it as one.", f"model = torch.jit.load({path})")
     elif "magic number" in situation.message:
         yield Fix("`pickle.dump` wrote this file. Read it with `pickle.load`, but only if you trust it.")
     elif "IsADirectory" in situation.message:
         yield Fix("It is a folder: a sharded checkpoint, which its own library loads, or an archive that was unzipped.")
     elif "ascii" in situation.message:
-        yield Fix("Python 2 wrote this file.", 'state = torch.load(path, encoding="latin1")')
-    yield Fix("Find out the file's format and which function reads it.", f"torchward check {situation.file}")
+        yield Fix("Python 2 wrote this file.", f'state = torch.load({path}, encoding="latin1")')
+    elif situation.path and situation.path.endswith((".safetensors", ".sft")):
+        yield Fix("It is a safetensors file, so read it as one.", f"state = safetensors.torch.load_file({path})")
+    yield check_file(situation)
 
 
 CAUSE = Cause(

@@ -10,15 +10,27 @@ _CANNOT_LISTEN = "The server socket has failed to listen on any local network ad
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     found = re.search(r"(?:port: |\]:|0\.0\.0\.0:|\d', )(\d{2,5})\b", situation.message)
-    port = found[1] if found else "29500"
-    if "attempting to bind on address" in situation.message:  # This is from asyncio, so the port is a web server's.
+    port = int(found[1]) if found else None
+    command = situation.job.command
+    if situation.says("attempting to bind on address"):  # This is from asyncio, so the port is a web server's.
         yield Fix("Give the server another port.")
+    elif situation.raised_in("/elastic/") or "torchrun" in "".join(command[:1]):
+        # torchrun takes its port from its own options, and ignores MASTER_PORT.
+        is_plain = "torchrun" in "".join(command[:1]) and not re.search("master.port|rdzv|nnodes", " ".join(command))
+        free_port = situation.rerun(command=(command[0], "--standalone", *command[1:])) if is_plain else None
+        yield Fix("Give torchrun another --master-port. On one machine, --standalone picks a free one.", free_port)
+    elif situation.on("slurm"):
+        yield Fix("Give each job its own port.", "export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))")
+    elif situation.is_here:
+        yield Fix("Choose another port: in MASTER_PORT, in the script's init_method, or in its launcher's options.")
     else:
-        if situation.on("slurm"):
-            yield Fix("Give each job its own port.", "export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))")
-        yield Fix("On one machine, let torchrun pick a free port.", "torchrun --standalone ...")
-    holder = f"Get-NetTCPConnection -LocalPort {port}" if situation.on("windows") else f"lsof -i :{port}"
-    yield Fix("Or see what is using the port. It is often a rank left over from an earlier run.", holder)
+        yield Fix("Choose another port: with torchrun's --master-port, in MASTER_PORT, or in the script's init_method.")
+    holder = "Get-NetTCPConnection -LocalPort {port}" if situation.on("windows") else "lsof -i :{port}"
+    yield Fix(
+        "Or stop what is using the port. It is often a rank left over from an earlier run.",
+        situation.shell(holder, port=port)
+        or situation.shell("Get-NetTCPConnection" if situation.on("windows") else "ss -ltnp"),
+    )
 
 
 CAUSE = Cause(

@@ -17,18 +17,25 @@ _HARMLESS = (
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    if "ibv_reg_mr" in situation.message or "ibv_create" in situation.message:
-        yield Fix("Let InfiniBand lock memory (in Docker, --ulimit memlock=-1).", "ulimit -l unlimited")
-    elif "NET/IB" in situation.message:
-        yield Fix("Check the InfiniBand ports of both nodes, and exclude any that is down.", "ibstat")
+    if situation.says("ibv_reg_mr", "ibv_create"):
+        if situation.on("docker", "compose"):
+            yield Fix("Let InfiniBand lock memory, with this option of `docker run`.", "--ulimit memlock=-1")
+        yield from situation.raise_limit("Let InfiniBand lock memory.", "l", "MEMLOCK")
+    elif situation.says("NET/IB"):
+        yield Fix("Check the InfiniBand ports of both nodes, and exclude any that is down.", situation.shell("ibstat"))
+        yield from situation.set_variables("Or do without InfiniBand, which is slower.", NCCL_IB_DISABLE="1")
+    if not {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"} & situation.job.environment.keys():
+        yield Fix(
+            "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the network interface that connects the nodes.",
+            situation.shell("Get-NetAdapter" if situation.on("windows") else "ip -brief address"),
+        )
+    address, port = map(situation.job.environment.get, ("MASTER_ADDR", "MASTER_PORT"))
     yield Fix(
-        "From another node, while the job starts, check that rank 0 can be reached.",
-        'nc -vz "$MASTER_ADDR" "$MASTER_PORT"',
+        "Check that MASTER_ADDR is rank 0's address, and that the other nodes can reach its port as the job starts.",
+        situation.shell("nc -vz {address} {port}", address=address, port=port),
     )
-    yield Fix(
-        "Set the interface that connects the nodes (`ip addr` lists them), and turn on NCCL's logging.",
-        "export NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0 NCCL_DEBUG=INFO",
-    )
+    if "nccl" in situation.message.lower():
+        yield from situation.set_variables("Have NCCL log what it tries.", NCCL_DEBUG="INFO")
 
 
 CAUSE = Cause(

@@ -5,8 +5,9 @@ from torchward.causes import Cause, Fix, Situation
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.offer_upgrade:
-        yield Fix("Upgrade safetensors.", 'pip install --upgrade "safetensors>=0.8"')
-    yield Fix("Until then, use `torchward run`, or give each save a new name.")
+        yield Fix("Upgrade safetensors.", situation.shell('pip install --upgrade "safetensors>=0.8"'))
+    guard = "" if situation.under_run or situation.on("notebook") else ", or start the job with `torchward run`"
+    yield Fix(f"Until then, give each save a new name{guard}.")
 
 
 CAUSE = Cause(

@@ -9,20 +9,28 @@ _USUAL_LIMIT = 65536
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     limit = max(_USUAL_LIMIT, situation.needed or 0)
-    if situation.hard_limit_too_low and not situation.on("windows", "macos"):
-        yield Fix("Raise both limits for this shell.", f"sudo prlimit --pid $$ --nofile={limit}")
-    elif not situation.on("windows"):
-        highest = limit if situation.on("macos") else '"$(ulimit -Hn)"'
-        yield Fix("Raise the limit on descriptors before you start the job.", f"ulimit -n {highest}")
-    if situation.on("docker"):
-        yield Fix("If that is still too few, raise the container's limit.", f"docker run --ulimit nofile={limit} ...")
-    if situation.on("docker", "compose"):
-        yield Fix("With Compose, set the limit for the service.", f"ulimits: {{nofile: {limit}}}")
-    yield Fix("Close the files that the dataset opens, and clone any tensor that you keep from a batch.")
-    if not situation.on("windows", "macos"):
+    is_raised = situation.protects("shm")  # The guard has raised the soft limit to the hard one.
+    hard = situation.job.limits.get("NOFILE", (0, None))[1]
+    if situation.on("macos"):
+        if not is_raised:
+            yield Fix("Raise the limit on descriptors before you start the job.", f"ulimit -n {limit}")
+    elif situation.hard_limit_too_low or (is_raised and hard is not None and hard < limit):
+        if not situation.on("windows", "notebook"):
+            yield Fix("Raise both limits for this shell.", f"sudo prlimit --pid $$ --nofile={limit}")
+    elif not is_raised:
+        yield from situation.raise_limit("Raise the limit on descriptors before you start the job.", "n", "NOFILE")
+    shares_tensors = not situation.trace or situation.raised_in("multiprocessing/", "dataloader.py")
+    if shares_tensors and not situation.on("windows", "macos"):
         yield Fix(
-            "Or share tensors through files instead of descriptors.",
+            "Have workers share tensors through files instead of descriptors.",
             'torch.multiprocessing.set_sharing_strategy("file_system")',
+        )
+    yield Fix("Close the files that the job opens, and clone any tensor that you keep from a batch.")
+    if situation.on("docker", "compose") and (hard or 0) < limit:
+        option = f"ulimits: {{nofile: {limit}}}" if situation.on("compose") else f"--ulimit nofile={limit}"
+        yield Fix(
+            f"If that is too few, raise the limit in {'Compose' if situation.on('compose') else '`docker run`'}.",
+            option,
         )
 
 
@@ -44,7 +52,7 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     confirm=lambda situation: Fix(
-        "Check the descriptor limit and /dev/shm where the job runs.", "ulimit -n; df -h /dev/shm"
+        "Check the descriptor limit and /dev/shm where the job runs.", situation.shell("ulimit -n; df -h /dev/shm")
     ),
     traits=Trait.BREAKS_PROCESS,
     errnos=(EMFILE, ENFILE),

@@ -11,8 +11,11 @@ def _details(situation: Situation) -> Iterator[str]:
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if "close file" in situation.message and situation.offer_upgrade:
-        yield Fix("Upgrade to matplotlib 3.3 or later.", 'pip install --upgrade "matplotlib>=3.3"')
-    yield Fix("Start workers with spawn instead of fork.", 'DataLoader(dataset, ..., multiprocessing_context="spawn")')
+        yield Fix("Upgrade to matplotlib 3.3 or later.", situation.shell('pip install --upgrade "matplotlib>=3.3"'))
+    yield Fix(
+        "Start workers with spawn instead of fork.",
+        'DataLoader(dataset, num_workers=4, multiprocessing_context="spawn")',
+    )
     yield Fix("Or plot, and use threaded libraries, only after the workers have started.")
     yield Fix("Or load data without workers.", "DataLoader(dataset, num_workers=0)")
 

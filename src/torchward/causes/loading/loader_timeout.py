@@ -6,11 +6,13 @@ from torchward.causes.signs import Priority, certain, likely
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    if "AF_UNIX" in situation.message:
-        yield Fix("Workers send batches through a socket in TMPDIR, whose path is too long.", "export TMPDIR=/tmp")
+    if situation.says("AF_UNIX"):
+        yield from situation.set_variables(
+            "Workers send batches through a socket in TMPDIR, whose path is too long.", TMPDIR="/tmp"
+        )
         return
-    yield Fix("See where the workers are stuck.", "torchward run --hang-timeout 2m -- python train.py")
-    yield Fix("If they are only slow, raise the DataLoader's `timeout`, or copy the data to a local disk.")
+    yield Fix("If the workers are only slow, raise the DataLoader's `timeout`, or copy the data to a local disk.")
+    yield from situation.add_option("To see where they are stuck", "--hang-timeout", "2m")
     yield WITHOUT_WORKERS
 
 

@@ -15,32 +15,48 @@ def _details(situation: Situation) -> Iterator[str]:
         yield "The file is in /dev/shm. The long path in the message is only where torch was compiled."
 
 
-def _fixes(situation: Situation) -> Iterator[Fix]:
+def _enlarge(situation: Situation) -> Iterator[Fix]:
     gib = max(_USUAL_GIB, -(-2 * (situation.needed or 0) // 2**30))
     if situation.on("kubernetes"):
         yield Fix("Give the pod a larger /dev/shm.", _KUBERNETES.format(gib=gib))
     elif situation.on("compose"):
         yield Fix("Give the service a larger /dev/shm in its Compose file.", f"shm_size: {gib}gb")
     elif situation.on("slurm", "lsf"):
-        yield Fix(
-            "Ask for more memory, and look for files that dead jobs left behind.", "df -h /dev/shm; ls -l /dev/shm"
-        )
-    elif not situation.on("colab", "kaggle"):
-        yield Fix(
-            "In Docker, enlarge /dev/shm, or share the host's with --ipc=host.", f"docker run --shm-size={gib}g ..."
-        )
-        yield Fix("With Compose, set it for the service.", f"shm_size: {gib}gb")
-        if not situation.on("docker", "windows", "macos"):
-            yield Fix(
-                "Outside a container, remount it with a larger size.", f"sudo mount -o remount,size={gib}G /dev/shm"
-            )
-    if "nccl" in situation.message.lower():
-        yield Fix("Or, at some cost in speed, keep NCCL out of /dev/shm.", "export NCCL_SHM_DISABLE=1")
-    elif situation.on("colab", "kaggle", "notebook"):
-        yield Fix("Or let torchward pass batches without /dev/shm.", "%load_ext torchward")
+        leftovers = situation.shell("df -h /dev/shm; ls -l /dev/shm")
+        yield Fix("Ask for more memory, and look for files that dead jobs left behind.", leftovers)
     else:
-        yield Fix("Or let torchward pass batches without /dev/shm.", "torchward run -- python train.py")
-    yield Fix("Or hold fewer batches at once: lower num_workers, prefetch_factor or the batch size.")
+        if situation.on("docker") or not situation.is_here:
+            yield Fix(
+                "In Docker, give `docker run` a larger /dev/shm, or the host's with --ipc=host.", f"--shm-size={gib}g"
+            )
+            yield Fix("With Compose, set it for the service.", f"shm_size: {gib}gb")
+        if not situation.on("docker", "windows", "macos"):
+            where = "Remount /dev/shm" if situation.is_here else "Outside a container, remount it"
+            yield Fix(
+                f"{where} with a larger size.", situation.shell("sudo mount -o remount,size={gib}G /dev/shm", gib=gib)
+            )
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    in_nccl = "nccl" in situation.message.lower()
+    if in_nccl:
+        text = "Keep NCCL out of /dev/shm, at some cost in speed."
+        avoid = list(situation.set_variables(text, NCCL_SHM_DISABLE="1"))
+    else:
+        avoid = [Fix("Hold fewer batches at once: lower num_workers, prefetch_factor or the batch size.")]
+    if situation.on("sagemaker", "vertex", "colab", "kaggle"):
+        yield from avoid
+        yield Fix("/dev/shm cannot be enlarged on this platform, except by choosing a larger machine.")
+    elif in_nccl and not situation.says("No space", "fallocate", "failed to extend") and not situation.is_here:
+        yield from (*avoid, *_enlarge(situation))  # NCCL says the same when it cannot register the segment with CUDA.
+    else:
+        yield from (*_enlarge(situation), *avoid)
+    if in_nccl or situation.under_run:
+        return
+    if not situation.on("colab", "kaggle", "notebook"):
+        yield Fix("Or start the job with `torchward run --` before its command. That passes batches without /dev/shm.")
+    elif not situation.job.in_notebook:
+        yield Fix("Or let torchward pass batches without /dev/shm.", "%load_ext torchward")
 
 
 CAUSE = Cause(
@@ -80,7 +96,7 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     details=_details,
-    confirm=lambda situation: Fix("See how large /dev/shm is where the job runs.", "df -h /dev/shm"),
+    confirm=lambda situation: Fix("See how large /dev/shm is where the job runs.", situation.shell("df -h /dev/shm")),
     traits=Trait.BREAKS_PROCESS,
     runs_out_of=("shm",),
     inspect="shared-memory",

@@ -9,7 +9,8 @@ _RECEIVING = in_frames("while receiving a batch", r"reductions\.py:rebuild_stora
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     yield WITHOUT_WORKERS
-    yield Fix("Make a crash print its Python traceback.", "python -X faulthandler train.py")
+    if not situation.protects("stacks") and not situation.job.in_notebook:
+        yield from situation.set_variables("Make a crash print its Python traceback.", PYTHONFAULTHANDLER="1")
     yield Fix("Open HDF5, LMDB and video files inside each worker, and call cv2.setNumThreads(0) if you use OpenCV.")
 
 

@@ -16,6 +16,7 @@ _AMOUNTS = {
 }
 _FRAGMENTED_SHARE = 0.1
 _SHARED_SHARE = 0.3
+_SMALLEST_VLLM_SHARE = 0.2
 
 
 def _amounts(message: str) -> dict[str, int]:
@@ -56,31 +57,80 @@ def _details(situation: Situation) -> Iterator[str]:
         }[state]
 
 
-def _fixes(situation: Situation) -> Iterator[Fix]:
-    state = _state(_amounts(situation.message))
-    on_amd = "HIP" in situation.message
-    if state == "fragmented":
-        expands = "expandable_segments" in situation.message and not situation.on("windows")
+def _vllm_fixes(situation: Situation) -> Iterator[Fix]:
+    """vLLM takes the share `gpu_memory_utilization` of the GPU, and gives its KV cache what the weights leave of it."""
+    message = situation.message
+    if found := re.search(r"device[^(]{0,20}\((\d{1,6}\.\d+)/([1-9]\d{0,5}\.\d+) GiB\)", message):
+        share = int(100 * float(found[1]) / float(found[2]) - 1) / 100
+        if share >= _SMALLEST_VLLM_SHARE:
+            yield Fix("Lower vLLM's gpu_memory_utilization to what is free.", f"--gpu-memory-utilization {share}")
+        yield Fix("Stop the other processes that use this GPU, or choose another.", situation.shell("nvidia-smi"))
+    elif situation.says("KV cache", "cache blocks"):
+        if fits := re.search(r"(?:maximum model length is |stored in KV cache \()(\d{1,9})", message):
+            yield Fix("Lower vLLM's max_model_len to what its cache can hold.", f"--max-model-len {fits[1]}")
+        yield Fix("Raise vLLM's gpu_memory_utilization, if the GPU has memory to spare, or lower max_model_len.")
+    else:
+        yield Fix("Lower vLLM's gpu_memory_utilization, to leave room for all that is not its weights and its cache.")
+        yield Fix("Lower max_num_seqs and max_model_len, or set enforce_eager, which saves the CUDA graphs' memory.")
+    yield Fix("Spread the model over more GPUs with tensor_parallel_size, or use a quantized one.")
+
+
+def _allocator_fixes(situation: Situation, state: str | None) -> Iterator[Fix]:
+    on_amd = situation.says("HIP", "hipError", "miopen", "HSA_")
+    if situation.says("MPS backend"):
+        yield from situation.set_variables(
+            "Lift torch's cap on MPS memory. macOS then swaps, so the Mac may freeze if the job is far too large.",
+            PYTORCH_MPS_HIGH_WATERMARK_RATIO="0.0",
+        )
+    elif state == "fragmented":
+        expands = situation.says("expandable_segments") and not situation.on("windows")
         setting = "expandable_segments:True" if expands else "max_split_size_mb:128"
         name = "PYTORCH_HIP_ALLOC_CONF" if on_amd else "PYTORCH_CUDA_ALLOC_CONF"
-        assign = '$env:{}="{}"' if situation.on("windows") else "export {}={}"
-        yield Fix("Reduce fragmentation in the allocator.", assign.format(name, setting))
-    elif state == "oversized":
+        yield from situation.set_variables("Reduce fragmentation in the allocator.", **{name: setting})
+    elif state == "oversized" or situation.says("Invalid buffer size"):
         yield Fix("Check the shapes on that line: look for an unintended broadcast, or a very long sequence.")
     elif state == "refused":
         yield Fix("Look for a cap on this process: `set_per_process_memory_fraction`, or a partitioned GPU.")
         if situation.on("windows"):
             yield Fix("Windows backs GPU memory with RAM and the paging file. Free some RAM, or enlarge that file.")
-    elif state != "full" and "MPS" not in situation.message and not situation.on("macos"):
-        yield Fix(
-            "See what else is on the GPU, and that each rank has its own.", "rocm-smi" if on_amd else "nvidia-smi"
-        )
-    if any(word in situation.message for word in ("KV cache", "cache blocks", "GPU memory utilization")):
-        yield Fix("Fit vLLM's gpu_memory_utilization to what is free, lower max_model_len, or use more GPUs.")
+    elif state == "shared" or not (state or situation.says("OutOfMemoryError", "Tried to") or situation.on("macos")):
+        # An error that is not from torch's allocator usually means that the GPU was taken before the job began.
+        tool = "rocm-smi" if on_amd else "xpu-smi ps" if situation.says("XPU", "UR_RESULT") else "nvidia-smi"
+        yield Fix("Stop what else is on the GPU, or choose a free one. Give each rank its own.", situation.shell(tool))
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    state = _state(_amounts(situation.message))
+    in_vllm = situation.raised_in("/vllm/") or situation.says("KV cache", "cache blocks", "utilization", "cumem_alloc")
+    if in_vllm and not situation.raised_in("load_model"):
+        yield from _vllm_fixes(situation)
         return
-    yield Fix("Lower the batch size, and accumulate gradients to make up for it.")
+    if situation.raised_in("pin_memory") and not situation.says("Tried to allocate"):
+        where = (
+            'Set "pin_memory": false for DeepSpeed\'s offload' if situation.on("deepspeed") else "Pass pin_memory=False"
+        )
+        yield Fix(f"{where}. What ran out is pinned main memory, which CUDA also reports as out of memory.")
+    elif situation.raised_in("torch/serialization.py"):
+        load = f'torch.load({situation.path_in_python}, map_location="cpu")'
+        yield Fix("Load the checkpoint onto the CPU. Otherwise it goes to the GPU that saved it, on every rank.", load)
+    yield from _allocator_fixes(situation, state)
+    if situation.on("vllm") and not in_vllm:
+        yield Fix("If vLLM shares this GPU, lower its gpu_memory_utilization: it takes that share in advance.")
+    smaller_model = Fix(
+        "If the weights alone do not fit, use a smaller or quantized model, or shard it over more GPUs."
+    )
+    weights_failed = in_vllm or situation.raised_in("module.py:_apply", ":from_pretrained")
+    if weights_failed:
+        yield smaller_model
+    yield Fix("Lower the batch size, the sequence length or the image size. Accumulate gradients to make up for it.")
+    if situation.on("deepspeed"):
+        offload = '"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}'
+        yield Fix("Have DeepSpeed shard more, or move the optimizer's state to main memory.", offload)
+    if situation.on("notebook"):
+        yield Fix("Earlier cells and this error still hold tensors. Delete them, or save and restart the kernel.")
     yield Fix("Evaluate under `torch.no_grad()`; train with mixed precision and activation checkpointing.")
-    yield Fix("If the weights alone do not fit, use a smaller or quantized model, or shard it over several GPUs.")
+    if not weights_failed:
+        yield smaller_model
 
 
 CAUSE = Cause(

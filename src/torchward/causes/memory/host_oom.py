@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from errno import ENOMEM
 
 from torchward.causes import Cause, Fix, Situation, Trait
-from torchward.causes.memory import more_memory
+from torchward.causes.memory import less_memory, more_memory
 from torchward.causes.signs import SHARING, Priority, certain, errno, likely, winerror
 from torchward.findings.units import format_size, parse_size
 
@@ -35,11 +35,19 @@ def _details(situation: Situation) -> Iterator[str]:
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if (_requested(situation) or 0) >= _BEYOND_ANY_MACHINE:
         yield Fix("A request this large is usually a wrong shape or an unintended broadcast: check that line first.")
+    for flag, name in (("v", "AS"), ("d", "DATA")):
+        if limit := situation.job.limits.get(name):
+            text = f"`ulimit -{flag}` allows each process only {format_size(limit[0])}."
+            yield from situation.raise_limit(f"{text} Lift that limit.", flag, name)
+            if limit[0] == limit[1]:
+                yield Fix(f"{text} That is also the hard limit, so start the job from a shell that does not set it.")
+            yield from less_memory(situation)
+            return
     if situation.on("windows"):
         yield Fix("Close other programs, let Windows manage the paging file's size, and use a 64-bit Python.")
-    elif not situation.on("macos"):
-        yield Fix("See how much memory is free, and whether a limit applies.", "free -h; ulimit -v")
     yield from more_memory(situation)
+    if not situation.on("windows", "macos"):
+        yield Fix("See how much memory is free, and whether a limit applies.", situation.shell("free -h; ulimit -v"))
 
 
 CAUSE = Cause(

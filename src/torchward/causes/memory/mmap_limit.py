@@ -6,7 +6,8 @@ from torchward.causes.signs import SHARING, likely
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     yield Fix("Clone any tensor that you keep from a batch, and send a few large tensors rather than many small ones.")
-    yield Fix("Or raise the limit, on the host if this is a container.", "sudo sysctl -w vm.max_map_count=1048576")
+    where = " on the container's host" if situation.on("docker", "compose", "kubernetes") else ""
+    yield Fix(f"Or raise the limit{where}.", situation.shell("sudo sysctl -w vm.max_map_count=1048576"))
 
 
 CAUSE = Cause(
@@ -25,6 +26,7 @@ CAUSE = Cause(
     ),
     fixes=_fixes,
     confirm=lambda situation: Fix(
-        "While the job runs, compare its mappings with the limit.", "wc -l /proc/PID/maps; sysctl vm.max_map_count"
+        "While the job runs, compare its mappings with the limit.",
+        situation.shell("wc -l /proc/$(pgrep -o python)/maps; sysctl vm.max_map_count"),
     ),
 )

@@ -15,7 +15,10 @@ def _details(situation: Situation) -> Iterator[str]:
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.offer_upgrade:
-        yield Fix("Upgrade to numpy 1.23 or later, which needs Python 3.8.", 'pip install --upgrade "numpy>=1.23"')
+        yield Fix(
+            "Upgrade to numpy 1.23 or later, which needs Python 3.8.",
+            situation.shell('pip install --upgrade "numpy>=1.23"'),
+        )
     yield Fix("If you cannot, make the array's other dimensions smaller, or free that much memory.")
 
 

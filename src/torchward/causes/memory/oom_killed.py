@@ -4,16 +4,17 @@ from torchward.causes.signs import Priority, certain, likely, possible, signal
 
 
 def _confirm(situation: Situation) -> Fix:
-    text = "A killed job cannot log the reason. Confirm that it was memory:"
     if situation.on("slurm"):
-        return Fix(text, "sacct --format=JobID,State,MaxRSS,ReqMem")
-    if situation.on("kubernetes"):
-        return Fix(text, "kubectl describe pod POD")
-    if situation.on("docker", "compose"):
-        return Fix(text, "docker inspect --format '{{.State.OOMKilled}}' CONTAINER")
-    if situation.on("macos"):
-        return Fix(text, "log show --last 1h --predicate 'eventMessage contains \"memorystatus\"'")
-    return Fix(text, "sudo dmesg -T | grep -i 'killed process'")
+        command = "sacct --format=JobID,State,MaxRSS,ReqMem"
+    elif situation.on("kubernetes"):
+        command = "kubectl describe pods | grep -E '^Name:|OOMKilled'"
+    elif situation.on("docker", "compose"):
+        command = "docker inspect $(docker ps -lq) | grep OOMKilled"
+    elif situation.on("macos"):
+        command = "log show --last 1h --predicate 'eventMessage contains \"memorystatus\"'"
+    else:
+        command = "sudo dmesg -T | grep -i 'killed process'"
+    return Fix("A killed job cannot log the reason. Confirm that it was memory.", situation.shell(command))
 
 
 CAUSE = Cause(
@@ -45,6 +46,10 @@ CAUSE = Cause(
             "killed due to the node running low on memory",
             "killed due to memory pressure",
             "RayOutOfMemoryError",
+            "documentation on how to address the out of memory issue: https://docs.ray.io",  # How Ray's report ends.
+            "reducing task parallelism by requesting more CPUs per task",
+            "Memory on the node (IP: * exceeds the memory usage threshold",
+            "OOM kill reason:",
             "ray.exceptions.OutOfMemoryError",
             "session crashed after using all available RAM",
             "tried to allocate more memory than is available",

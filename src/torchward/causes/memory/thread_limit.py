@@ -7,17 +7,21 @@ _NOT_A_THREAD = ("to lock", "flock", "socket", "recv", "without blocking", "swsc
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix(
-        "Stop each process from starting a thread for every core, and lower num_workers.",
-        "export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false",
+    yield from situation.set_variables(
+        "Stop each process from starting a thread for every core.",
+        OMP_NUM_THREADS="1",
+        OPENBLAS_NUM_THREADS="1",
+        MKL_NUM_THREADS="1",
+        TOKENIZERS_PARALLELISM="false",
     )
     if situation.on("kubernetes"):
         yield Fix("Ask for a higher podPidsLimit on the node.")
     elif situation.on("docker", "compose"):
         yield Fix(
-            "Lift the container's limit on processes (in Compose, `pids_limit: -1`).", "docker run --pids-limit=-1 ..."
+            "Lift the limit on processes in `docker run`, or with `pids_limit: -1` in Compose.", "--pids-limit=-1"
         )
-    yield Fix("Raise your soft limit to the hard limit.", 'ulimit -u "$(ulimit -Hu)"')
+    yield from situation.raise_limit("Raise your limit on processes and threads.", "u", "NPROC")
+    yield Fix("Start fewer processes: lower num_workers.")
 
 
 CAUSE = Cause(

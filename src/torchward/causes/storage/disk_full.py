@@ -3,38 +3,58 @@ from errno import ENOSPC
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import SAVING, Priority, certain, errno, likely, winerror
-from torchward.causes.storage import SHARED_MEMORY, show_limits
+from torchward.causes.storage import (
+    SHARED_MEMORY,
+    keep_fewer,
+    largest_files,
+    move_cache,
+    save_from_memory,
+    show_limits,
+    spill,
+)
 from torchward.findings.units import format_size
 
 _OTHER_WRITE_FAILURES = ("disk-quota", "file-too-large", "storage-io-error")
 
 
+def _make_room(situation: Situation) -> Fix:
+    """A failed save asks for its whole size, not the few bytes that it lacked, so that there is room to go on."""
+    amount = situation.needed or 0
+    if (situation.path or "").endswith("/"):  # `needed` is for all the checkpoints that a folder is to hold.
+        amount = max(amount - (situation.available or 0), amount // 10)
+    free = f"Free at least {format_size(amount)}" if amount else "Free some space"
+    if not (situation.mount or situation.path):
+        every_disk = "Get-PSDrive -PSProvider FileSystem" if situation.on("windows") else "df -h"
+        return Fix(f"{free}. The error names no file, so first see which disk is full.", situation.shell(every_disk))
+    free += f" on {situation.mount}" if situation.mount else f" on the disk that holds {situation.path}"
+    if situation.kept is not None and situation.kept > 1:
+        oldest_first = "ls {checkpoints} | sort LastWriteTime" if situation.on("windows") else "ls -lhtr {checkpoints}"
+        return Fix(f"{free}, for example by moving the oldest checkpoints away.", situation.shell(oldest_first))
+    return Fix(f"{free}. See what is using it.", largest_files(situation))
+
+
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    missing = (situation.needed or 0) - (situation.available or 0)
-    amount = format_size(missing) if missing > 0 and situation.available is not None else "some space"
-    free = f"Free {amount} on {situation.mount or 'that disk'}. See what is using it:"
-    if situation.on("windows"):
-        yield Fix(free, f"Get-ChildItem {situation.folder} -Recurse | Sort-Object Length | Select-Object -Last 10")
-    else:
-        yield Fix(free, f"df -h {situation.disk}; du -ahx {situation.folder} | sort -h | tail")
-    if "open file failed" in situation.message and not situation.on("windows"):
-        yield Fix("The file could not be created. If there is free space, check the inodes.", f"df -i {situation.disk}")
-    if any(part in (situation.path or "") for part in (".cache", "huggingface")):
-        yield Fix("Move the download caches to a larger disk.", "export HF_HOME=/big/hf TORCH_HOME=/big/torch")
-    elif (situation.path or "").startswith("/tmp/"):
-        yield Fix("Put temporary files on a larger disk.", "export TMPDIR=/big/tmp")
-    if situation.on("kubernetes"):
+    yield from save_from_memory(situation)
+    yield from move_cache(situation, "on a disk with room")
+    yield _make_room(situation)
+    if situation.says("open file failed") and not situation.on("windows"):
+        inodes = situation.shell("df -i {disk}") or situation.shell("df -i")
+        yield Fix("The file could not be created. If there is free space, check the inodes.", inodes)
+    in_container_layer = situation.mount in (None, "/")
+    if situation.on("sagemaker"):
+        yield Fix("Raise the estimator's volume_size, and write under /opt/ml or /tmp, which are on that volume.")
+    elif situation.on("vertex"):
+        yield Fix("Raise the job's boot_disk_size_gb, or write to a bucket under /gcs.")
+    elif situation.on("kubernetes") and in_container_layer:
         yield Fix("Write to a PersistentVolume, or raise the container's ephemeral-storage limit.")
-    elif situation.on("docker", "compose"):
+    elif situation.on("docker", "compose") and in_container_layer:
         yield Fix("Write to a mounted volume. Old images may be filling Docker's own disk:", "docker system df")
-    elif situation.on("colab"):
+    elif situation.on("colab") and "/drive/" in (situation.path or "/drive/"):
         yield Fix("Empty Google Drive's trash: deleted and overwritten checkpoints count until you do.")
     elif situation.on("kaggle"):
         yield Fix("/kaggle/working has a size limit. Write temporary files to /kaggle/temp.")
-    yield Fix(
-        "Keep fewer checkpoints, or name a second disk for saves that do not fit.",
-        "torchward run --spill-dir /other/disk -- python train.py",
-    )
+    yield from keep_fewer(situation)
+    yield from spill(situation)
 
 
 CAUSE = Cause(

@@ -3,22 +3,25 @@ from errno import EDQUOT
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import certain, errno, winerror
+from torchward.causes.storage import keep_fewer, move_cache, save_from_memory, spill
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield from save_from_memory(situation)
+    yield from move_cache(situation, "in scratch or project space")
     if situation.on("colab"):
         yield Fix("Empty Google Drive's trash, or save under /content and copy only the last checkpoint to Drive.")
     elif situation.on("windows"):
-        yield Fix("Delete files of yours on that drive, or ask its administrator for a larger quota.")
+        yield Fix("Delete files of yours on the drive, or ask its administrator for a larger quota.")
     else:
         yield Fix(
             "Check your quota of bytes and of files, and delete what you can.",
-            f'quota -s || lfs quota -h -u "$USER" {situation.disk}',
+            situation.shell('quota -s || lfs quota -h -u "$USER" {disk}') or situation.shell("quota -s"),
         )
-    yield Fix(
-        "Write checkpoints and caches to scratch or project space, not to your home folder.",
-        None if situation.on("windows", "colab") else 'export HF_HOME="$SCRATCH/hf" TORCH_HOME="$SCRATCH/torch"',
-    )
+        if not situation.is_here:
+            yield Fix("Keep checkpoints and caches (HF_HOME, TORCH_HOME) in scratch space, not in your home folder.")
+    yield from keep_fewer(situation)
+    yield from spill(situation)
 
 
 CAUSE = Cause(

@@ -7,16 +7,18 @@ from torchward.causes.signs import certain, errno, likely, winerror
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if "unable to lock" in situation.message.lower():
+        yield from situation.set_variables(
+            "If no other process writes the file, turn off HDF5's locking.", HDF5_USE_FILE_LOCKING="FALSE"
+        )
         yield Fix("Let one process write the HDF5 file, and have the others open it with mode 'r' afterwards.")
-        yield Fix("On a network mount without locks, turn off HDF5's locking.", "export HDF5_USE_FILE_LOCKING=FALSE")
-    elif "No locks" in situation.message or "support flock" in situation.message:
+    elif situation.says("No locks", "support flock"):
         yield Fix("This mount does not support locks. Keep the file, or the cache that it is in, on a local disk.")
     elif situation.on("windows"):
         yield Fix("Save under a new name. Windows cannot replace a file that is open or mapped, even by this job.")
         yield Fix("Close viewers, and keep the folder out of OneDrive and antivirus scans.")
     else:
-        yield Fix("Find the process that holds the file, and close it there.", f"lsof {situation.file}")
-        yield Fix("Let only one rank write or delete each file.")
+        yield Fix("Find the process that holds the file, and close it there.", situation.shell("lsof {file}"))
+        yield Fix("If the job has several ranks, let only one write or delete each file.")
 
 
 CAUSE = Cause(

@@ -3,14 +3,21 @@ from errno import EFBIG
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import certain, errno, signal, winerror
+from torchward.causes.storage import save_from_memory
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    if not situation.on("windows"):
-        yield Fix("Remove the file size limit before you start the job.", "ulimit -f unlimited")
-    if situation.on("slurm"):
-        yield Fix("Keep the login node's limits out of the job.", "#SBATCH --propagate=NONE")
-    yield Fix("If the disk is FAT32, which limits files to 4 GiB, save to another disk or in several shards.")
+    limit = situation.job.limits.get("FSIZE")
+    is_limited = limit is not None or situation.available is not None
+    if is_limited or not situation.is_here:
+        yield from situation.raise_limit("Lift the file size limit, which `ulimit -f` sets.", "f", "FSIZE")
+        if situation.hard_limit_too_low or (limit and limit[1] is not None):
+            yield Fix("The hard limit is low too. Start from a shell without it, or remove it from limits.conf.")
+        if situation.on("slurm"):
+            yield Fix("Keep the login node's limits out of the job.", "#SBATCH --propagate=NONE")
+    if not is_limited or situation.on("windows"):
+        yield from save_from_memory(situation)
+        yield Fix("If the disk is FAT32, which limits files to 4 GiB, save to another disk or in several shards.")
 
 
 CAUSE = Cause(

@@ -2,12 +2,14 @@ from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import certain, likely
+from torchward.causes.storage import save_from_memory
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield from save_from_memory(situation)
     yield Fix(
         "Find the folders that hold the most files, and delete or archive them.",
-        f"df -i {situation.disk}; du --inodes -x {situation.disk} | sort -n | tail",
+        situation.shell("df -i {disk}; du --inodes -x {disk} | sort -n | tail") or situation.shell("df -i"),
     )
     yield Fix("Keep samples in a few large files (tar shards, Parquet, LMDB) rather than one file each.")
 

@@ -7,11 +7,12 @@ from torchward.causes.storage import SHARED_MEMORY
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    make = "mkdir" if situation.on("windows") else "mkdir -p"
-    yield Fix("Create the folder.", f"{make} {situation.folder}" if situation.path else None)
-    yield Fix("Create it in the script before saving.", "Path(path).parent.mkdir(parents=True, exist_ok=True)")
-    if situation.on("colab"):
+    if situation.on("colab") and "/drive/" in (situation.path or "/drive/"):
         yield Fix("If it is on Google Drive, mount Drive first.", 'google.colab.drive.mount("/content/drive")')
+    then = ", and save again: your variables are still in memory." if situation.job.in_notebook else "."
+    make = "mkdir {folder}" if situation.on("windows") else "mkdir -p {folder}"
+    yield Fix(f"Create the folder{then}", situation.shell(make))
+    yield Fix("Have the code create it before it saves.", "Path(path).parent.mkdir(parents=True, exist_ok=True)")
 
 
 CAUSE = Cause(
@@ -39,7 +40,7 @@ CAUSE = Cause(
         likely(winerror(3), given=("->",)),
     ),
     fixes=_fixes,
-    confirm=lambda situation: Fix("Check that the folder exists and who owns it.", f"ls -ld {situation.folder}"),
+    confirm=lambda situation: Fix("Check that the folder exists and who owns it.", situation.shell("ls -ld {folder}")),
     traits=Trait.REFUSED_WRITE | Trait.SINGLE_FILE,
     errnos=(ENOENT, ENOTDIR),
     inspect="folder",

@@ -3,7 +3,7 @@ from errno import EACCES, EPERM
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import EXECUTING, NO_FRAMES, RAISED, SAVING, Priority, certain, errno, likely, winerror
-from torchward.causes.storage import SHARED_MEMORY
+from torchward.causes.storage import SHARED_MEMORY, move_cache
 
 _NOT_A_FILE = (
     "(publickey",
@@ -16,28 +16,44 @@ _NOT_A_FILE = (
     "set_mempolicy",
     "Client Error",
     "HTTPError",
+    "HTTP Error",
+    "403 Forbidden",
+    "403: Forbidden",
+    "401 Unauthorized",
+    "error 403",
+    "status 403",
+    "(403)",
+    "PERMISSION_ERROR",
+    "PERMISSION_DENIED",
+    "PermissionDenied: 403",
+    "CommError",
+    "AccessDenied",
+    "<Response [40",
     winerror(32),
     EXECUTING,
 )
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    if "shm" in situation.message:
-        yield Fix("Let every user write to /dev/shm, as is usual.", "sudo chmod 1777 /dev/shm")
+    if situation.says("/dev/shm", "shm_open", "shared memory") or situation.raised_in("synchronize.py"):
+        yield Fix("Let every user write to /dev/shm, as is usual.", situation.shell("sudo chmod 1777 /dev/shm"))
         return
     if situation.on("windows"):
-        yield Fix("Check that the path is a file, not a folder, and that you may write it.", f"icacls {situation.file}")
+        yield Fix(
+            "Check that the path is a file, not a folder, and that you may write it.", situation.shell("icacls {file}")
+        )
         yield Fix("Close any program that has it open, and keep the folder out of OneDrive and antivirus scans.")
         return
-    yield Fix("See who owns the folder, and who you are.", f"ls -ld {situation.folder}; id")
+    yield from move_cache(situation, "in a folder that you may write", "/tmp")
+    if situation.job.in_notebook:
+        yield Fix("Your variables are still in memory, so do not restart the kernel.")
+    yield Fix(
+        "Use a folder of your own, or get access to this one from its owner.", situation.shell("ls -ld {folder}; id")
+    )
     if situation.on("kubernetes"):
         yield Fix("Set the pod's securityContext.fsGroup, so that its user may write to the volume.")
     elif situation.on("docker", "compose"):
-        yield Fix("Run the container as the folder's owner.", 'docker run --user "$(id -u):$(id -g)" ...')
-    yield Fix(
-        "Write to a folder of your own. If the path is a library's cache, move that:",
-        "export HF_HOME=/tmp/hf TORCH_HOME=/tmp/torch XDG_CACHE_HOME=/tmp/cache",
-    )
+        yield Fix("If it is a mounted folder of yours, give `docker run` your own user.", '--user "$(id -u):$(id -g)"')
 
 
 CAUSE = Cause(

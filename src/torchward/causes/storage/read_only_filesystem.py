@@ -3,28 +3,28 @@ from errno import EROFS
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import RAISED, Priority, certain, errno, likely, winerror
+from torchward.causes.storage import move_cache, save_from_memory
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield from move_cache(situation, "in a folder that can be written", "/tmp")
+    yield from save_from_memory(situation)
     if situation.on("kaggle"):
         yield Fix("/kaggle/input cannot be written. Write to /kaggle/working.")
-    elif situation.on("kubernetes"):
-        yield Fix("Mount a writable volume there, or remove `readOnly: true` from its volumeMount.")
-    elif situation.on("docker", "compose"):
-        yield Fix("Mount that folder without `:ro`, and start the container without `--read-only`.")
     elif situation.on("macos"):
         yield Fix("The root of a Mac's disk cannot be written. Use a folder under your home folder.")
-    if situation.on("windows"):
+    elif situation.on("windows"):
         yield Fix("Write to another drive, or remove this one's write protection.")
-        return
-    yield Fix(
-        "Write somewhere else. If the path is a library's cache, move that:",
-        "export HF_HOME=/tmp/hf TORCH_HOME=/tmp/torch XDG_CACHE_HOME=/tmp/cache",
-    )
-    if not situation.on("macos", "kaggle"):
+    else:
+        such_as = f", such as {situation.elsewhere}" if situation.elsewhere else ""
+        yield Fix(f"Write to a folder on another mount{such_as}.")
+        if situation.on("kubernetes"):
+            yield Fix("Or mount a writable volume there, or remove `readOnly: true` from its volumeMount.")
+        elif situation.on("docker", "compose"):
+            yield Fix("Or mount the folder without `:ro`, and start the container without `--read-only`.")
         yield Fix(
             "If it was writable before, the kernel may have remounted it after a disk error.",
-            f"findmnt -T {situation.disk}; sudo dmesg | tail -30",
+            situation.shell("findmnt -T {disk}; sudo dmesg | tail -30") or situation.shell("sudo dmesg | tail -30"),
         )
 
 

@@ -3,19 +3,30 @@ from errno import EIO, ENOTCONN, ESTALE
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import COMMUNICATING, LOADING, SAMPLING, SAVING, SHARING, certain, errno, likely, winerror
+from torchward.causes.storage import save_from_memory
 
 _NOT_STORAGE = (COMMUNICATING, "socket", "NCCL", "gloo", "ibv_", "termios", SHARING, "flock", "to lock")
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    yield from save_from_memory(situation)
     if situation.on("colab"):
         yield Fix("Mount Google Drive again.", 'google.colab.drive.mount("/content/drive", force_remount=True)')
     elif situation.on("windows"):
         yield Fix("Check the drive's cable or network share, then the drive itself.", "chkdsk")
+    elif situation.says("Stale"):
+        yield Fix("Another machine replaced or deleted the file. Let only one process write it, or give each its own.")
     else:
-        yield Fix("Check the mount and the kernel log.", f"df -h {situation.disk}; sudo dmesg | tail -30")
-    yield Fix("Work on a local disk, and copy finished checkpoints to the network mount.")
-    yield Fix("Verify what was being written before you resume from it.", f"torchward check {situation.folder}")
+        yield Fix(
+            "Check the mount and the kernel log, and mount it again if it has dropped.",
+            situation.shell("df -h {disk}; sudo dmesg | tail -30") or situation.shell("sudo dmesg | tail -30"),
+        )
+    yield Fix("If it is a network mount, work on a local disk, and copy finished checkpoints to the mount.")
+    if not situation.under_run:
+        yield Fix(
+            "Before you resume from a checkpoint that was being written, verify it with `torchward check`.",
+            situation.shell("torchward check {folder}"),
+        )
 
 
 CAUSE = Cause(

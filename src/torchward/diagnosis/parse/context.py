@@ -13,6 +13,12 @@ _PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
     "kubernetes": ("kubectl", "kubelet", "KUBERNETES_", "kubepods", "[pod/", "svc.cluster.local"),
     "slurm": ("slurm", "SLURM_", "srun: ", "#SBATCH", "CANCELLED AT"),
     "lsf": ("LSF ", ".lsbatch", "TERM_MEMLIMIT", "TERM_RUNLIMIT"),
+    # Not plain `sagemaker`, which is in the source lines of any traceback through transformers' Trainer.
+    "sagemaker": ("/opt/ml/", "sagemaker-training", "/sagemaker/", "sagemaker-user", "AlgorithmError", "SageMaker "),
+    "vertex": ("workerpool0-", "cmle-training", "Vertex AI", "/aiplatform/", "'/gcs/", "The replica master"),
+    "vllm": ("/vllm/", "vLLM ", "LLM engine (v"),
+    "deepspeed": ("/deepspeed/runtime/", "DeepSpeed info", "cpu_adam", "CPUAdam", ":sigkill_handler]"),
+    "ray": ("ray.exceptions", "RAY_memory_"),
     "colab": ('"/content/', "'/content/", " /content/", "google.colab", "google/colab"),
     "kaggle": ("/kaggle/",),
     "notebook": ("<ipython-input", "Cell In[", "ipykernel_"),

@@ -3,13 +3,15 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchward import causes
+from torchward.causes.storage import keep_fewer, largest_files, spill
 from torchward.findings import Finding, Fix
 from torchward.findings.units import count, format_size, format_time
 from torchward.host.mounts import Space, space_at
 from torchward.host.platforms import current_platforms
+from torchward.host.room import with_disk_facts
 from torchward.record import gauges
 from torchward.record.gauges import Reading, format_amount, split_name
 from torchward.supervisor.watch.sampler import Sample
@@ -18,7 +20,7 @@ from torchward.supervisor.watch.trend import GaugeHistory, LeakThreshold, Steady
 
 _LIKELY_AFTER_CHECKPOINTS = 6
 _LIKELY_AFTER_SECONDS = 600
-_MIN_JOB_SHARE = 0.5  # The job is blamed if it caused this fraction of the growth of the machine's memory.
+_MIN_JOB_SHARE = 0.5  # The job is blamed if it caused this fraction of the growth.
 
 # Jobs are given about as much memory as they need, so filling most of it at start-up is normal. Ulimits are looser.
 _STRICT_THRESHOLDS = (LeakThreshold(seconds=600, share=0.75), LeakThreshold(seconds=5, share=0.9))
@@ -103,21 +105,32 @@ def checkpoint_warning(mount: str, path: str, forecast: DiskForecast) -> Finding
         summary = f"At this rate {mount} is full after {count(forecast.fits, 'more checkpoint')}, in about {time_left}."
     else:
         summary = f"At this rate {mount} has no room for the next checkpoint, in about {time_left}."
+    situation = with_disk_facts(causes.Situation(current_platforms(), path, mount, forecast.size, forecast.free))
+    if not os.path.lexists(path):  # The job has renamed it, so its series is not known.
+        situation = replace(situation, kept=None)
+    piles_up = situation.kept is None or situation.kept > 1
+    own = min(forecast.size, forecast.step) if piles_up else 0
+    step, free = format_size(forecast.step), format_size(forecast.free)
     sure = forecast.kept >= _LIKELY_AFTER_CHECKPOINTS
-    details = [f"the last {forecast.kept} took {format_size(forecast.step)} each; {format_size(forecast.free)} is free"]
-    if not sure and forecast.fits:
-        details.append("No space has been freed so far. If the job is about to delete old checkpoints, all is well.")
-    folder = os.path.dirname(path)
+    if own >= _MIN_JOB_SHARE * forecast.step:
+        details = [f"the last {forecast.kept} took {format_size(own)} each; {free} is free"]
+        if not sure and forecast.fits:
+            details.append(
+                "No space has been freed so far. If the job is about to delete old checkpoints, all is well."
+            )
+        oldest_first = situation.shell("ls {checkpoints}" if situation.on("windows") else "ls -lhtr {checkpoints}")
+        fixes = [Fix("Move or delete older checkpoints; the job need not stop.", oldest_first), *keep_fewer(situation)]
+    else:
+        whose = f"only {format_size(own)} of that is this job's checkpoint" if own else "this job keeps only one"
+        details = [f"it loses {step} from one checkpoint to the next, but {whose}; {free} is free"]
+        fixes = [Fix(f"Find what else is writing to {mount}, and stop it or make room.", largest_files(situation))]
     return causes.finding(
         "disk-full",
         summary,
         confidence="likely" if sure else "possible",
         severity="warning",
         details=details,
-        fixes=[
-            Fix(f"Move or delete older checkpoints in {folder}; the job need not stop."),
-            Fix("Next time keep fewer, or give `torchward run` a --spill-dir on another disk."),
-        ],
+        fixes=[*fixes, *spill(situation)],
         catalogue_fixes=False,
     )
 
@@ -126,11 +139,12 @@ def leak_warning(resource: str, which: str, reading: Reading, growth: SteadyGrow
     kind = _LEAK_KINDS[resource]
     before, used, limit = (format_amount(resource, amount) for amount in (growth.since.low, *reading))
     mount = which if resource in (gauges.DISK, gauges.INODES) else None
+    situation = causes.Situation(current_platforms(), mount=mount, available=None if mount else reading.limit)
     return causes.finding(
         kind.cause,
         f"At this rate {kind.event.format(which=which)} in about {format_time(growth.seconds_left)}.",
         confidence="likely" if growth.seconds >= _LIKELY_AFTER_SECONDS else "possible",
         severity="warning",
-        situation=causes.Situation(current_platforms(), mount=mount),
+        situation=with_disk_facts(situation) if mount else situation,
         details=[f"use has grown steadily for {format_time(growth.seconds)}, from {before} to {used} of {limit}"],
     )

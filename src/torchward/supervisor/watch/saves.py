@@ -4,12 +4,13 @@ Until its first deletion, a job that keeps its last N checkpoints looks like a j
 warning comes as late as is still useful, and only after the job has had time to delete.
 """
 
-import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
+
+from torchward.host.room import series_of
 
 _SAVES_AHEAD = 2
 _COMMON_KEEP = 3  # Up to this many checkpoints, rotation is so likely that the warning waits for one more.
@@ -19,9 +20,6 @@ _MIN_WAIT_SECONDS, _MAX_WAIT_SECONDS = 0.02, 30.0  # How long the job gets to de
 _SAME_SAVE_SECONDS = 1.0
 _MIN_CHANGE = 0.1  # Changes in free space below this fraction of a checkpoint are ignored.
 _MAX_HISTORY = 1000
-
-# Numbers that tell apart the files of one checkpoint stay; the others (steps, losses, dates, hashes) are blanked.
-_NUMBER = re.compile(r"(?i)((?:rank|shard|part|worker|node|(?<![a-z])[tpmd]p)[-_=]?\d+|\d+-of-\d+)|[0-9a-f]{8,}|\d+")
 
 
 class Save(NamedTuple):
@@ -43,13 +41,17 @@ class FreeSpaceLevel(NamedTuple):
 
 @dataclass(frozen=True)
 class DiskForecast:
-    """`kept` checkpoints, saved `seconds` apart, each used up `step` bytes. There is room for `fits` more."""
+    """With each of `kept` checkpoints, `seconds` apart, the disk lost `step` bytes. There is room for `fits` more.
+
+    `size` is that of the last checkpoint. Any more of `step` is another writer's.
+    """
 
     kept: int
     step: int
     seconds: float
     free: int
     fits: int
+    size: int
 
 
 class SaveHistory:
@@ -74,7 +76,7 @@ class SaveHistory:
         return len(self._levels) > 1 and _grew(self._levels[-2], self._levels[-1])
 
     def add(self, save: Save) -> None:
-        pattern = _NUMBER.sub(lambda match: match[1] or "#", save.path)
+        pattern = series_of(save.path)
         if not self._number or _is_next(self._patterns.get(pattern), save) or len(self._files) >= _MAX_HISTORY:
             self._number += 1
             self._files, self._patterns, self._pause = {}, {}, save.began - self._ended
@@ -112,7 +114,7 @@ def _urgent_forecast(levels: Sequence[FreeSpaceLevel]) -> DiskForecast | None:
     seconds = _median([step.seconds for step in steps])
     fits = max(0, int((last.free - max(step, last.largest)) // step) + 1)
     ahead = min(max(_SAVES_AHEAD, kept // _LONG_RUN_DIVISOR), _MAX_AHEAD) - (kept <= _COMMON_KEEP)
-    return DiskForecast(kept, round(step), seconds, last.free, fits) if fits <= ahead else None
+    return DiskForecast(kept, round(step), seconds, last.free, fits, last.size) if fits <= ahead else None
 
 
 class _SpaceDrop(NamedTuple):
