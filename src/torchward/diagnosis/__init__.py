@@ -56,7 +56,7 @@ def explain(failure: BaseException | str | os.PathLike[str]) -> list[Finding]:
         text = failure if isinstance(failure, str) else "".join(format_exception(failure))
         reader = LogReader("log") if isinstance(failure, str) else LogReader("exception", current_platforms())
         reader.feed(text.encode(errors="replace"))
-        diagnosis = reader.finish()
+        diagnosis = reader.finish(live=not isinstance(failure, str))
     else:
         raise TypeError(f"explain takes an exception or a log's text or path, not {type(failure).__name__}")
     return list(diagnosis.masked().findings)

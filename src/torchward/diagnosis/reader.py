@@ -41,9 +41,9 @@ class LogReader:
         self._skimmer.finish()
         return self._parser.finish(self._skimmer.lines, self._skimmer.complete)
 
-    def finish(self) -> Diagnosis:
-        """Return the diagnosis of this log alone."""
-        return diagnose([self.close()], self._platforms)
+    def finish(self, *, live: bool = False) -> Diagnosis:
+        """Return the diagnosis of this log alone. `live` means that the failure is this process's own."""
+        return diagnose([self.close()], self._platforms, live=live)
 
 
 def read_log(stream: IO[bytes], name: str, on_read: Callable[[int], None] = lambda size: None) -> Log:
@@ -59,11 +59,20 @@ def read_log(stream: IO[bytes], name: str, on_read: Callable[[int], None] = lamb
 
 
 def diagnose(
-    logs: Sequence[Log], platforms: frozenset[Platform] = frozenset(), observed: "RunObservations | None" = None
+    logs: Sequence[Log],
+    platforms: frozenset[Platform] = frozenset(),
+    observed: "RunObservations | None" = None,
+    *,
+    live: bool = False,
 ) -> Diagnosis:
     """Diagnose one job from its logs and, under `run`, from what was observed. The logs can add to `platforms`."""
     platforms = platforms.union(*(log.platforms for log in logs))
-    return to_diagnosis(rank(logs, platforms, observed), platforms, complete=all(log.complete for log in logs))
+    return to_diagnosis(
+        rank(logs, platforms, observed),
+        platforms,
+        complete=all(log.complete for log in logs),
+        live=live or observed is not None,
+    )
 
 
 def with_inspection(
