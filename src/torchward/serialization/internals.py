@@ -18,10 +18,11 @@ from operator import attrgetter
 from typing import Any, BinaryIO, Protocol, cast
 
 import torch
-from torch import serialization
+from torch import _weights_only_unpickler, serialization
 
 from torchward.findings.debug import debug
 from torchward.record.save_report import is_saving
+from torchward.serialization.plain_unpickler import NotPlainError, unpickle_plain
 
 
 class _NoHooks:
@@ -32,7 +33,10 @@ class _NoHooks:
 
 
 _STORAGE = object()  # A placeholder for the storage of the tensor that was reduced most recently.
-_NEVER_STORAGES = frozenset({int, str, tuple, bool, float, list, dict, type, types.FunctionType, _NoHooks})
+_NEVER_STORAGES = frozenset(
+    {int, str, tuple, bool, float, list, dict, type, types.FunctionType, OrderedDict, torch.Tensor, _NoHooks}
+)
+_PLAIN_FUNCTIONS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter", "collections.OrderedDict")
 
 
 def unguarded(name: str) -> Any:
@@ -81,8 +85,8 @@ def pickle_apart(obj: object, protocol: int | None) -> tuple[bytes, list[torch.U
     def storage_id(storage: Any, dtype: torch.dtype, kind: type, location: str, count: int) -> tuple[object, ...]:
         if location != "meta" and (address := storage.data_ptr()) and dtypes.setdefault(address, dtype) != dtype:
             raise RuntimeError("Cannot save multiple tensors or storages that view the same data as different types")
-        key = keys.setdefault(storage._cdata, str(len(keys)))
-        if len(keys) > len(storages):
+        if (key := keys.get(identity := storage._cdata)) is None:
+            key = keys[identity] = str(len(keys))
             storages.append(storage)
         return ("storage", kind, key, location, count)
 
@@ -205,7 +209,52 @@ class TorchArchive:
             fake_mode = torch._guards.detect_fake_mode(None)
             guards = _Overlay(torch._guards, detect_fake_mode=lambda inputs: fake_mode)
             load = _with_globals(load, torch=_Overlay(torch, _guards=guards))
-        return load(reader, *self._args, **self._kwargs)
+        return load(reader, *map(_with_fast_path, self._args), **self._kwargs)
+
+
+def _with_fast_path(argument: Any) -> Any:
+    """If `argument` is torch's own `weights_only` pickle module, return a view of it that tries `unpickle_plain`."""
+    if argument is not _weights_only_unpickler or not hasattr(argument, "_get_allowed_globals"):
+        return argument
+    if getattr(argument.Unpickler.load, "__globals__", None) is not vars(argument):  # A library has replaced it.
+        return argument
+    return _Overlay(argument, Unpickler=_fast_unpickler(argument.Unpickler))
+
+
+@functools.cache
+def _fast_unpickler(unpickler: Any) -> type:
+    class FastUnpickler(unpickler):  # type: ignore[misc]
+        def __init__(self, file: io.BytesIO, **options: Any) -> None:
+            super().__init__(file, **options)
+            self._data = file.getvalue()
+
+        def load(self) -> Any:
+            try:
+                return unpickle_plain(self._data, *_plain_globals(), self.persistent_load)
+            except NotPlainError as reason:
+                debug("leaving a pickle to torch: %s", reason)
+            return super().load()
+
+    return FastUnpickler
+
+
+def _plain_globals() -> tuple[dict[bytes, object], dict[int, Callable[..., Any]]]:
+    """Return the `names` and `functions` for `unpickle_plain`. Each is taken from torch's own list of safe globals."""
+    allowed = _weights_only_unpickler._get_allowed_globals()
+    names = {line: allowed[name] for line, name in _plain_names().items() if name in allowed}
+    functions = {id(allowed[name]): allowed[name] for name in _PLAIN_FUNCTIONS if name in allowed}
+    rebuild: Any = allowed.get(_PLAIN_FUNCTIONS[0])
+    is_torchs = getattr(rebuild, "__globals__", None) is vars(torch._utils)
+    if is_torchs and "_restore_device_fake_mode" in rebuild.__code__.co_names and not torch._guards.detect_fake_mode():
+        functions[id(rebuild)] = _with_globals(rebuild, _restore_device_fake_mode=lambda tensor: tensor)
+    return names, functions
+
+
+@functools.cache
+def _plain_names() -> dict[bytes, str]:
+    types_of_storage = [f"torch.{kind.__name__}" for kind in _storage_types().values()]
+    names = [*_PLAIN_FUNCTIONS, *types_of_storage, *map(str, _storage_types())]
+    return {"{}\n{}\n".format(*name.rsplit(".", 1)).encode(): name for name in names}
 
 
 LoadArchive = Callable[[TorchArchive], Any]
