@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torchward.findings import DamagedCheckpoint, Evidence, Finding, Fix, SaveError
     from torchward.formats import CheckResult, check, latest
     from torchward.guard import protect
-    from torchward.serialization.background import save_async
+    from torchward.serialization.background import prepare_async, save_async
     from torchward.serialization.loading import load
     from torchward.serialization.saving import save
 
@@ -28,6 +28,7 @@ __all__ = [
     "explain",
     "latest",
     "load",
+    "prepare_async",
     "protect",
     "save",
     "save_async",
@@ -46,6 +47,7 @@ _HOMES = {
     "latest": "formats",
     "load": "serialization.loading",
     "load_ipython_extension": "integrations.ipython",
+    "prepare_async": "serialization.background",
     "protect": "guard",
     "save": "serialization.saving",
     "save_async": "serialization.background",

@@ -1,6 +1,7 @@
 import errno
 import gc
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -14,8 +15,10 @@ import torch
 import torchward
 from tests.serialization.objects import noise
 from tests.support.processes import run
-from torchward.serialization import background, pending
+from torchward.serialization import background, pending, snapshot
+from torchward.serialization.memory import advise
 from torchward.serialization.snapshot import gpus_among
+from torchward.storage.files.stream import allocate
 
 # `hold(seconds)` keeps the writer busy, so that the saves after it are still under way when the script goes on.
 PRELUDE = """
@@ -61,6 +64,37 @@ def script(text):
 
 def is_big(path):
     return torch.equal(torchward.load(path), torch.arange(5 << 20))
+
+
+@pytest.mark.skipif(not advise(allocate(1), snapshot._MADV_POPULATE_WRITE), reason="needs Linux 5.14")
+def test_prepared_memory_becomes_resident_and_is_what_the_first_save_uses(buffers):
+    model = torch.nn.Linear(2048, 2048)
+    optim = torch.optim.Adam(model.parameters())
+    model(torch.ones(2048)).sum().backward()
+    optim.step()
+    torchward.prepare_async({"model": model, "optim": optim, "again": [model.weight]})
+    for thread in threading.enumerate():
+        if thread.name == "torchward-buffer":
+            thread.join()
+    faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    (memory := background._pool.idle[0].memory)[::4096].tobytes()
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults < len(memory) >> 21
+    torchward.save_async({"model": model.state_dict(), "optim": optim.state_dict()}, "a.pt").result()
+    assert [size // model.weight.nbytes for size in buffers] == [3]
+    assert torch.equal(torchward.load("a.pt")["model"]["weight"], model.weight)
+
+
+@pytest.mark.parametrize(("every", "prepared"), [(3, 1), (None, 0)])
+def test_checkpoints_prepare_memory_only_for_a_save_that_comes_during_training(buffers, every, prepared):
+    with torchward.Checkpoints("run") as checkpoints:
+        seen = [len(buffers) for _ in checkpoints.steps({"weight": noise(1 << 20)}, 4, every)]
+    assert (seen[:2], len(buffers)) == ([0, prepared], 1)
+
+
+def test_no_memory_is_prepared_when_too_little_is_free(buffers, monkeypatch):
+    monkeypatch.setattr(background, "free_memory", lambda: 1 << 20)
+    torchward.prepare_async(noise(1 << 20))
+    assert buffers == []
 
 
 def test_everything_may_be_changed_once_it_returns(disk):

@@ -23,6 +23,7 @@ from torchward.checkpoint.state.values import describe
 from torchward.checkpoint.store import StepStore
 from torchward.findings import DamagedCheckpoint, SaveError, notes, printable
 from torchward.findings.debug import debug
+from torchward.serialization.background import prepare_async
 from torchward.storage import locations
 
 _SECONDS_AFTER_SECOND_CTRL_C = 2.0
@@ -212,9 +213,11 @@ class Checkpoints:
             ranks = self._store.ranks
             if not self._has_restored and self._last_saved is None:
                 ranks.on_first(lambda: self._warn_about_later_steps(step))
-            scores = ranks.on_all(lambda: self._collect_metrics(state, metrics or {}))
-            captured = ranks.on_all(
-                lambda: JobState(state, earlier=self._restored).capture(at_end_of_step=at_end_of_step)
+            scores, captured = ranks.on_all(
+                lambda: (
+                    self._collect_metrics(state, metrics or {}),
+                    JobState(state, earlier=self._restored).capture(at_end_of_step=at_end_of_step),
+                )
             )
             if plain_loaders.any_in_mid_epoch():
                 captured.data[layout.HEADER]["in_plain_loader"] = True
@@ -257,6 +260,8 @@ class Checkpoints:
                     self._save(step, state, metrics if saved_step == step else None, at_end_of_step=True)
                     saved_at = time.monotonic()
                     self._exit_if_signalled(step)
+                elif step == first and self._background and world_size() == 1 and (seconds or (every or total) < total):
+                    prepare_async(dict(state))  # The optimizers have made their state by now.
             self._store.wait()
             self._exit_if_signalled(max(total, first - 1))
             self._signals.stop()  # The code after the loop has no step to finish.

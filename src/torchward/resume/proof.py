@@ -12,6 +12,7 @@ from torchward.checkpoint.distributed.ranks import world_size
 from torchward.checkpoint.state import values
 from torchward.resume import internals
 from torchward.resume.state import generators, tensors
+from torchward.serialization import checksums
 
 STEPS = 3
 """One would prove little, since its batch may be among the restored variables."""
@@ -80,16 +81,23 @@ class ProofRecorder:
 
 
 def digest(found: list[torch.Tensor]) -> Digest:
-    crc, squares, projection = 0, 0.0, 0.0
+    """Training waits for this, so it reads each tensor once and spends few calls of torch on each."""
+    crc, samples = 0, []
     with torch.no_grad():
-        for tensor in found:
-            crc = zlib.crc32(b"%d" % tensors.checksum(tensor), crc)
-            part = values.local_part(tensor)
-            if tensors.is_plain_tensor(part) and part.numel() and not part.is_meta:
-                flat = part.reshape(-1)
-                sample = flat[:: max(flat.numel() // _SAMPLED_VALUES, 1) | 1].cpu().real.double().nan_to_num(0, 0, 0)
-                squares += float(sample.square().sum())
-                projection += float((sample * torch.arange(len(sample), device="cpu").double().square().cos()).sum())
+        parts = [values.local_part(tensor) for tensor in found]
+        plain = {i: part for i, part in enumerate(parts) if tensors.is_plain_tensor(part) and not part.is_meta}
+        dense = {i: part for i, part in plain.items() if part.is_contiguous() and (part.is_cpu or part.is_cuda)}
+        crcs = dict(zip(dense, checksums.crcs(list(dense.values())), strict=True))
+        for index, part in enumerate(parts):
+            crc = zlib.crc32(b"%d" % (crcs[index] if index in crcs else tensors.checksum(part)), crc)
+            if index in plain and part.numel():
+                samples.append(part.reshape(-1)[:: max(part.numel() // _SAMPLED_VALUES, 1) | 1].cpu().real.double())
+        direction = torch.arange(max(map(len, samples), default=0), device="cpu").double().square().cos()
+        squares = projection = 0.0
+        for sample in samples:
+            finite = sample.nan_to_num(0, 0, 0)
+            squares += float(finite.dot(finite))
+            projection += float(finite.dot(direction[: len(finite)]))
     return [crc, math.sqrt(squares), projection]
 
 

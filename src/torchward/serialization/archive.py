@@ -1,10 +1,9 @@
 """Serializing an object to the same bytes as `torch.save`, with the size known before anything is written."""
 
-import ctypes
 import functools
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,16 +12,15 @@ import torch
 from torchward.findings.debug import debug
 from torchward.serialization import internals
 from torchward.serialization.gc_pause import collector_paused
-from torchward.serialization.layout import ZipLayout
-from torchward.storage.files.stream import Write
+from torchward.serialization.layout import StorageData, ZipLayout
+from torchward.serialization.memory import CPU, bytes_of
+from torchward.storage.files.stream import Write, write_copy
 
 DEFAULT_NAME = "archive"
 DEFAULT_PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 
-CPU = torch.device("cpu")
-
-_CHUNK = 1 << 20  # Small enough to stay in the processor's cache while it is copied, checksummed and written.
-_BATCH = 128 << 10  # Smaller pieces are gathered into one write.
+_CHUNK = 1 << 20  # Small enough to be in the processor's cache still when its copy is checksummed.
+_SMALL_STORAGE = 32 << 10
 _MAX_ALIGNMENT = 1 << 15  # The padding has to fit in a zip header.
 
 
@@ -48,15 +46,18 @@ class Archive:
         return self.layout.size
 
     def write_to(self, write: Write) -> None:
-        batch = bytearray()
-        for piece in self.layout.pieces(map(_chunks, self.storages, self.sizes)):
-            if len(batch) + len(piece) <= _BATCH:
-                batch += piece
+        self.layout.write_to(write, self._copies(write))
+
+    def _copies(self, write: Write) -> Iterator[StorageData]:
+        """Each CRC is that of a copy, so that it matches what is written even if another process changes a storage."""
+        for storage, size in zip(self.storages, self.sizes, strict=True):
+            if size > _SMALL_STORAGE:
+                yield _write_storage(write, storage, size)
+            elif size:
+                on_host = storage if storage.device == CPU else storage.cpu()
+                yield bytes_of(on_host, size).tobytes()
             else:
-                write(bytes(batch))
-                write(piece)
-                batch.clear()
-        write(bytes(batch))
+                yield b""
 
 
 @dataclass(frozen=True)
@@ -116,13 +117,6 @@ def saved_by_torch(obj: object, **options: Any) -> RawBytes:
     return RawBytes(file.getbuffer())
 
 
-def host_address(storage: torch.UntypedStorage, size: int) -> int:
-    """Return the address of a CPU storage, after checking that it still has `size` bytes."""
-    if storage.nbytes() != size or not (address := storage.data_ptr()):
-        raise RuntimeError("A storage was resized or freed while it was being saved.")
-    return address
-
-
 def _pack(obj: object, name: str, protocol: int | None) -> Archive:
     with collector_paused():
         pickled, storages = internals.pickle_apart(obj, protocol)
@@ -130,13 +124,10 @@ def _pack(obj: object, name: str, protocol: int | None) -> Archive:
     return Archive(ZipLayout(name, pickled, sizes, internals.storage_alignment()), storages, sizes)
 
 
-def _chunks(storage: torch.UntypedStorage, size: int) -> Iterable[bytes]:
-    """Return copies of the storage's bytes, so that the CRC matches what is written even if another process writes."""
-    if storage.device != CPU:
-        storage = storage.cpu()
-    if 0 < size <= _CHUNK:
-        return (ctypes.string_at(host_address(storage, size), size),)
-    return (ctypes.string_at(host_address(storage, size) + at, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
+def _write_storage(write: Write, storage: torch.UntypedStorage, size: int) -> Iterator[bytes | memoryview]:
+    storage = storage.cpu()
+    for start in range(0, size, _CHUNK):
+        yield from write_copy(write, bytes_of(storage, size)[start : start + _CHUNK])
 
 
 @functools.cache

@@ -5,10 +5,13 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
+
+import torch
 
 from torchward.findings.units import format_size
 from torchward.serialization import pending
@@ -23,7 +26,9 @@ _MAX_BUFFERS = 2
 # The share of the free memory that a new buffer may take. Buffers are kept, so the job needs the rest from then on.
 _FIRST_BUFFER_SHARE = 1 / 2
 _SECOND_BUFFER_SHARE = 1 / 16
+_BYTES_PER_RECORD, _BYTES_OF_OTHER_VALUES = 512, 1 << 20  # What a file is expected to hold besides its storages.
 _LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _DEFAULT_OPTIONS = SaveOptions()
 
 
@@ -87,6 +92,43 @@ def save_async(
     return save_then(obj, os.fsdecode(f), lambda: None, options)
 
 
+def prepare_async(obj: object) -> None:
+    """Get the memory for a later `save_async` ready in the background, so that the first save is as quick as the rest.
+
+    Call it once the optimizer has made its state, which is after the first step. It returns at once.
+
+    Args:
+        obj: What will be saved. A model or an optimizer in it stands for its `state_dict`.
+
+    Example:
+        >>> torchward.prepare_async({"model": model, "optim": optim})
+    """
+    sizes = {(each.device, each.data_ptr()): each.nbytes() for each in _storages_in(obj)}
+    size = sum(sizes.values()) + _BYTES_PER_RECORD * len(sizes) + _BYTES_OF_OTHER_VALUES
+    with _pool.lock, suppress(OSError):  # The save will report it.
+        if not _pool.largest and _has_room_for(size):
+            _pool.idle.append(buffer := _take_buffer(_pool, size))
+            buffer.touch_in_background()
+
+
+def _storages_in(obj: object) -> Iterator[torch.UntypedStorage]:
+    """Yield the storages of ordinary tensors. No `state_dict` is called, because that may run any code."""
+    waiting: list[Any] = [obj]
+    seen = set()
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.nn.Module):
+            waiting += [*value.parameters(), *value.buffers()]
+        elif isinstance(value, torch.optim.Optimizer):
+            waiting.append(value.state)
+        elif isinstance(value, dict | list | tuple):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif type(value) in _PLAIN_TENSORS and value.layout is torch.strided and (value.is_cpu or value.is_cuda):
+            yield value.untyped_storage()
+
+
 def save_then(
     obj: object, path: str, then: Callable[[], object], options: SaveOptions = _DEFAULT_OPTIONS
 ) -> Future[None]:
@@ -114,13 +156,14 @@ def snapshot_fits(size: int) -> bool:
 
     Allocating the buffer would succeed either way, and the kernel would kill the job while it was being filled.
     """
-    if size <= _pool.largest:
-        return True
+    if not (fits := size <= _pool.largest or _has_room_for(size)):
+        _explain_foreground_saves(format_size(size))
+    return fits
+
+
+def _has_room_for(size: int) -> bool:
     free = free_memory() // ranks_on_this_machine(os.environ) + _pool.largest  # A new buffer replaces the old one.
-    if size <= free * _FIRST_BUFFER_SHARE:
-        return True
-    _explain_foreground_saves(format_size(size))
-    return False
+    return size <= free * _FIRST_BUFFER_SHARE
 
 
 def ranks_on_this_machine(environ: Mapping[str, str]) -> int:

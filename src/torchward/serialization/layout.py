@@ -6,16 +6,21 @@ CRC. No length depends on a CRC, so every offset is known before anything is wri
 """
 
 import functools
+import itertools
 import struct
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torchward.formats.zip.crc import crc32
 from torchward.serialization import internals
 
-Piece = bytes | memoryview
+StorageData = bytes | Iterator[bytes | memoryview]
+"""A storage's bytes, or an iterator that puts them into the file itself and yields them, piece by piece."""
+
+_BATCH = 128 << 10  # Smaller pieces are gathered into one write.
 
 _HEADER = struct.Struct("<4s2xH18xHH")
+_HEADER_SIZE = _HEADER.size
 _PADDING = struct.Struct("<2sH")
 _DESCRIPTOR = struct.Struct("<4sIII")
 _DESCRIPTOR_64 = struct.Struct("<4sIQQ")
@@ -43,7 +48,7 @@ class ZipLayout:
         self._names = _record_names(len(sizes))
         self._sizes = [*map(len, self._before_data), *sizes, len(_VERSION), _ID_LENGTH]
         self._starts: list[int] = []
-        fixed = _HEADER.size + len(self._folder) + _PADDING.size
+        fixed = _HEADER_SIZE + len(self._folder) + _PADDING.size
         offset = extras = 0
         for record, size in zip(self._names, self._sizes, strict=True):
             extra = len(_zip64_extra(size, size, offset)) if size >= _MAX_32 or offset >= _MAX_32 else 0
@@ -57,47 +62,57 @@ class ZipLayout:
         self.size = offset + directory + _END_64.size + _LOCATOR_64.size + _END.size
         self.offsets = self._starts[len(_RECORDS_BEFORE_DATA) : -len(_RECORDS_AFTER_DATA)]
 
-    def pieces(self, storages: Iterable[Iterable[Piece]]) -> Iterator[Piece]:
-        """Yield the whole archive. Each storage's pieces are passed on unchanged, and everything else is `bytes`."""
-        entries = []
-        offset = crc_digest = 0
+    def write_to(self, write: Callable[[bytes], object], storages: Iterable[StorageData]) -> None:
+        """Pass the whole archive to `write` in order, apart from the storages that write themselves."""
+        batch: list[bytes] = []
+        entries: list[bytes] = []
+        hashed: list[int] = []
+        offset = written = 0
 
-        def contents() -> Iterator[Iterable[Piece]]:
-            yield from zip(self._before_data)
-            yield from storages
-            yield (_VERSION,)
-            yield (b"%020d%020d" % (_name_digest(len(self.offsets)), crc_digest),)
+        def last_records() -> Iterator[bytes]:
+            yield _VERSION
+            yield b"%020d%020d" % (_name_digest(len(self.offsets)), _crc_digest(hashed))
 
-        for record, size, start, pieces in zip(self._names, self._sizes, self._starts, contents(), strict=True):
-            name = self._folder + record
-            is_zip64 = size >= _MAX_32 or offset >= _MAX_32
-            flags = _UTF8 | _HAS_DESCRIPTOR if size else _UTF8
-            extra = _zip64_extra(size, 0, offset) if is_zip64 else b""
-            extra_length = start - offset - _HEADER.size - len(name)
-            header = _HEADER.pack(b"PK\x03\x04", flags, len(name), extra_length)
-            yield header + name + extra + _padding(extra_length - len(extra))
-            crc, descriptor = 0, b""
-            if size:
-                first = True
-                for piece in pieces:
-                    # torch hashes any write that starts like a descriptor into `serialization_id`, even a storage.
-                    if first and piece[:4] == _DESCRIPTOR_SIGNATURE and size >= 8:
-                        crc_digest = _hash_combine(crc_digest, int.from_bytes(piece[4:8], "little"))
-                    first = False
-                    crc = crc32(piece, crc)
-                    yield piece
-                crc_digest = _hash_combine(crc_digest, crc)
-                descriptor = (_DESCRIPTOR_64 if is_zip64 else _DESCRIPTOR).pack(_DESCRIPTOR_SIGNATURE, crc, size, size)
-                yield descriptor
-            if is_zip64:
+        folder, contents = self._folder, itertools.chain(self._before_data, storages, last_records())
+        for record, size, start, data in zip(self._names, self._sizes, self._starts, contents, strict=True):
+            name, flags = folder + record, _UTF8 | _HAS_DESCRIPTOR if size else _UTF8
+            name_length = len(name)
+            extra_length = start - offset - _HEADER_SIZE - name_length
+            if size < _MAX_32 and offset < _MAX_32:
+                descriptor, size_32, offset_32, extra = _DESCRIPTOR, size, offset, b""
+                padding = _padding(extra_length)
+            else:
+                descriptor, size_32, offset_32 = _DESCRIPTOR_64, min(size, _MAX_32), min(offset, _MAX_32)
                 extra = _zip64_extra(size, size, offset)
-            size_32, offset_32 = min(size, _MAX_32), min(offset, _MAX_32)
-            entry = _ENTRY.pack(b"PK\x01\x02", flags, crc, size_32, size_32, len(name), len(extra), offset_32)
-            entries.append(entry + name + extra)
-            offset = start + size + len(descriptor)
+                padding = _zip64_extra(size, 0, offset) + _padding(extra_length - len(extra))
+            batch += _HEADER.pack(b"PK\x03\x04", flags, name_length, extra_length), name, padding
+            if start - written > _BATCH or not isinstance(data, bytes):
+                write(b"".join(batch))
+                batch, written = [], start
+            if isinstance(data, bytes):
+                crc, head = crc32(data), data
+                batch.append(data)
+            else:
+                crc, head = _checksum_and_head(data)
+            offset = start + size
+            if size:
+                # torch hashes any write that starts like a descriptor into `serialization_id`, even a storage.
+                if head[:4] == _DESCRIPTOR_SIGNATURE and size >= 8:
+                    hashed.append(int.from_bytes(head[4:8], "little"))
+                hashed.append(crc)
+                batch.append(descriptor.pack(_DESCRIPTOR_SIGNATURE, crc, size, size))
+                offset += descriptor.size
+            entry = _ENTRY.pack(b"PK\x01\x02", flags, crc, size_32, size_32, name_length, len(extra), offset_32)
+            entries += entry, name, extra
         directory = b"".join(entries)
-        yield directory
-        yield _end_of_directory(len(entries), len(directory), offset)
+        write(b"".join([*batch, directory, _end_of_directory(len(self._names), len(directory), offset)]))
+
+
+def _checksum_and_head(pieces: Iterable[bytes | memoryview]) -> tuple[int, bytes]:
+    crc, head = 0, b""
+    for piece in pieces:
+        crc, head = crc32(piece, crc), head + piece[: 8 - len(head)]
+    return crc, head
 
 
 def _record_names(storages: int) -> list[bytes]:
@@ -109,9 +124,12 @@ def _name_digest(storages: int) -> int:
     return internals.name_digest(map(bytes.decode, _record_names(storages)[: -len(_RECORDS_AFTER_DATA)]))
 
 
-def _hash_combine(digest: int, value: int) -> int:
-    """Mix `value` into `digest`, as `c10::hash_combine` does."""
-    return (digest ^ (value + 0x9E3779B9 + (digest << 6) + (digest >> 2))) & _MAX_64
+def _crc_digest(values: list[int]) -> int:
+    """Mix the values as `c10::hash_combine` does."""
+    digest = 0
+    for value in values:
+        digest = (digest ^ (value + 0x9E3779B9 + (digest << 6) + (digest >> 2))) & _MAX_64
+    return digest
 
 
 @functools.lru_cache

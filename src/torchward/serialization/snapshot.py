@@ -7,6 +7,7 @@ later, on the writer thread, and the file is then written straight from this mem
 import ctypes
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -15,14 +16,17 @@ from typing import Any, NamedTuple
 import torch
 
 from torchward.findings.debug import debug
-from torchward.serialization.archive import CPU, Archive, RawBytes, host_address
+from torchward.serialization.archive import Archive, RawBytes
 from torchward.serialization.layout import ZipLayout
+from torchward.serialization.memory import CPU, advise, bytes_of
 from torchward.storage.files.stream import Write, address_of, allocate
 from torchward.storage.files.thread_pool import ThreadPool, cores
 
 _SMALL_STORAGE = 32 << 10  # Copied while holding the GIL, because taking it back can cost more than the copy.
 _BYTES_PER_TASK = 16 << 20
 _HEADROOM = 1 / 64  # A checkpoint grows a little as its counters and lists do, and should still fit its buffer.
+_HUGE_PAGE = 2 << 20  # The job cannot map memory during a call of madvise, so each is kept this short.
+_MADV_POPULATE_WRITE = 23  # Linux 5.14. The mmap module has no name for it.
 _CUDA_HOST_REGISTER_PORTABLE = 1  # The memory counts as pinned for every GPU, not only the current one.
 
 
@@ -32,6 +36,16 @@ class StagingBuffer:
     def __init__(self, size: int) -> None:
         self.memory = allocate(size + int(size * _HEADROOM) + 1)
         self._tried_to_pin = False
+
+    def touch_in_background(self) -> None:
+        """Have the kernel provide the pages. That changes no byte, so a snapshot need not wait for it."""
+
+        def touch(memory: memoryview) -> None:
+            while memory and advise(memory[:_HUGE_PAGE], _MADV_POPULATE_WRITE):
+                memory = memory[_HUGE_PAGE:]
+
+        with suppress(RuntimeError):
+            threading.Thread(target=touch, args=(self.memory,), name="torchward-buffer", daemon=True).start()
 
     def pin(self, gpu: torch.device) -> None:
         """Page-lock the buffer, so that CUDA copies into it directly.
@@ -72,45 +86,45 @@ class Snapshot:
         self._bounds = list(itertools.accumulate((part.size for part in parts), initial=0))
         self.size = self._bounds[-1]
         self._memory = buffer.memory
-        self._archives = {i: (part.layout, part.sizes) for i, part in enumerate(parts) if isinstance(part, Archive)}
-        self._without_headers = set(self._archives)
+        self._without_headers: dict[int, tuple[ZipLayout, Sequence[int]]] = {}
         storages: list[tuple[int, torch.UntypedStorage, int]] = []
-        for start, part in zip(self._bounds, parts, strict=False):
+        for index, (start, part) in enumerate(zip(self._bounds, parts, strict=False)):
             if isinstance(part, RawBytes):
                 self._memory[start : start + part.size] = part.data
             else:
+                self._without_headers[index] = part.layout, part.sizes
                 storages += zip([start + at for at in part.layout.offsets], part.storages, part.sizes, strict=True)
         _copy_storages(storages, buffer)
 
-    def storages(self, index: int) -> list[memoryview]:
-        """Return the bytes of each storage of the archive at `index`."""
-        layout, sizes = self._archives[index]
-        memory = self._memory_of(index)
-        return [memory[offset : offset + size] for offset, size in zip(layout.offsets, sizes, strict=True)]
-
     def part(self, index: int) -> RawBytes:
         """Return the finished bytes of the part at `index`."""
+        memory = self._memory[self._bounds[index] : self._bounds[index + 1]]
         if index in self._without_headers:
-            _fill_in_headers(self._memory_of(index), self._archives[index][0], self.storages(index))
-            self._without_headers.remove(index)
-        return RawBytes(self._memory_of(index))
+            _fill_in_headers(memory, *self._without_headers[index])
+            del self._without_headers[index]
+        return RawBytes(memory)
 
     def write_to(self, write: Write) -> None:
-        for index in self._archives:
+        for index in list(self._without_headers):
             self.part(index)
         write(self._memory[: self.size])
 
-    def _memory_of(self, index: int) -> memoryview:
-        return self._memory[self._bounds[index] : self._bounds[index + 1]]
 
-
-def _fill_in_headers(memory: memoryview, layout: ZipLayout, storages: list[memoryview]) -> None:
+def _fill_in_headers(memory: memoryview, layout: ZipLayout, sizes: Sequence[int]) -> None:
     """Write everything that lies between the storages, which are already in place."""
     offset = 0
-    for piece in layout.pieces(zip(storages)):
-        if isinstance(piece, bytes):
-            memory[offset : offset + len(piece)] = piece
-        offset += len(piece)
+
+    def write(data: bytes) -> None:
+        nonlocal offset
+        memory[offset : offset + len(data)] = data
+        offset += len(data)
+
+    def pass_over(size: int) -> Iterator[memoryview]:
+        nonlocal offset
+        yield memory[offset : offset + size]
+        offset += size
+
+    layout.write_to(write, map(pass_over, sizes))
 
 
 class _HostCopy(NamedTuple):
@@ -134,9 +148,9 @@ def _copy_storages(storages: Sequence[tuple[int, torch.UntypedStorage, int]], bu
         if storage.device != CPU:
             on_devices.append((buffer.memory[offset : offset + size], storage))
         elif size <= _SMALL_STORAGE:
-            buffer.memory[offset : offset + size] = ctypes.string_at(host_address(storage, size), size)
+            buffer.memory[offset : offset + size] = bytes_of(storage, size)
         else:
-            on_host.append(_HostCopy(base + offset, host_address(storage, size), size))
+            on_host.append(_HostCopy(base + offset, address_of(bytes_of(storage, size)), size))
     if gpus := gpus_among(storage.device for _, storage in on_devices):
         buffer.pin(gpus[0])
     try:

@@ -5,7 +5,6 @@ record is read by torch, exactly as it would be without torchward, and its CRC i
 """
 
 import ctypes
-import functools
 import io
 import mmap
 import os
@@ -26,6 +25,7 @@ from torchward.formats.zip.crc import crc32, crc32_combine
 from torchward.formats.zip.directory import STORED, Record, data_offset, read_directory
 from torchward.serialization.gc_pause import collector_paused
 from torchward.serialization.internals import TorchArchive
+from torchward.serialization.memory import advise, bytes_of
 from torchward.storage.files.thread_pool import ThreadPool, cores
 
 _BLOCK = 64 << 10  # For the zip directory, headers and small records.
@@ -168,7 +168,8 @@ class _VerifiedReader:
             crc = _combined_crc(self._submit(storage, None, 0), size) if record.crc else 0
         elif size <= _SMALL_RECORD:
             storage, data = torch.UntypedStorage(size), self._read_directly(record)
-            ctypes.memmove(storage.data_ptr(), data, len(data))
+            if data:
+                bytes_of(storage, size)[: len(data)] = data
             crc, size = crc32(data), len(data)
         else:
             storage, crc = self._read_large(name.lower(), record)
@@ -239,8 +240,7 @@ def _by_name(records: Sequence[Record]) -> dict[str, Record]:
 
 def _fill_and_checksum(storage: torch.UntypedStorage, start: int, read_into: _ReadInto | None, offset: int) -> int:
     """Return the CRC of one task's part of a storage. With `read_into`, first fill it from its record at `offset`."""
-    view = memoryview((ctypes.c_char * _BYTES_PER_TASK).from_address(storage.data_ptr() + start)).cast("B")
-    view, offset, crc = view[: storage.nbytes() - start], offset + start, 0
+    view, offset, crc = bytes_of(storage, storage.nbytes())[start : start + _BYTES_PER_TASK], offset + start, 0
     while view:
         if not (count := read_into(view[:_CHUNK], offset) if read_into else len(view)):
             raise Truncated(f"ends at byte {offset:,}")
@@ -267,13 +267,5 @@ def _allocate(size: int) -> torch.UntypedStorage:
     """Allocate a storage, on huge pages if it is large. Page faults take most of the time of a large load."""
     storage = torch.UntypedStorage(size)
     if sys.platform == "linux" and size >= _HUGE_PAGE:
-        into_page = storage.data_ptr() % mmap.PAGESIZE
-        _madvise()(storage.data_ptr() - into_page, size + into_page, mmap.MADV_HUGEPAGE)
+        advise(bytes_of(storage, size), mmap.MADV_HUGEPAGE)
     return storage
-
-
-@functools.cache
-def _madvise() -> Callable[[int, int, int], int]:
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return madvise

@@ -2,11 +2,11 @@
 
 torch's planner decides which rank writes which item and builds `.metadata`. The files are written through `storage`.
 torch assumes that an unsharded tensor is the same on every rank. Here that is checked, and a rank whose copy differs
-saves its own.
+saves its own. What is the same on all ranks is shared out before the snapshot, so that only one of them copies it.
 """
 
-import ctypes
 import dataclasses
+import heapq
 import itertools
 import pickle
 from collections.abc import Mapping
@@ -24,8 +24,8 @@ from torchward.checkpoint.distributed.ranks import RankGroup
 from torchward.checkpoint.distributed.shard_folder import new_folder
 from torchward.checkpoint.state import values
 from torchward.checkpoint.state.values import KeyPath
-from torchward.formats.zip.crc import crc32
-from torchward.serialization.archive import Archive, ConcatenatedParts, RawBytes, host_address, pack
+from torchward.serialization.archive import ConcatenatedParts, Contents, RawBytes, pack
+from torchward.serialization.checksums import fingerprints
 from torchward.serialization.saving import reported, store
 from torchward.serialization.snapshot import Snapshot
 from torchward.storage import locations
@@ -33,54 +33,64 @@ from torchward.storage import locations
 
 @dataclass(frozen=True)
 class _Candidate:
-    """An item that one rank could write. Only a tensor that is not sharded has a `crc`."""
+    """An item that one rank could write. Two ranks' items of one name can stand for each other if `contents` match."""
 
     item: WriteItem
     path: KeyPath
     size: int
-    crc: int | None
+    contents: tuple[object, ...]
 
 
 class ShardedSave:
     """One rank's part of a save. `parts` refer to the live tensors, so a later `write` needs a snapshot of them."""
 
     def __init__(self, data: dict[str, Any], optimizer_names: Mapping[KeyPath, str | list[str]], rank: int) -> None:
-        leaves, self._paths = _flatten(data, optimizer_names, rank)
+        leaves, paths = _flatten(data, optimizer_names, rank)
         # torch's planner treats anything but a tensor as opaque bytes.
         planned = {name: leaf if values.is_dense(leaf) else None for name, leaf in leaves.items()}
-        self._items = create_default_local_save_plan(planned, rank == 0).items
-        offsets = {each.index.fqn: each.index.offset for each in self._items if each.type == WriteItemType.SHARD}
+        items = create_default_local_save_plan(planned, rank == 0).items
+        offsets = {each.index.fqn: each.index.offset for each in items if each.type == WriteItemType.SHARD}
         leaves[layout.rank_record_name(rank)][layout.HEADER]["offsets"] = offsets
-        self._values = [_compact(leaves[item.index.fqn]) for item in self._items]
+        compact = {item.index.fqn: _compact(leaves[item.index.fqn]) for item in items}
         leaves.clear()  # A reference cycle in `_flatten` would keep the gradients in memory until the next collection.
-        self.parts = [pack(value) for value in self._values]
-        self._sizes = [part.size for part in self.parts]
-        self._unsharded = [index for index, item in enumerate(self._items) if item.type == WriteItemType.TENSOR]
-        self._crcs = {i: _crc(self._values[i]) for i in self._unsharded if not isinstance(self.parts[i], Archive)}
+        whole = [item.index.fqn for item in items if item.type == WriteItemType.TENSOR]
+        hashes = dict(zip(whole, fingerprints([compact[name] for name in whole]), strict=True))
+        self.parts = [pack(compact[item.index.fqn]) for item in items]
+        self._candidates = [
+            _Candidate(item, paths[item.index.fqn], part.size, _contents(item, hashes.get(item.index.fqn)))
+            for item, part in zip(items, self.parts, strict=True)
+        ]
+
+    def keep_own_share(self, ranks: RankGroup) -> None:
+        """Call this on every rank. Each item that all ranks have in common then stays in the `parts` of only one."""
+        own = {each.item.index.fqn: each.contents for each in self._candidates}
+        first = ranks.on_first(lambda: [(each.item.index.fqn, each.size, each.contents) for each in self._candidates])
+        differs = ranks.max(*(own.get(name) != contents for name, _, contents in first))
+        same = itertools.compress(first, (not flag for flag in differs))
+        common = {name: size if contents else 0 for name, size, contents in same}
+        writers = _share_out(common, ranks.size)
+        kept = [writers.get(each.item.index.fqn, ranks.rank) == ranks.rank for each in self._candidates]
+        self.parts = list(itertools.compress(self.parts, kept))
+        self._candidates = list(itertools.compress(self._candidates, kept))
 
     def write(self, path: str, ranks: RankGroup, snapshot: Snapshot | None = None) -> None:
         """Call this on every rank. The folder appears once every shard is durable, or all raise the same error."""
         with reported(path) if ranks.rank == 0 else nullcontext() as report:
-            candidates = ranks.gather(ranks.on_all(lambda: self._list_candidates(snapshot)))
+            candidates = ranks.gather(self._candidates)
             with new_folder(path, ranks) as folder:
                 shards = _shard_names(ranks.size, folder.taken)
                 plan = ranks.on_all(lambda: _plan(candidates, shards) if candidates else None)
                 share = ranks.scatter(plan[0] if plan else [])
-                parts = [self.parts[index] if snapshot is None else snapshot.part(index) for index in share]
                 shard = locations.join(folder.path, shards[ranks.rank])
-                sizes = ranks.gather(ranks.on_all(lambda: store(shard, ConcatenatedParts(parts), asked_for=path)))
-                index_size = ranks.on_first(lambda: folder.finish(_index(plan[1]), shards) if plan else 0)
-            if report is not None:
-                report.size = sum(sizes) + index_size
+                ranks.on_all(lambda: store(shard, self._shard(share, snapshot), asked_for=path))
+                index_size = ranks.on_all(lambda: folder.finish(_index(plan[1]), shards) if plan else 0)
+            if report is not None and plan:
+                report.size = index_size + sum(each.length for each in plan[1].storage_data.values())
 
-    def _list_candidates(self, snapshot: Snapshot | None) -> list[_Candidate]:
-        crcs = dict(self._crcs)
-        for index in set(self._unsharded) - crcs.keys():
-            crcs[index] = _crc(self._values[index]) if snapshot is None else crc32(snapshot.storages(index)[0])
-        return [
-            _Candidate(item, self._paths[item.index.fqn], size, crcs.get(index))
-            for index, (item, size) in enumerate(zip(self._items, self._sizes, strict=True))
-        ]
+    def _shard(self, share: list[int], snapshot: Snapshot | None) -> Contents:
+        if snapshot is not None and share == list(range(len(self.parts))):
+            return snapshot  # It is written without another copy.
+        return ConcatenatedParts([self.parts[index] if snapshot is None else snapshot.part(index) for index in share])
 
 
 def _flatten(
@@ -140,11 +150,20 @@ def _compact(value: Any) -> Any:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _crc(tensor: torch.Tensor) -> int:
-    if not tensor.nbytes:
-        return 0
-    storage = tensor.untyped_storage().cpu()
-    return crc32(memoryview((ctypes.c_char * tensor.nbytes).from_address(host_address(storage, tensor.nbytes))))
+def _contents(item: WriteItem, fingerprint: int | None) -> tuple[object, ...]:
+    """A value that is no tensor has none: the folder holds rank 0's, and each rank's record holds its own."""
+    if (tensor := item.tensor_data) is None:
+        return ()
+    return tuple(tensor.size), tuple(tensor.chunk.offsets), tensor.properties.dtype, fingerprint
+
+
+def _share_out(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+    """Return a rank for each name, so that the ranks get about equal numbers of bytes. Rank 0 gets those of size 0."""
+    loads, writers = [(0, rank) for rank in range(ranks)], dict.fromkeys(sizes, 0)
+    for name in sorted(filter(sizes.__getitem__, sizes), key=sizes.__getitem__, reverse=True):
+        load, writers[name] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[name], writers[name]))
+    return writers
 
 
 def _shard_names(ranks: int, taken: frozenset[str]) -> list[str]:
@@ -166,7 +185,7 @@ def _plan(candidates: list[list[_Candidate]], shards: list[str]) -> tuple[list[l
             paths.setdefault(name, candidate.path)
             if item.type == WriteItemType.BYTE_IO and first is not candidate:
                 continue  # It is in the rank's record too.
-            if item.type == WriteItemType.TENSOR and _contents(candidate) != _contents(first):
+            if item.type == WriteItemType.TENSOR and candidate.contents != first.contents:
                 name = layout.rank_tensor_name(name, rank)
                 paths[name] = tuple(name.split(".", 1))
                 item = dataclasses.replace(item, index=MetadataIndex(name, item.index.offset))
@@ -182,11 +201,6 @@ def _plan(candidates: list[list[_Candidate]], shards: list[str]) -> tuple[list[l
             metadata.storage_data[item.index] = internals.dcp_storage_info(shard, offset, of_rank[number].size)
             offset += of_rank[number].size
     return shares, metadata
-
-
-def _contents(candidate: _Candidate) -> tuple[object, ...]:
-    tensor = candidate.item.tensor_data
-    return () if tensor is None else (tensor.size, tensor.properties.dtype, candidate.crc)
 
 
 def _index(metadata: Metadata) -> RawBytes:

@@ -53,8 +53,17 @@ def stream(temp: TempFile) -> Iterator[Write]:
     direct = temp.durable and _is_reserved(temp) and _set_direct(temp.fd, True)
     with ThreadPool(_DIRECT_WRITERS if direct else 1) as pool:
         pipeline = _Pipeline(temp, pool, direct)
-        yield pipeline.write
+        yield pipeline
         pipeline.finish()
+
+
+def write_copy(write: Write, data: memoryview) -> Iterator[bytes | memoryview]:
+    """Write memory that may change meanwhile. Yield what was written, in pieces that each last until the next."""
+    if isinstance(write, _Pipeline):
+        yield from write.copy(data)
+    else:
+        write(copy := data.tobytes())
+        yield copy
 
 
 class _Pipeline:
@@ -67,13 +76,19 @@ class _Pipeline:
         self._filled = 0
         self._offset = 0
 
-    def write(self, data: bytes | memoryview) -> None:
+    def __call__(self, data: bytes | memoryview) -> None:
         view = memoryview(data).cast("B")
         if len(view) >= _BUFFER and not self._filled and not view.readonly and address_of(view) % _BLOCK == 0:
             view = self._write_in_place(view)
+        for _ in self.copy(view):
+            pass
+
+    def copy(self, view: memoryview) -> Iterator[memoryview]:
         while view:
             part, view = view[: _BUFFER - self._filled], view[_BUFFER - self._filled :]
-            self._buffers[0][self._filled : self._filled + len(part)] = part
+            copy = self._buffers[0][self._filled : self._filled + len(part)]
+            copy[:] = part
+            yield copy
             self._filled += len(part)
             if self._filled == _BUFFER:
                 self._start(self._buffers[0])
