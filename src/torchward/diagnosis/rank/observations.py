@@ -45,13 +45,16 @@ class ProcessMemory(NamedTuple):
 class CountedKill:
     """An OOM kill that the kernel counted at the time when the job's processes in `gone` ended.
 
-    `in_cgroup` means that the job's own cgroup counted it, which rules out other containers.
+    `in_cgroup` means that the job's own cgroup counted it, which rules out other containers. `gone` leaves out a main
+    process that exited by itself. It is empty if the victim was never sampled, or was not the job's.
     """
 
     seconds_before_end: float
     in_cgroup: bool
     gone: tuple[ProcessMemory, ...]
     peak: Reading | None
+    main: int | None = None  # The pid of the job's main process, if that died of SIGKILL at that time.
+    is_matched: bool = True  # Whether a process of the job ended then.
 
 
 @dataclass(frozen=True)
