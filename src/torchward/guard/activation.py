@@ -66,6 +66,7 @@ HOOKS = {
         Hook("torch", "loaders.forks.install", "the record of unsafe forks"),
         Hook("torch.utils.data._utils.fetch", "loaders.samples.install", "the index of a failing sample"),
     ),
+    "output": (Hook("torch", "printing.install", "the end of standard output in the report"),),
     "steps": (Hook("torch", "progress.reporter.install", "the watch on training steps"),),
 }
 

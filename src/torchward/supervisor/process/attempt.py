@@ -64,7 +64,7 @@ class Attempt:
         self._cleanup.callback(self._forwarder.close)
         self.log, self.received = self._output.log, self._forwarder.received
         threading.Thread(target=self._await_exit, name="waiter", daemon=True).start()
-        context.record.note("attempt-started", attempt=number, pid=self.pid)
+        context.note_attempt(number, self.pid)
         self._output.start()
 
     @property
