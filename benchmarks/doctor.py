@@ -35,6 +35,7 @@ def main():
         contenders = {
             "python -c 'import torch'": command(sys.executable, "-c", "import torch"),
             "torchward doctor": command(sys.executable, "-m", "torchward", "doctor", "--checkpoint-dir", folder),
+            "doctor --quick": command(sys.executable, "-m", "torchward", "doctor", "--quick"),
             "quick checks": quick_checks(""),
             "quick checks, with --checkpoint-dir": quick_checks(folder),
         }

@@ -15,7 +15,7 @@ def test_a_healthy_machine_gets_no_error_and_keeps_no_trace(tmp_path):
 
 
 def test_json_holds_the_findings_and_every_check(tmp_path):
-    result = torchward("doctor", "--json", "--checkpoint-dir", tmp_path, "--checkpoint-size", "900PB")
+    result = torchward("doctor", "--quick", "--json", "--checkpoint-dir", tmp_path, "--checkpoint-size", "900PB")
     report = json.loads(result.stdout)
     assert (result.returncode, report["schema"], report["findings"][0]["cause"]) == (1, 1, "disk-full")
     statuses = {check["name"]: check["status"] for check in report["checks"]}
@@ -33,12 +33,12 @@ def test_it_imports_no_torch_and_prints_a_hostile_name_as_text(tmp_path):
 
 def test_a_read_only_working_folder_is_no_error_unless_checkpoints_are_to_go_there(mounts, tmp_path):
     mounts.tmpfs(tmp_path / "code", "ro")
-    assert mounts.run(*TORCHWARD, "doctor", cwd=tmp_path / "code").returncode == 0
-    assert mounts.run(*TORCHWARD, "doctor", "--checkpoint-dir", ".", cwd=tmp_path / "code").returncode == 1
+    assert mounts.run(*TORCHWARD, "doctor", "--quick", cwd=tmp_path / "code").returncode == 0
+    assert mounts.run(*TORCHWARD, "doctor", "--quick", "--checkpoint-dir", ".", cwd=tmp_path / "code").returncode == 1
 
 
 def test_a_url_is_not_taken_for_a_local_path():
-    report = json.loads(torchward("doctor", "--json", "--checkpoint-dir", "nowhere://bucket/ckpt").stdout)
+    report = json.loads(torchward("doctor", "--quick", "--json", "--checkpoint-dir", "nowhere://bucket/ckpt").stdout)
     assert report["checks"][0] == {"name": "write", "status": "skipped", "fact": "object storage is not contacted"}
 
 

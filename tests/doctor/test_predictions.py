@@ -25,7 +25,7 @@ def predict(run, cause, error, flags, job, fix, setup=""):
     def in_shell(*command):
         return run("bash", "-ec", f"{setup}\n$WRAPPER {shlex.join(map(str, command))}", env=ONE_THREAD)
 
-    before = in_shell(*TORCHWARD, "doctor", "--json", *flags)
+    before = in_shell(*TORCHWARD, "doctor", "--quick", "--json", *flags)
     assert (before.returncode, before.stderr) == (1, ""), before.stdout
     finding = json.loads(before.stdout)["findings"][0]
     assert (finding["cause"], finding["severity"]) == (cause, "error")
@@ -34,7 +34,7 @@ def predict(run, cause, error, flags, job, fix, setup=""):
     assert re.search(error, failed.stderr)
 
     setup += f"\n{fix(finding) or ''}"
-    after = in_shell(*TORCHWARD, "doctor", *flags)
+    after = in_shell(*TORCHWARD, "doctor", "--quick", *flags)
     assert after.returncode == 0, after.stdout + after.stderr
     survived = in_shell(*JOB, *job)
     assert survived.returncode == 0, survived.stderr

@@ -1,11 +1,13 @@
 """`torchward doctor`: check whether a job will survive on this machine."""
 
 import os
+from contextlib import suppress
 
 import click
 
 from torchward.cli.options import SIZE, json_option
 from torchward.doctor.checkup import run_checks
+from torchward.doctor.facts.environment import read_environment
 from torchward.doctor.facts.job import Job
 from torchward.doctor.facts.machine import gather_facts
 from torchward.host.interpreter import UnusablePython, query_default_python, query_python
@@ -27,6 +29,7 @@ _MAX_COUNT = 1_000_000
 )
 @click.option("--batch-bytes", type=SIZE, help="The size of one batch's tensors, such as 150MB.")
 @click.option("--python", metavar="EXE", help="The job's interpreter, 3.6 or later.")
+@click.option("--quick", is_flag=True, help="Leave out the checks that import torch.")
 @json_option
 def command(
     checkpoint_dir: str | None,
@@ -36,6 +39,7 @@ def command(
     prefetch: int,
     batch_bytes: int | None,
     python: str | None,
+    quick: bool,
     as_json: bool,
 ) -> int:
     """Check whether a job will survive on this machine.
@@ -53,6 +57,10 @@ def command(
     except UnusablePython as error:
         raise click.UsageError(f"--python: {error}") from None
     job = Job(current_platforms(), checkpoint_dir, checkpoint_size, keep, workers, prefetch, batch_bytes)
-    checkup = run_checks(job, gather_facts(job, interpreter))
+    machine, environment = gather_facts(job, interpreter), None
+    if not quick:
+        with suppress(BlockingIOError):  # No process can be started, which the `processes` check reports.
+            environment = read_environment(interpreter.environment)
+    checkup = run_checks(job, machine, environment)
     (print_checkup_json if as_json else print_checkup)(checkup)
     return int(any(finding.severity == "error" for finding in checkup.findings))

@@ -1,18 +1,24 @@
 """Run every check, in the order in which they are shown."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchward.doctor.check import Check, skipped
 from torchward.doctor.checks.checkpoint_folder import check_folder
+from torchward.doctor.checks.compiling import check_caches, check_toolchain
 from torchward.doctor.checks.count_limits import check_memory_maps, check_open_files, check_processes
 from torchward.doctor.checks.gpus import check_gpus
 from torchward.doctor.checks.lifetime import check_lifetime
 from torchward.doctor.checks.memory import check_address_space, check_commit, check_memory
+from torchward.doctor.checks.packages import check_openmp, check_packages
 from torchward.doctor.checks.shared_memory import check_shared_memory
 from torchward.doctor.checks.temp_dir import check_temp_dir
+from torchward.doctor.checks.torch_build import check_accelerators, check_torch
 from torchward.doctor.checks.versions import check_versions
+from torchward.doctor.facts.environment import EnvironmentFacts
 from torchward.doctor.facts.job import Job
 from torchward.doctor.facts.machine import MachineFacts
+from torchward.doctor.trials import Setup
 from torchward.findings import Finding
 
 _CONFIDENCES = ("certain", "likely", "possible")
@@ -33,7 +39,7 @@ class Checkup:
         return sorted(findings, key=lambda f: (f.severity != "error", _CONFIDENCES.index(f.confidence)))
 
 
-def run_checks(job: Job, machine: MachineFacts) -> Checkup:
+def run_checks(job: Job, machine: MachineFacts, environment: EnvironmentFacts | None = None) -> Checkup:
     sections = {
         "Storage": [*_checkpoint_folder(job, machine), check_temp_dir(job, machine)],
         "Data loading": [
@@ -50,7 +56,22 @@ def run_checks(job: Job, machine: MachineFacts) -> Checkup:
         ],
         "Versions": _versions(job, machine),
     }
+    if environment is not None:
+        sections["Environment"] = list(_environment(Setup(job, machine.python.environment, environment)))
     return Checkup(sections)
+
+
+def _environment(setup: Setup) -> Iterator[Check]:
+    if not setup.facts.trials:
+        yield skipped("torch", f"not installed for {setup.python.python}; name the job's interpreter with --python")
+        return
+    yield (torch := check_torch(setup))
+    if torch.finding is None:
+        yield from check_accelerators(setup)
+        yield from check_packages(setup)
+        yield check_openmp(setup)
+        yield from check_toolchain(setup)
+    yield from check_caches(setup)
 
 
 def _checkpoint_folder(job: Job, machine: MachineFacts) -> list[Check]:

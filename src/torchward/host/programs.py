@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 MAX_OUTPUT_BYTES = 1 << 20
@@ -19,13 +19,23 @@ def output_of(command: Sequence[str], timeout: float) -> str:
 
     Raises `OSError` if it cannot start, and `TimeoutError` if it does not exit in time.
     """
-    output = bytearray()
+    output, exit_code = run_program(command, timeout)
+    if exit_code is None:
+        raise TimeoutError(f"no answer in {timeout:g} seconds")
+    return output
+
+
+def run_program(
+    command: Sequence[str], timeout: float, environ: Mapping[str, str] | None = None
+) -> tuple[str, int | None]:
+    """Like `output_of`, but also return the exit code, which is None if the program did not exit in time."""
+    output, exit_code = bytearray(), None
     pipe, writer = os.pipe()
     reader = threading.Thread(target=_read, args=(pipe, output), daemon=True)
     try:
         reader.start()
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer, start_new_session=True
+            command, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer, env=environ, start_new_session=True
         )
     except RuntimeError as error:  # No thread can be started.
         os.close(pipe)
@@ -33,13 +43,12 @@ def output_of(command: Sequence[str], timeout: float) -> str:
     finally:
         os.close(writer)
     try:
-        process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        raise TimeoutError(f"no answer in {timeout:g} seconds") from None
+        with suppress(subprocess.TimeoutExpired):
+            exit_code = process.wait(timeout)
     finally:
         _kill(process)
     reader.join(_GRACE_SECONDS)
-    return os.fsdecode(bytes(output))
+    return os.fsdecode(bytes(output)), exit_code
 
 
 def _read(pipe: int, output: bytearray) -> None:

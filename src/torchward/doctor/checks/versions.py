@@ -74,7 +74,7 @@ def _check(job: Job, environment: Environment, bug: _KnownBug, grade: Grade | No
     if grade is None:
         return Check(bug.package, f"{version}, whose known bug this job cannot meet")
     situation = Situation(job.platforms, offer_upgrade=False)  # Plain `pip` may be another Python's.
-    python = ("& " if situation.on("windows") else "") + situation.quoted(environment.python)
+    python = job.program(environment.python)
     upgrade = Fix(f"Upgrade {bug.package}.", f'{python} -m pip install --upgrade "{bug.package}>={bug.fixed_in}"')
     if environment.version < bug.fix_needs_python:
         upgrade = Fix(

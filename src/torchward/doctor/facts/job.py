@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torchward.causes import Platform
+from torchward.findings.shell import command_line
 
 TORCH_MEMORY = 150_000_000  # A little less than `import torch` takes with the CPU build of 2.13.
 
@@ -42,6 +43,10 @@ class Job:
     workers: int | None = None
     prefetch: int = 2
     batch_bytes: int | None = None
+
+    def program(self, path: str) -> str:
+        """Quote the path of a program for the start of a command."""
+        return command_line([path], windows="windows" in self.platforms)
 
     @property
     def stated_loader(self) -> LoaderSettings:
