@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchward.storage.policy import SavePolicy
 
-PROTECTIONS = ("saves", "verify", "shm", "stacks", "frameworks", "output", "steps")
+PROTECTIONS = ("saves", "verify", "shm", "workers", "stacks", "frameworks", "output", "steps")
 
 
 @dataclass(frozen=True)

@@ -26,13 +26,17 @@ def guard_indices(dataloader: Any) -> None:
     internals.wrap_epoch_start(dataloader, _with_guarded_queues)
 
 
+def guard_queues(iterator: Any) -> None:
+    with contained(_PROTECTS):
+        index_queues, results = internals.loader_queues(iterator)
+        for queue in index_queues:  # `workers` puts a queue of its own around each.
+            _report_errors(getattr(queue, "wrapped", queue), results, "while sending indices to a DataLoader worker")
+
+
 def _with_guarded_queues(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def reset(self: Any, *args: Any, **options: Any) -> Any:
-        with contained(_PROTECTS):
-            index_queues, results = internals.loader_queues(self)
-            for queue in index_queues:
-                _report_errors(queue, results, "while sending indices to a DataLoader worker")
+        guard_queues(self)
         return original(self, *args, **options)
 
     return reset

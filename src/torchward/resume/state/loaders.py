@@ -258,6 +258,8 @@ def _from_workers(take: Callable[[Any], Any], iterator: Any, epoch: LoaderEpoch)
             _restart_workers(iterator, epoch)
     if epoch.in_flight:
         epoch.in_flight.popleft()
+    if type(envelope) is not dict or workers.BATCH not in envelope:  # The guard has loaded it in this process.
+        return envelope
     epoch.latest[envelope["worker"]] = envelope["state"]
     epoch.workers[envelope["worker"]] = envelope["state at start"] or envelope["state"]
     return envelope[workers.BATCH]
