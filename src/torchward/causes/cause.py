@@ -54,6 +54,9 @@ class Trait(Flag):
     """A child process died without raising a Python exception."""
     STALL = auto()
     """The job stopped making progress."""
+    SETUP = auto()
+    """The installation or a service is at fault. Libraries often report that and do without, so a mere message
+    explains a later error only if that one follows this cause or matches its `later_errors`."""
 
     SYMPTOM = LOST_PEER | RANK_TIMEOUT | DEAD_WORKER | STALL
     """How a failure in one process looks from the job's other processes."""

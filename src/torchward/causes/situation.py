@@ -1,5 +1,6 @@
 """What is known about one failure, and the means to write a fix from only that."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from string import Formatter
@@ -60,6 +61,7 @@ class Situation:
     needed: int | None = None  # How much of the resource is needed, in its own unit: bytes, inodes or descriptors.
     available: int | None = None  # How much of it there is.
     message: str = ""  # The text of the error.
+    context: str = ""  # The log's other messages of the same cause, then the error's frames, outermost first.
     trace: str = ""  # Its traceback, as a line of `path:function source` for each frame.
     hard_limit_too_low: bool = False  # Whether raising the soft limit to the hard limit would not be enough.
     offer_upgrade: bool = True  # False if the caller gives its own command for upgrading the package.
@@ -94,6 +96,11 @@ class Situation:
     def protects(self, protection: str) -> bool:
         """Return whether the job has one of the guard's protections, such as `shm`."""
         return self.under_run and not self.uses(f"--without {protection}")
+
+    def find(self, pattern: str) -> str | None:
+        """Return the first group of a regular expression, from the error's text or else from its context."""
+        found = re.search(pattern, self.message) or re.search(pattern, self.context)
+        return found[found.lastindex or 0] if found else None
 
     @property
     def under_run(self) -> bool:
