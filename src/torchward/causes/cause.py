@@ -1,11 +1,11 @@
 """The `Cause` type. Other packages read a cause's traits; they never list or compare cause ids."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Flag, auto
 from typing import Literal, NamedTuple
 
 from torchward.causes.signs import Sign
-from torchward.causes.situation import Situation
+from torchward.causes.situation import Platform, Situation
 from torchward.findings import Fix
 
 Resource = Literal["disk", "inodes", "shm", "descriptors", "cgroup-memory", "machine-memory", "address-space", "gpu"]
@@ -76,6 +76,7 @@ class Cause(NamedTuple):
         follows: Causes, by id or by trait, of which this one is only a consequence when a log shows both.
         explains: The inverse of `follows`, so that a new cause can outrank an existing one without editing it.
         looks_like: Causes that give exactly the same error. Only a look at the machine can tell them from this one.
+        means_on: For a platform on which this cause cannot occur, the cause that its signs show there.
         later_errors: A regular expression for the errors that a program runs into if it catches this failure and
             continues. By default those are only errors about a missing or empty result.
         errnos: The `errno` values of a failed save that mean this cause.
@@ -96,6 +97,7 @@ class Cause(NamedTuple):
     follows: tuple[str | Trait, ...] = ()
     explains: tuple[str, ...] = ()
     looks_like: tuple[str, ...] = ()
+    means_on: Mapping[Platform, str] = {}
     later_errors: str | None = None
     errnos: tuple[int, ...] = ()
     runs_out_of: tuple[Resource, ...] = ()

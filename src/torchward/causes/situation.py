@@ -61,11 +61,12 @@ class Situation:
     needed: int | None = None  # How much of the resource is needed, in its own unit: bytes, inodes or descriptors.
     available: int | None = None  # How much of it there is.
     message: str = ""  # The text of the error.
-    context: str = ""  # The log's other messages of the same cause, then the error's frames, outermost first.
+    context: str = ""  # The log's other messages of the same cause.
     trace: str = ""  # Its traceback, as a line of `path:function source` for each frame.
     hard_limit_too_low: bool = False  # Whether raising the soft limit to the hard limit would not be enough.
     offer_upgrade: bool = True  # False if the caller gives its own command for upgrading the package.
     elsewhere: str | None = None  # A folder on another disk, which can be written and has room.
+    capacity: int | None = None  # The size of the disk.
     kept: int | None = None  # How many checkpoints with names like the path's are on the disk.
     job: Job = field(default_factory=current_job)
 
@@ -98,8 +99,8 @@ class Situation:
         return self.under_run and not self.uses(f"--without {protection}")
 
     def find(self, pattern: str) -> str | None:
-        """Return the first group of a regular expression, from the error's text or else from its context."""
-        found = re.search(pattern, self.message) or re.search(pattern, self.context)
+        """Return the first group of a regular expression, from the error's text, its context or its traceback."""
+        found = re.search(pattern, self.message) or re.search(pattern, self.context) or re.search(pattern, self.trace)
         return found[found.lastindex or 0] if found else None
 
     @property

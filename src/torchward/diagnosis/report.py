@@ -66,7 +66,7 @@ class Diagnosis:
         return replace(self, findings=tuple(map(mask_finding, self.findings)), exception=error)
 
 
-def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: bool, live: bool = True) -> Diagnosis:
+def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: bool, live: bool) -> Diagnosis:
     """Describe a ranking.
 
     `complete` is false if some repeated errors were not counted. `live` means that the failure is of the job that this

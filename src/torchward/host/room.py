@@ -24,9 +24,11 @@ def with_disk_facts(situation: Situation) -> Situation:
     with suppress(OSError, ValueError):  # A path from a log can be invalid.
         place = situation.path or situation.mount or _the_full_disk(situation)
         if place is not None and "://" not in place:
+            space = space_at(place)
             return replace(
                 situation,
-                mount=situation.mount or space_at(place).mount,
+                mount=situation.mount or space.mount,
+                capacity=space.total or None,
                 elsewhere=next(_with_room(situation, place), None),
                 kept=count_series(situation.path) if situation.path else None,
             )

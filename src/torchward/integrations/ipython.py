@@ -2,10 +2,12 @@
 
 import sys
 from dataclasses import replace
+from traceback import format_exception_only
 from typing import Any
 
 from torchward.diagnosis import explain
-from torchward.findings import DamagedCheckpoint, SaveError, as_text, root_cause
+from torchward.findings import as_text, root_cause
+from torchward.findings.notes import read_heading
 from torchward.guard import protect
 
 
@@ -22,7 +24,7 @@ def unload_ipython_extension(shell: Any) -> None:
 
 def _explain_failure(result: Any) -> None:
     error = getattr(result, "error_in_exec", None)
-    if error is None or isinstance(error, SaveError | DamagedCheckpoint):  # These print their own findings.
-        return
+    if error is None or any(map(read_heading, "".join(format_exception_only(error)).splitlines())):
+        return  # The errors of the library and of the guard print their own findings.
     if finding := root_cause(explain(error)):
         print(f"\ntorchward: {as_text(replace(finding, evidence=()))}", file=sys.stderr)

@@ -93,13 +93,13 @@ def keep_fewer(situation: Situation) -> Iterator[Fix]:
 
 def spill(situation: Situation) -> Iterator[Fix]:
     """Yield the options of `run` that let a save outlast a full disk. They help only the saves that it guards."""
-    if situation.on("notebook") or cache_variable(situation) or situation.uses("--without saves"):
+    is_save = situation.needed or situation.raised_in("save") or not (situation.is_here or situation.trace)
+    if not is_save or situation.on("notebook") or cache_variable(situation) or situation.uses("--without saves"):
         return
+    why = "To put saves that do not fit on another disk"
     if situation.elsewhere:
-        yield from situation.add_option(
-            "To put saves that do not fit on another disk", "--spill-dir", situation.elsewhere
-        )
+        yield from situation.add_option(why, "--spill-dir", os.path.join(situation.elsewhere, "spill"))
     elif not situation.is_here and not situation.uses("--spill-dir"):
-        yield Fix("To put saves that do not fit on another disk, give `torchward run` a folder there as --spill-dir.")
+        yield Fix(f"{why}, give `torchward run` a folder there as --spill-dir.")
     else:
         yield from situation.add_option("To have a save wait while you make room", "--wait-for-space", "2h")
