@@ -172,6 +172,9 @@ class _Run:
                 raise Signalled(number)
 
     def _conclude(self, attempt: Attempt, outcome: AttemptOutcome) -> int:
+        from torchward.supervisor.outcome import add_resume_step
+
+        add_resume_step(attempt, self._context, outcome)
         trouble = bool(outcome.exit_code or outcome.findings) and not outcome.interrupted
         exit_code = outcome.exit_code
         with self._console.optional("the report"):
