@@ -64,7 +64,7 @@ def test_a_run_that_was_cut_off_with_its_memory_full_says_so(tmp_path):
     entries = failed_run(text=socket.gethostname())[:-2]
     entries.append({"kind": "sample", "time": entries[-1]["time"], "gauges": {"cgroup-memory": [99, 100]}})
     shown = torchward("report", write_journal(tmp_path, entries)).stdout
-    assert "The record has no end" in shown and "Memory was nearly full" in shown
+    assert "The record has no end" in shown and "may have been killed because memory ran out" in shown
 
 
 def test_a_jobs_control_characters_never_reach_the_terminal(tmp_path):

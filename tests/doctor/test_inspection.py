@@ -53,3 +53,18 @@ def test_the_file_settles_whether_it_is_damaged_or_for_another_loader(tmp_path):
 def test_without_the_flag_no_file_that_the_log_names_is_looked_at(tmp_path):
     (tmp_path / "a.pt").write_text("<html>")
     assert verdicts(torchward("explain", "--json", cwd=tmp_path, input=LOAD_FAILED))[0][0] == "checkpoint-corrupt"
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        ("seq -f 'step %g, going well' 99999 > disk/log", [("disk-full", "likely")]),
+        ("head -c 1M /dev/zero > disk/old; echo step 1 > disk/log", [("disk-full", "likely")]),
+        ("echo step 1 > disk/log; head -c 1M /dev/zero > disk/old", [("disk-full", "possible")]),
+        ("printf 'step 1, going w' > disk/log", []),
+    ],
+)
+def test_a_log_that_just_stops_may_lie_on_a_full_disk(mounts, tmp_path, write, expected):
+    mounts.tmpfs(tmp_path / "disk", "size=64k")
+    command = ["sh", "-c", f'{write}; exec "$@"', "sh", *TORCHWARD, "explain", "--inspect", "--json", "disk/log"]
+    assert verdicts(mounts.run(*command, cwd=tmp_path)) == expected

@@ -1,6 +1,7 @@
 """Records for tests to read."""
 
 import json
+import os
 
 from torchward.findings import Evidence, Finding, Fix
 from torchward.record.lookup import find_job
@@ -60,3 +61,59 @@ def write_journal(folder, entries, number=0):
 def read_job(path):
     """The job that `report PATH` shows."""
     return join(find_job(str(path)))
+
+
+class Night:
+    """Writes made-up runs of `python train.py` to one folder. Each entry is `(second, kind, keys)`."""
+
+    def __init__(self, folder):
+        self.folder, self._count = folder, 0
+
+    def run(self, start, *entries, exit_code=None, findings=(), report=(), command=None, host="node1", **invocation):
+        """Without `exit_code`, the run is cut off after its last entry."""
+        keys = dict.fromkeys(["executable", "resume", "checkpoint_dir", "scheduled"]) | invocation
+        options = ["--resume", keys["resume"], "--"] if keys["resume"] else ["--"]
+        keys = {"program": ["torchward"], "options": options, "outputs": [], "variables": {}} | keys
+        header = {"schema": 1, "command": command or ["python", "train.py"], "directory": "/app", "host": host}
+        entries = [(0, "run", header | {"invocation": keys}), (0, "attempt-started", {"attempt": 1}), *entries]
+        if exit_code is not None:
+            end, number = entries[-1][0] + 1, max(keys.get("attempt", 1) for _, _, keys in entries)
+            ended = report_of(exit_code, findings) | dict(report)
+            ended["attempts"][0]["attempt"] = number
+            entries += [(end, "attempt-ended", {"attempt": number, "exit_code": exit_code})]
+            entries += [(end, "finished", {"report": ended})]
+        self._count += 1
+        lines = [{"kind": kind, "time": START + start + at, **keys} for at, kind, keys in entries]
+        os.utime(path := write_journal(self.folder, lines, self._count), (START, START))
+        return path
+
+
+def trained(at, first, last, attempt=1, rank=0):
+    """Steps `first` to `last`, of one second each."""
+    steps = {"first_step": first, "step": last, "seconds": last - first + 1, "earlier_seconds": 0}
+    return at, "progress", {"attempt": attempt, "rank": rank, "loss": 1 / last, "non_finite_since": None, **steps}
+
+
+def saved(at, step, path="/app/ckpt/last.pt"):
+    return at, "checkpoint", {"path": path, "bytes": 10, "seconds": 0, "count": 1, "step": step}
+
+
+def snapshot(at, step):
+    return at, "snapshot", {"path": f"/app/state/step-{step}.pt", "step": step}
+
+
+def resumed(at, step, verdict="exact"):
+    return at, "resume", {"step": step, "verdict": verdict, "text": "it matches"}
+
+
+def under_slurm(restarts=0, task=0, tasks=1, id="4711"):
+    step = 0 if tasks > 1 else None
+    return {
+        "id": id,
+        "cluster": "",
+        "node": f"n{task}",
+        "restarts": restarts,
+        "task": task,
+        "tasks": tasks,
+        "step": step,
+    }

@@ -4,7 +4,8 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING, cast
 
 import click
 
@@ -16,8 +17,10 @@ from torchward.render.terminal import progress
 
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis, Log
+    from torchward.render.job import Job
 
 _STDIN = "-"
+_END_BYTES = 48_000
 
 
 @click.command()
@@ -32,28 +35,61 @@ def command(logs: tuple[str, ...], inspect: bool, as_json: bool) -> None:
     gc.set_threshold(50_000)  # At the default, collections during the imports take a tenth of a short log's time.
     from torchward.render.diagnosis import print_diagnosis
 
-    read = list(_read(logs or (_STDIN,)))
-    diagnosis = _diagnose(read, inspect).masked()
+    ends: dict[str, bytes] = {}
+    read = list(_read(logs or (_STDIN,), ends))
+    diagnosis = _diagnose(read, ends, inspect).masked()
+    job = None if root_cause(diagnosis.findings) or diagnosis.exception else _recorded_job(ends)
     if as_json:
         bug = diagnosis.exception
-        print_json(findings=[finding.to_dict() for finding in diagnosis.findings], exception=bug and bug.to_dict())
-    elif read:
-        print_diagnosis(diagnosis)
+        findings = [finding.to_dict() for finding in diagnosis.findings]
+        print_json(findings=findings, exception=bug and bug.to_dict(), **({"record": job.path} if job else {}))
+    else:
+        if read or diagnosis.findings:
+            print_diagnosis(diagnosis)
+        if job:
+            from torchward.render.run import print_pointer
+
+            print_pointer(job)
     sys.exit(0 if root_cause(diagnosis.findings) else 1)
 
 
-def _diagnose(logs: list["Log"], inspect_machine: bool) -> "Diagnosis":
+def _diagnose(logs: list["Log"], ends: dict[str, bytes], inspect_machine: bool) -> "Diagnosis":
     if inspect_machine:
         from torchward.doctor.inspection import inspect
 
-        return inspect(logs)
+        return inspect(logs, ends)
     from torchward.diagnosis.reader import diagnose
 
     return diagnose(logs)
 
 
-def _read(arguments: tuple[str, ...]) -> Iterator["Log"]:
-    """Yield each log. Print a message for an argument that is empty, binary, or a folder without logs."""
+def _recorded_job(ends: dict[str, bytes]) -> "Job | None":
+    from torchward.record import index
+
+    record = os.path.expanduser(os.environ.get("TORCHWARD_RECORD", ""))
+    with suppress(OSError):
+        if ends and (record or index.all_journals()):
+            from torchward.record.logs import job_that_wrote
+            from torchward.render.job import join
+
+            return join(job) if (job := job_that_wrote(ends, record)) else None
+    return None
+
+
+class _EndKeeper:
+    """A stream that remembers its last bytes, since standard input cannot be read again."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.end = stream, b""
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self.end = (self.end + data[-_END_BYTES:])[-_END_BYTES:]
+        return data
+
+
+def _read(arguments: tuple[str, ...], ends: dict[str, bytes]) -> Iterator["Log"]:
+    """Yield each log, and put its last bytes in `ends`. Print a message for one that is empty or binary."""
     from torchward.diagnosis.reader import read_log
 
     with progress("reading") as update:
@@ -73,7 +109,11 @@ def _read(arguments: tuple[str, ...]) -> Iterator["Log"]:
                     if path == _STDIN and sys.stdin.isatty():
                         click.echo("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", err=True)
                     with click.open_file(path, "rb") as stream:
-                        yield read_log(stream, _name(path), on_read)
+                        keeper, own_path = _EndKeeper(stream), "/dev/stdin" if path == _STDIN else path
+                        if os.path.isfile(own_path) and not os.path.getsize(own_path):
+                            ends[own_path] = b""  # A killed job may have left all its output in a buffer.
+                        yield read_log(cast(IO[bytes], keeper), _name(path), on_read)
+                    ends[own_path] = keeper.end
                     problem = None
                 except NotALogError as reason:
                     problem = reason if path == argument else problem

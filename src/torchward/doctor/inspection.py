@@ -1,7 +1,7 @@
 """`explain --inspect`: confirm a diagnosis by examining this machine and the file that the log names."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,11 +14,14 @@ from torchward.findings.units import format_size
 from torchward.host.cgroups import cgroup_memory, find_cgroup
 from torchward.host.limits import rlimit
 from torchward.host.memory import machine_memory, machine_oom_kills
-from torchward.host.mounts import SHM, nearest_existing, space_at
+from torchward.host.mounts import SHM, mount_at, nearest_existing, space_at
 from torchward.host.platforms import current_platforms
+from torchward.host.quota import read_quotas
 
 # A failed save's own file has often been deleted by now, so a disk with this fraction free counts as full.
 _FULL_SHARE = 0.02
+_FULL_BYTES = 100_000_000  # A log's own disk counts as full only below this as well.
+_BLOCK_BYTES = 4096
 _SMALL_SHM = 256 << 20
 
 
@@ -30,9 +33,16 @@ class _Observation(NamedTuple):
     situation: Situation | None = None
 
 
-def inspect(logs: Sequence[Log]) -> Diagnosis:
-    """Diagnose `logs`, assuming that the job ran on this machine and in this working directory."""
+def inspect(logs: Sequence[Log], ends: Mapping[str, bytes]) -> Diagnosis:
+    """Diagnose `logs`, assuming that the job ran on this machine and in this working directory.
+
+    `ends` has the last bytes of each log, by its path.
+    """
     diagnosis = diagnose(logs, current_platforms())
+    has_ending = root_cause(diagnosis.findings) or diagnosis.exception or diagnosis.interrupted or diagnosis.crash
+    if not has_ending and (finding := _full_disk_under(ends, has_succeeded=any(log.last_success for log in logs))):
+        others = (other for other in diagnosis.findings if other.cause != finding.cause)
+        return replace(diagnosis, findings=(finding, *others))
     if diagnosis.situation is None:
         return diagnosis
     first = diagnosis.findings[0]
@@ -43,6 +53,41 @@ def inspect(logs: Sequence[Log]) -> Diagnosis:
         if subject in _INSPECTORS:
             return with_inspection(diagnosis, *_INSPECTORS[subject](diagnosis.situation))
     return diagnosis
+
+
+def _full_disk_under(ends: Mapping[str, bytes], *, has_succeeded: bool) -> Finding | None:
+    """A job cannot report a full disk in a log that lies on it. The log then stops where its last block does."""
+    found: dict[bool, Finding] = {}
+    for path, end in ends.items():
+        with suppress(OSError):
+            if not os.path.isfile(path := os.path.realpath(path) if path == "/dev/stdin" else path):
+                continue
+            space, size = space_at(path), os.path.getsize(path)
+            is_cut = size % _BLOCK_BYTES == 0 or not end.endswith((b"\n", b"\r"))
+            if space.total and space.free <= min(_FULL_SHARE * space.total, _FULL_BYTES):
+                cause, state = "disk-full", f"{format_size(space.free)} free of {format_size(space.total)}"
+            elif is_cut and _is_over_quota(path):
+                cause, state = "disk-quota", "no room left in your quota"
+            else:
+                continue
+            if is_cut or not has_succeeded:
+                stops = "is empty" if not size else "stops in the middle of a line" if is_cut else "just stops"
+                stops = "stops at the end of a disk block" if size and is_cut and end.endswith(b"\n") else stops
+                found[is_cut] = causes.finding(
+                    cause,
+                    f"{path} {stops}, and lies on {space.mount}, which is full: no error could be written to it.",
+                    confidence="likely" if is_cut else "possible",
+                    situation=Situation(current_platforms(), path=path, mount=space.mount),
+                    details=[f"Now, {space.mount} has {state}."],
+                )
+                if is_cut:
+                    break
+    return found.get(True) or found.get(False)
+
+
+def _is_over_quota(path: str) -> bool:
+    quotas = read_quotas(mount, os.stat(path).st_gid) if (mount := mount_at(path)) else []
+    return any(quota.bytes.hard and quota.bytes.used >= (1 - _FULL_SHARE) * quota.bytes.hard for quota in quotas)
 
 
 def _with_file_checked(diagnosis: Diagnosis, first: Finding, situation: Situation) -> Diagnosis:

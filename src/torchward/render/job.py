@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
+from torchward.diagnosis.rank.cut_off import cut_off_findings
 from torchward.findings import Finding, root_cause
 from torchward.record.history import RecordedJob, Start
 from torchward.record.limits import Entry
@@ -53,7 +54,7 @@ class Job(RecordedRun):
 
 def findings_of(run: RecordedRun) -> list[Finding]:
     """Return a run's findings. For one that was cut off, what its record shows of the cause comes first."""
-    deduced = []
+    deduced = cut_off_findings(run) if run.state == "abandoned" else []
     return [*deduced, *(finding for finding in run.findings if all(finding.cause != own.cause for own in deduced))]
 
 
@@ -67,14 +68,14 @@ def join(job: RecordedJob) -> Job:
             start = [replace(run, state="abandoned") if run.state == "running" else run for run in start]
         last, gap = deciding_node(start), max(0.0, start[0].started - waited - ended)
         waited += gap
-        own = list(_entries_of(start, last, gap))
+        own = sorted(_entries_of(start, last, gap), key=itemgetter("time"))
         if any(entry["kind"] == "attempt-started" for entry in own):
             entries = [entry for entry in entries if entry["kind"] not in _OUTPUT]
         entries += (_renumbered(entry, earlier_attempts) | {"time": entry["time"] - waited} for entry in own)
         attempts += (_renumbered(attempt, earlier_attempts) for attempt in _attempts_of(last))
         earlier_attempts += max((e["attempt"] for e in own if e["kind"] == "attempt-started"), default=0)
         ended = max(ended, *(run.ended - waited for run in start))
-    merged = {"started": started, "ended": ended, "entries": tuple(sorted(entries, key=itemgetter("time")))}
+    merged = {"started": started, "ended": ended, "entries": tuple(entries)}
     return Job(**vars(last) | merged, starts=job.starts, last=last, attempts=attempts, waited=waited)
 
 

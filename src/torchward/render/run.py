@@ -5,7 +5,8 @@ from dataclasses import asdict
 
 import click
 
-from torchward.findings import as_text, printable
+from torchward.findings import as_text, printable, root_cause
+from torchward.findings.shell import shell_path
 from torchward.render import run_summary
 from torchward.render.continuation import continuation
 from torchward.render.job import Job
@@ -46,6 +47,17 @@ def print_run(run: Job) -> None:
         commands = way.command.split("\n") if way.command else []
         _section("To continue", [printable(way.text), *(f"  {style('command', printable(c))}" for c in commands)])
     click.echo("\n" + style("source", printable(f"record: {run.path}")))
+
+
+def print_pointer(run: Job) -> None:
+    """Point from a log that explains nothing to the record of its run."""
+    root, started = root_cause(run.findings), run_summary.local_time(run.started)
+    lines = [
+        f"This log matches a recorded run, started {started}: {run_summary.command_line(run)}",
+        f"  {run_summary.outcome(run)[1]}" + (f": {root.cause}." if root else ".") + " For all that its record shows:",
+    ]
+    command = style("command", printable(f"torchward report {shell_path(run.path)}"))
+    click.echo("\n".join(["", *map(printable, lines), f"    {command}"]))
 
 
 def print_run_json(run: Job) -> None:

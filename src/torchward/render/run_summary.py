@@ -39,7 +39,6 @@ _TITLES = {
     gauges.SHM: "/dev/shm",
     gauges.DESCRIPTORS: "Open files",
 }
-_MEMORY = (gauges.CGROUP_MEMORY, gauges.MACHINE_MEMORY)
 _OUTCOME_TONES: dict[str, Tone] = {"running": "plain", "finished": "ok", "failed": "error"}
 _RESUME_TONES: dict[str, Tone] = {"exact": "ok", "refused": "error"}
 _TIMELINE_KINDS = frozenset(
@@ -179,9 +178,7 @@ def explanation(run: Job) -> str | None:
             return f"The record has no end. {last}"
         if signals := [e for e in run.last.of_kind("signal") if run.last.was_stopped]:
             return f"The record has no end: torchward was killed after it had received {signals[-1]['name']}. {last}"
-        full = [r for r in resources(run) if r.kind in _MEMORY and r.readings[-1][1].share >= _FULL_SHARE]
-        hint = " Memory was nearly full at the last sample." if full else ""
-        return f"The record has no end: torchward itself was killed, or the machine went down. {last}{hint}"
+        return f"The record has no end: torchward itself was killed, or the machine went down. {last}"
     if not run.exit_code or root_cause(run.findings):
         return None
     if refusals := [entry for entry in run.last.of_kind("resume") if entry["verdict"] == "refused"]:

@@ -1,6 +1,5 @@
 """Works out how far a job got, how much of its training was lost, and what share of its time was of use."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -100,7 +99,9 @@ def facts(job: Job, work: Work) -> list[tuple[str, str]]:
         at = f", at step {work.saved_step:,}" if work.saved_step else ""
         found.append(("Last save", f"{job.relative(work.saved)}{at}"))
     if work.lost_steps:
-        found.append(("Work lost", f"{at_least}{count(work.lost_steps, 'step')}, {format_time(work.lost_seconds or 0)}"))
+        found.append(
+            ("Work lost", f"{at_least}{count(work.lost_steps, 'step')}, {format_time(work.lost_seconds or 0)}")
+        )
     elif work.lost_steps == 0:
         found.append(("Work lost", "none that was recorded" if at_least else "none"))
     elif work.lost_seconds is not None:
@@ -112,10 +113,11 @@ def facts(job: Job, work: Work) -> list[tuple[str, str]]:
 
 
 def _by_attempt(job: Job) -> list[list[Entry]]:
-    starts = [entry["time"] for entry in job.of_kind("attempt-started")][1:]
-    groups: list[list[Entry]] = [[] for _ in range(len(starts) + 1)]
+    groups: list[list[Entry]] = [[]]
     for entry in job.entries:
-        groups[bisect_right(starts, entry["time"])].append(entry)
+        if entry["kind"] == "attempt-started":
+            groups.append([])
+        groups[-1].append(entry)
     return groups
 
 
