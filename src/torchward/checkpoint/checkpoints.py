@@ -11,6 +11,8 @@ from traceback import format_exception_only
 from types import TracebackType
 from typing import Any, SupportsFloat
 
+import torch
+
 from torchward import formats
 from torchward.checkpoint import layout, reading
 from torchward.checkpoint.distributed.ranks import world_size
@@ -21,6 +23,7 @@ from torchward.checkpoint.state import gradients, plain_loaders
 from torchward.checkpoint.state.job_state import JobState, StateDict
 from torchward.checkpoint.state.values import describe
 from torchward.checkpoint.store import StepStore
+from torchward.checkpoint.versions import too_old
 from torchward.findings import DamagedCheckpoint, SaveError, notes, printable
 from torchward.findings.debug import debug
 from torchward.serialization.background import prepare_async
@@ -50,6 +53,7 @@ class Checkpoints:
 
     Raises:
         ValueError: An argument is out of range.
+        RuntimeError: torch is older than 2.4.
         OSError: On entering the block, with `EBUSY`, if another job has locked the folder.
 
     Example:
@@ -73,6 +77,8 @@ class Checkpoints:
         new_keys: Collection[str] | Mapping[str, Callable[[], object]] = (),
         start_from: str | os.PathLike[str] | Callable[[], int | None] | None = None,
     ) -> None:
+        if reason := too_old("torchward.Checkpoints", torch.__version__):
+            raise RuntimeError(f"{reason}. Upgrade torch, or use torchward.save and torchward.latest.")
         self._retention = Retention(
             None if keep is None else _require_int("keep", keep, minimum=1),
             None if keep_every is None else _require_int("keep_every", keep_every, minimum=1),
