@@ -1,55 +1,66 @@
-"""save, load and save_async beside torch, safetensors, torch.distributed.checkpoint and a raw write.
+"""save, load and background saves beside torch, a raw write, and the peers that are installed.
 
-python benchmarks/saving.py [--folder DIR] [--rounds N] [PART...]
+python benchmarks/saving.py [--folder DIR] [--rounds N] [--peers NAME,...] [--peer-rounds N] [PART...]
 """
 
 import argparse
 import ctypes
 import gc
+import importlib
+import itertools
+import json
 import mmap
 import multiprocessing
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import peers
 import torch
-import torch.distributed.checkpoint as dcp
+from peers import fsync
 from timing import print_ratios, race
 
 import torchward
 
 MIB = 1 << 20
+LAYERS, WIDTH = 85, 1024  # With Adam's moments, 1 GiB in 680 tensors.
+
+# `--resume` works between the steps of a loop. Gaps alternate: a snapshot, and the digests that end its proof.
+RESUMED_JOB = """
+import json, sys, time, torch
+layers, width, snapshots, device = json.loads(sys.argv[1])
+model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers))).to(device)
+optimizer = torch.optim.Adam(model.parameters(), fused=True)
+ended = time.perf_counter()
+for step in range(1000):
+    if step and (gap := time.perf_counter() - ended) > 0.01:
+        print(gap, flush=True)
+        snapshots -= 0.5
+    if not snapshots:
+        break
+    (loss := model(torch.ones(1, width, device=device)).square().mean()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    float(next(model.parameters()).detach()[0, 0])  # Waits for a GPU.
+    ended = time.perf_counter()
+"""
 
 
-def large(size=1024 * MIB):
-    block = torch.randn(1024 * MIB // 300 // 4)
+def large(size=1024 * MIB, device="cpu"):
+    block = torch.randn(1024 * MIB // 300 // 4, device=device)
     return {f"layers.{i}.weight": block + i for i in range(round(size / block.nbytes))}
 
 
 def small():
     return {f"layers.{i}.weight": torch.randn(944) for i in range(20_000)}
-
-
-def gpt2():
-    """GPT-2 (124M) with AdamW's state after one step."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    model = GPT2LMHeadModel(GPT2Config())
-    optimizer = torch.optim.AdamW(model.parameters())
-    model(torch.randint(50_000, (1, 8))).logits.mean().backward()
-    optimizer.step()
-    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-
-
-def fsync(path):
-    fd = os.open(path, os.O_RDONLY)
-    os.fsync(fd)
-    os.close(fd)
 
 
 def raw_write(path, size):
@@ -68,15 +79,20 @@ def raw_write(path, size):
 
 
 def afresh(folder, save):
-    """A contender that times `save(path)` to a new name, and leaves no file or unwritten page for the next."""
+    """A contender that times `save(path)` to a new name, and leaves no file or unwritten page for the next.
+
+    `save` may return its own measure, or a future or a function with which to wait for a background save.
+    """
 
     def contender():
         place = Path(tempfile.mkdtemp(dir=folder))
         started = time.perf_counter()
         result = save(place / "model.pt")
         seconds = result if isinstance(result, float) else time.perf_counter() - started
-        if hasattr(result, "result"):
+        if isinstance(result, Future):
             result.result()
+        elif callable(result):
+            result()
         shutil.rmtree(place)
         fsync(folder)
         return seconds
@@ -84,65 +100,18 @@ def afresh(folder, save):
     return contender
 
 
+def in_new_process(function, *arguments):
+    """A second load in one process reuses the first one's memory, and may be twice as fast."""
+
+    def contender():
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            return pool.apply(function, arguments)
+
+    return contender
+
+
 def size_of(state):
-    return sum(map(size_of, state.values())) if isinstance(state, dict) else getattr(state, "nbytes", 0)
-
-
-def saves(title, state, folder, rounds, flat, dcp_rounds):
-    contenders = {
-        "torch.save": lambda path: torch.save(state, path),
-        "torch.save + fsync": lambda path: (torch.save(state, path), fsync(path)),
-        "raw write + fsync": lambda path: raw_write(path, size_of(state)),
-        "torchward.save": lambda path: torchward.save(state, path),
-        "torchward.save_async, stall": lambda path: torchward.save_async(state, path),
-    }
-    if flat:
-        contenders["safetensors + fsync"] = lambda path: write_safetensors(state, path)
-    slow = {
-        "dcp.save": lambda path: dcp.save(state, checkpoint_id=path, no_dist=True),
-        "dcp.async_save, stall": lambda path: dcp.async_save(state, checkpoint_id=path, no_dist=True),
-    }
-    memory = extra_memory(afresh(folder, contenders["torchward.save"]))
-    first = afresh(folder, contenders["torchward.save_async, stall"])()
-    seconds = race({name: afresh(folder, save) for name, save in contenders.items()}, rounds)
-    seconds |= race({name: afresh(folder, save) for name, save in slow.items()}, min(rounds, dcp_rounds))
-    print_ratios(f"{title}: saving under a new name", seconds, "torch.save + fsync")
-    for ours, peer in [
-        ("torchward.save", "torch.save + fsync"),
-        ("torchward.save", "safetensors + fsync"),
-        ("torchward.save", "torch.save"),
-        ("torchward.save", "dcp.save"),
-        ("torchward.save", "raw write + fsync"),
-        ("torchward.save_async, stall", "torch.save"),
-        ("torchward.save_async, stall", "dcp.async_save, stall"),
-    ]:
-        if peer in seconds:
-            print(f"  {ours} / {peer}: {seconds[ours] / seconds[peer]:.2f}")
-    print(f"  the first stall, once / torch.save: {first / seconds['torch.save']:.2f}")
-    print(f"  extra memory of torchward.save: {memory / MIB:.0f} MiB")
-
-
-def overwrites(title, state, folder, rounds):
-    def over(save):
-        def contender():
-            started = time.perf_counter()
-            save(state, path)
-            seconds = time.perf_counter() - started
-            fsync(path)
-            return seconds
-
-        path = folder / f"{save.__module__}.pt"
-        contender()
-        return contender
-
-    seconds = race({"torch.save": over(torch.save), "torchward.save": over(torchward.save)}, rounds)
-    print_ratios(f"{title}: saving over the last checkpoint", seconds, "torch.save")
-    empty(folder)
-
-
-def empty(folder):
-    for file in folder.iterdir():
-        file.unlink()
+    return sum(tensor.nbytes for tensor in state.values())
 
 
 def extra_memory(action):
@@ -158,20 +127,23 @@ def extra_memory(action):
     return status("VmHWM") - before
 
 
-def write_safetensors(state, path):
-    from safetensors.torch import save_file
+def saves(title, make, options):
+    state, folder = make(), options.folder
+    contenders = {
+        "torch.save + fsync": lambda path: (torch.save(state, path), fsync(path)),
+        "raw write": lambda path: raw_write(path, size_of(state)),
+        "torchward.save": partial(torchward.save, state),
+    }
+    memory = extra_memory(afresh(folder, contenders["torchward.save"]))
+    seconds = race({name: afresh(folder, save) for name, save in contenders.items()}, options.rounds)
+    others = {name: afresh(folder, partial(peer.save, state)) for name, peer in options.peers.items()}
+    print_ratios(f"{title}: a durable save", seconds | race(others, options.peer_rounds), "torch.save + fsync")
+    print(f"  torchward.save / raw write: {seconds['torchward.save'] / seconds['raw write']:.2f}")
+    print(f"  extra memory of torchward.save: {memory / MIB:.0f} MiB")
 
-    save_file(state, path)
-    fsync(path)
 
-
-def read_safetensors(path):
-    from safetensors.torch import load_file
-
-    return {name: tensor.clone() for name, tensor in load_file(path).items()}
-
-
-def time_load(load, path, guarded):
+def time_load(load, path, guarded=False):
+    warnings.simplefilter("ignore")
     if guarded:
         torchward.protect()
     if torch.cuda.is_available():
@@ -184,116 +156,173 @@ def time_load(load, path, guarded):
     return seconds
 
 
-def in_new_process(load, path, *, guarded=False):
-    """A second load in one process reuses the first one's memory, and may be twice as fast."""
+def loads(title, make, options):
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        torch.save(state := make(), path := Path(folder, "model.pt"))
+        fsync(path)
+        contenders = {
+            "torch.load": in_new_process(time_load, torch.load, path),
+            "torchward.load, verified": in_new_process(time_load, torchward.load, path),
+            "torch.load under the guard, verified": in_new_process(time_load, torch.load, path, True),
+        }
+        seconds = race(contenders, options.rounds)
+        for name, peer in options.peers.items():
+            peer.save(state, path := Path(folder, name))
+            seconds |= race({name: in_new_process(time_load, peer.load, path)}, options.peer_rounds)
+    print_ratios(f"{title}: a load from the page cache", seconds, "torch.load")
 
-    def contender():
-        with multiprocessing.get_context("forkserver").Pool(1) as pool:
-            return pool.apply(time_load, (load, path, guarded))
 
-    return contender
+def time_first_save(save, folder, device, prepared=False):
+    state = large(device=device)
+    if prepared:
+        torchward.prepare_async(state)
+        time.sleep(1.5)  # A job would be training.
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return afresh(folder, partial(save, state))()
 
 
-def loads(title, state, folder, rounds, flat):
-    torch.save(state, path := folder / "model.pt")
-    fsync(path)
+def first_stall(options, device="cpu"):
+    first = partial(in_new_process, time_first_save)
     contenders = {
-        "torch.load": in_new_process(torch.load, path),
-        "torchward.load, verified": in_new_process(torchward.load, path),
-        "torch.load under the guard, verified": in_new_process(torch.load, path, guarded=True),
+        "torch.save": first(torch.save, options.folder, device),
+        "save_async": first(torchward.save_async, options.folder, device),
+        "save_async after prepare_async": first(torchward.save_async, options.folder, device, True),
     }
-    if flat:
-        write_safetensors(state, other := folder / "model.safetensors")
-        contenders["safetensors, read into memory"] = in_new_process(read_safetensors, other)
-    print_ratios(f"{title}: loading from the page cache", race(contenders, rounds), "torch.load")
-    empty(folder)
+    print_ratios("1 GiB: the first stall in a process", race(contenders, min(options.rounds, 3)), "torch.save")
 
 
-def compare(title, make, *, flat=True, dcp_rounds):
-    def part(folder, rounds):
-        state = make()
-        saves(title, state, folder, rounds, flat=flat, dcp_rounds=dcp_rounds)
-        overwrites(title, state, folder, min(rounds, 3))
-        loads(title, state, folder, rounds, flat)
-
-    return part
-
-
-def cuda(folder, rounds):
-    """Tensors on the GPU: 1 GiB in 300 of them, and loaded back to the GPU."""
-    state = {name: tensor.cuda() for name, tensor in large().items()}
-    title = f"1 GiB in 300 tensors on {torch.cuda.get_device_name()}, torch {torch.__version__}"
-    saves(title, state, folder, rounds, flat=False, dcp_rounds=1)
-    loads(title, state, folder, rounds, flat=False)
+def held_by_resume(options, device):
+    """The medians of what a snapshot and its digests hold the loop for, leaving out the first snapshot."""
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        Path(folder, "job.py").write_text(RESUMED_JOB)
+        run = [sys.executable, "-m", "torchward", "run", "--record=record", "--resume=state", "--save-every=1s", "--"]
+        job = [sys.executable, "job.py", json.dumps([LAYERS, WIDTH, options.rounds + 1, device])]
+        gaps = list(map(float, subprocess.check_output(run + job, cwd=folder).split()))
+    return statistics.median(gaps[2::2]), statistics.median(gaps[3::2])
 
 
-def training(folder, rounds):
-    """The time that a checkpoint adds to a fixed amount of training, which is long enough to hide the write."""
-    state = large()
-    model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(4)])
+def hold(options, device="cpu"):
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    model(torch.ones(1, WIDTH, device=device)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    state, steps = {"model": model.state_dict(), "optim": optimizer.state_dict()}, itertools.count(1)
+
+    def with_checkpoints(path):
+        with torchward.Checkpoints(path) as checkpoints:
+            started = time.perf_counter()
+            checkpoints.save(next(steps), {"model": model, "optim": optimizer})
+            return time.perf_counter() - started
+
+    contenders = {
+        "torch.save": partial(torch.save, state),
+        "save_async": partial(torchward.save_async, state),
+        "Checkpoints": with_checkpoints,
+    }
+    afresh(options.folder, with_checkpoints)()
+    seconds = race({name: afresh(options.folder, save) for name, save in contenders.items()}, options.rounds)
+    others = {name: partial(peer.start, state) for name, peer in options.peers.items() if peer.start}
+    seconds |= race({name: afresh(options.folder, save) for name, save in others.items()}, options.peer_rounds)
+    snapshot, digests = held_by_resume(options, device)
+    seconds |= {"--resume": snapshot + digests, "  its snapshot": snapshot, "  its digests": digests}
+    print_ratios("A model with Adam, 1 GiB: what a save holds the loop for", seconds, "torch.save")
+
+
+def training(options, device="cpu"):
+    state = large(device=device)
+    model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(4)]).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    batch = torch.randn(128, 1024)
-    during = []
+    batch = torch.randn(128, 1024, device=device)
+    counts = []
 
     def step():
         started = time.perf_counter()
         optimizer.zero_grad()
-        model(batch).square().mean().backward()
+        (loss := model(batch).square().mean()).backward()
         optimizer.step()
+        loss.item()  # Waits for a GPU.
         return time.perf_counter() - started
 
-    def in_background(path):
-        future, steps = torchward.save_async(state, path), []
+    def steps_until(future):
+        steps = [step()]
         while not future.done():
             steps.append(step())
         future.result()
-        during.append(len(steps))
+        counts.append(len(steps))
         return statistics.mean(steps)
 
-    afresh(folder, in_background)()
+    def during_raw_write(path):
+        with ThreadPoolExecutor(1) as pool:
+            return steps_until(pool.submit(raw_write, path, size_of(state)))
+
+    during_save = afresh(options.folder, lambda path: steps_until(torchward.save_async(state, path)))
+    during_save()
     contenders = {
-        "a step alone": lambda: statistics.mean(step() for _ in range(during[0])),
-        "a step while 1 GiB is written": afresh(folder, in_background),
+        "alone": lambda: statistics.mean(step() for _ in range(counts[0])),
+        "while save_async writes 1 GiB": during_save,
+        "during a raw write of 1 GiB": afresh(options.folder, during_raw_write),
     }
-    print_ratios(f"Training on {torch.get_num_threads()} threads", race(contenders, rounds), "a step alone")
+    print_ratios(
+        f"A training step on {device}, {torch.get_num_threads()} threads", race(contenders, options.rounds), "alone"
+    )
 
 
-def scaling(folder, rounds):
+def scaling(options):
     items = list(large(4_000_000_000).items())
 
     def per_gigabyte(megabytes):
         state = dict(items[: len(items) * megabytes // 4000])
-        save = afresh(folder, lambda path: torchward.save(state, path))
+        save = afresh(options.folder, partial(torchward.save, state))
         return lambda: save() / size_of(state) * 1e9
 
     contenders = {f"{megabytes} MB": per_gigabyte(megabytes) for megabytes in (400, 1000, 2000, 4000)}
-    print_ratios("torchward.save, per GB", race(contenders, min(rounds, 3)), "400 MB")
+    print_ratios("torchward.save, per GB", race(contenders, min(options.rounds, 3)), "400 MB")
+
+
+def cuda(options):
+    """Tensors on the GPU, and loaded back to it. No peer loads, because each would need to be told the device."""
+    title, make = f"1 GiB on {torch.cuda.get_device_name()}, torch {torch.__version__}", partial(large, device="cuda")
+    saves(title, make, options)
+    loads(title, make, argparse.Namespace(**vars(options) | {"peers": {}}))
+    for part in (first_stall, hold, training):
+        part(options, "cuda")
 
 
 PARTS = {
-    "L": compare("L, 1 GiB in 300 tensors", large, dcp_rounds=3),
-    "S": compare("S, 20,000 tensors, 72 MiB", small, dcp_rounds=1),
-    "gpt2": compare("GPT-2 with AdamW, 1.5 GB", gpt2, flat=False, dcp_rounds=1),
+    "small-load": partial(loads, "20,000 tensors, 72 MiB", small),
+    "small-save": partial(saves, "20,000 tensors, 72 MiB", small),
+    "large-load": partial(loads, "1 GiB in 300 tensors", large),
+    "large-save": partial(saves, "1 GiB in 300 tensors", large),
+    "first-stall": first_stall,
+    "hold": hold,
     "training": training,
-    "scaling": scaling,
 }
-if torch.cuda.device_count():
-    PARTS["cuda"] = cuda
+ON_REQUEST = {"scaling": scaling, "cuda": cuda}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+    parser, parts = argparse.ArgumentParser(description=__doc__.splitlines()[0]), PARTS | ON_REQUEST
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default all but the last two")
     parser.add_argument("--folder", help="a folder on the disk to measure; the temporary folder by default")
     parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    warnings.filterwarnings("ignore", module="torch.distributed")
-    multiprocessing.set_forkserver_preload(["torch.distributed.checkpoint", "torchward.serialization.loading"])
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        for part in arguments.parts or PARTS:
-            PARTS[part](Path(folder), arguments.rounds)
+    parser.add_argument("--peers", default=",".join(peers.INSTALLED), help="by default those that are installed")
+    parser.add_argument("--peer-rounds", type=int, default=1, help="some peers take ten times as long as torch")
+    options = parser.parse_args()
+    chosen = list(filter(None, options.peers.split(",")))
+    if unknown := (set(options.parts) - set(parts)) | (set(chosen) - set(peers.INSTALLED)):
+        parser.error(f"no such part or installed peer: {', '.join(unknown)}")
+    options.peers = {name: peers.ALL[name] for name in chosen}
+    modules = [peers.MODULES.get(name, name) for name in chosen]
+    for module in modules:  # No import is timed.
+        importlib.import_module(module)
+    own = [f"torchward.serialization.{name}" for name in ("loading", "background")]
+    multiprocessing.set_forkserver_preload(["torch.distributed.checkpoint", *own, *modules])
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory(dir=options.folder) as options.folder:
+        for part in options.parts or PARTS:
+            parts[part](options)
 
 
 if __name__ == "__main__":
