@@ -13,6 +13,21 @@ from torchward.resume.proof import Proof
 from torchward.resume.snapshots import SnapshotFolder
 from torchward.resume.state.capture import CapturedObjects
 
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL, _INTERVAL_PER_PAUSE = 60.0, 1800.0, 100
+_SHORTEST_INTERVAL_AFTER_RESUME, _AGE_PER_INTERVAL = 10.0, 200
+
+
+def automatic_interval(pause: float, resumed_for: float | None) -> float:
+    """Return the seconds until the next snapshot, so that snapshots which each take `pause` cost at most 1%.
+
+    A job that has been stopped once is likely to be stopped again, and each kill loses half an interval. So a resumed
+    job saves more often, and returns to the usual minimum as it keeps running, which spares the disk.
+    """
+    shortest = _SHORTEST_INTERVAL
+    if resumed_for is not None:
+        shortest = min(max(resumed_for / _AGE_PER_INTERVAL, _SHORTEST_INTERVAL_AFTER_RESUME), shortest)
+    return min(max(pause * _INTERVAL_PER_PAUSE, shortest), _LONGEST_INTERVAL)
+
 
 class SnapshotInProgress:
     """Starts the save. A thread waits for the disk and for the proof, so training waits for neither.
