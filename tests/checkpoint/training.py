@@ -37,7 +37,7 @@ def build(wrap=None, workers=0, width=16):
     if wrap == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
     if wrap == "fsdp":
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed._composable.fsdp import fully_shard  # Its only name before torch 2.6.
 
         fully_shard(model)
     seed(1 + rank)

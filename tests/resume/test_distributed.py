@@ -11,7 +11,7 @@ from torchward.record import events
 
 START = """
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed._composable.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DistributedSampler
 

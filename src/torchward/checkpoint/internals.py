@@ -1,4 +1,4 @@
-"""Every private name of torch and torchdata that this package uses. Tested on torch 2.9 and 2.13, torchdata 0.11.
+"""Every private name of torch and torchdata that this package uses. Tested on torch 2.4 to 2.13, torchdata 0.11.
 
 Where a name is missing, the feature that needs it is left out and the reason goes to the debug log. The functions for
 a `StatefulDataLoader` are called only for a loader that `is_supported_loader` has accepted.
@@ -88,6 +88,28 @@ DCP_PRIVATE_GLOBALS = frozenset(
         ("torch.serialization", "_get_layout"),
     }
 )
+
+
+def dtensor_module() -> Any:
+    """Return the module of `DTensor` if it has been imported, or else None. It was private until torch 2.5."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module if hasattr(module, "DTensor") else sys.modules.get("torch.distributed._tensor")
+
+
+def default_store() -> Any:
+    """Return the key-value store of the job's process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def store_host(store: Any) -> str | None:
+    """Return the host that a store is connected to, if it is a `TCPStore` under any prefixes."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", None)
+
+
+def gloo_backend(group: Any) -> object:
+    return group._get_backend(torch.device("cpu"))
 
 
 def process_group_timeout() -> timedelta:

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torchward.checkpoint.internals import default_store
 from torchward.findings.debug import debug
-from torchward.resume import internals
 
 LONG_WAIT_SECONDS = 1800.0  # Rank 0 may be evaluating alone.
 SHORT_WAIT_SECONDS = 10.0
@@ -201,7 +201,7 @@ class RankAgreement:
     def _store(self) -> Iterator[Any]:
         """The store fails when the process that hosts it has ended. The job's own collectives then fail too."""
         try:
-            yield internals.default_store() if self.is_current else None
+            yield default_store() if self.is_current else None
         except (RuntimeError, AttributeError) as error:
             debug("the ranks cannot reach each other: %r", error)
 

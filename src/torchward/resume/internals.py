@@ -1,4 +1,4 @@
-"""Every private name of torch that this package uses. Tested on torch 2.13.
+"""Every private name of torch that this package uses. Tested on torch 2.4 to 2.13.
 
 `checkpoint.internals.wrap` leaves a missing name alone and logs it. A loader is then skipped by loading its batches.
 """
@@ -103,11 +103,6 @@ def script_module_attributes(module: Any) -> dict[str, Any]:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether `vmap` or another function transform has wrapped a tensor, whose values then cannot be read."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
-
-
-def default_store() -> Any:
-    """Return the key-value store of the job's process group."""
-    return torch.distributed.distributed_c10d._get_default_store()
 
 
 _DDP_STATE = ("_modules", "_comm_hooks", "training", "require_backward_grad_sync", "require_forward_param_sync")

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from torchward.checkpoint import layout
+from torchward.checkpoint.versions import too_old
 from torchward.findings import printable
 from torchward.findings.debug import debug
 from torchward.record import channel, events
@@ -64,6 +65,8 @@ def start(imports: Any, open_hook: ModuleType) -> None:
 
     def start_session(torch: ModuleType) -> None:
         if hasattr(torch, "autograd"):
+            if reason := too_old("--resume", torch.__version__):
+                refusal.refuse(None, None, f"{reason}. Upgrade torch, or leave --resume out", [], can_accept=False)
             try:
                 from torchward.resume.session import ResumeSession
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import warnings
 import zipfile
@@ -32,6 +33,7 @@ def test_a_program_is_saved_with_torchs_names_and_sizes(tmp_path, saves):
         saves[0](tmp_path / "model.pt2")
         return [(record.filename, record.file_size) for record in zipfile.ZipFile(tmp_path / "model.pt2").infolist()]
 
+    gc.collect()  # What TorchScript writes depends on how many references its tensors have.
     stock = records()
     protect()
     assert records() == stock
@@ -46,7 +48,8 @@ def test_a_failed_save_raises_with_its_cause_and_keeps_the_old_program(tmp_path,
     protect()
     saves[0](path)
     old = path.read_bytes()
-    with pytest.raises(RuntimeError) as caught:
+    by_zipfile = "exported" in saves[1].__qualname__ and torch.__version__ < "2.8"  # Plain torch raises the same.
+    with pytest.raises(OSError if by_zipfile else RuntimeError) as caught:
         saves[1](path)
     assert f"{cause} (certain)" in printed(caught.value)
     assert (path.read_bytes(), os.listdir(path.parent)) == (old, ["model.pt2"])

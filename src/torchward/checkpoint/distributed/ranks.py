@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from torchward.checkpoint import internals
+from torchward.checkpoint.distributed.interfaces import reachable_interface
 from torchward.findings.debug import debug
 
 T = TypeVar("T")
@@ -33,13 +34,20 @@ class RankGroup:
         self.rank, self._group = 0, None
         if self.size > 1:
             self.rank, self.timeout = dist.get_rank(), internals.process_group_timeout()
-            self._group = dist.new_group(backend="gloo", timeout=self.timeout)
+            with reachable_interface():
+                self._group = dist.new_group(backend="gloo", timeout=self.timeout)
 
     def close(self) -> None:
-        group, self._group = self._group, None
-        if group is not None and dist.is_initialized():
+        if self._group is None:
+            return
+        # gloo's destructor joins threads that may need the GIL. Older torch releases the GIL for that only if the last
+        # reference is to the backend, not to the group: https://github.com/pytorch/pytorch/issues/154976
+        backend = internals.gloo_backend(self._group)
+        if dist.is_initialized():
             with suppress(ValueError):  # The job may have destroyed every group already.
-                dist.destroy_process_group(group)
+                dist.destroy_process_group(self._group)
+        self._group = None
+        del backend
 
     def max(self, *values: int) -> list[int]:
         """Return the highest of each value on any rank."""

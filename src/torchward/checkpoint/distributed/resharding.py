@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchward.checkpoint import internals
 from torchward.checkpoint.state import values
 from torchward.checkpoint.state.values import KeyPath
 
@@ -36,9 +37,9 @@ def unshard_all(data: dict[str, Any]) -> Any:
 def _shard(path: KeyPath, whole: Any, sharded: ShardedTensors) -> Any:
     if not isinstance(whole, torch.Tensor) or (like := _live_counterpart(path, whole.shape, sharded)) is None:
         return whole
-    from torch.distributed.tensor import Replicate, distribute_tensor
-
-    placements = like.placements if like.shape == whole.shape else [Replicate()] * like.device_mesh.ndim
+    module = internals.dtensor_module()
+    distribute_tensor = module.distribute_tensor
+    placements = like.placements if like.shape == whole.shape else [module.Replicate()] * like.device_mesh.ndim
     # torch 2.6 and older lack this argument, and scatter rank 0's copy instead.
     options: Any = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
     return distribute_tensor(whole.detach(), like.device_mesh, placements, **options)

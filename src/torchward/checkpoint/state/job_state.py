@@ -1,6 +1,5 @@
 """Capturing a job's live objects as data, and restoring them from it."""
 
-import sys
 from collections.abc import Collection, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -158,7 +157,7 @@ class JobState:
 
     def sharded_tensors(self) -> dict[KeyPath, Any]:
         """Return the live `DTensor`s by their paths in the data. A parameter also stands for its optimizer state."""
-        if "torch.distributed.tensor" not in sys.modules:
+        if internals.dtensor_module() is None:
             return {}
         objects = self._objects()
         found = dict(objects)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchward.checkpoint.internals import dtensor_module
 from torchward.serialization import internals
 
 KeyPath = tuple[Any, ...]
@@ -45,7 +46,7 @@ def is_array(value: Any) -> bool:
 
 def is_sharded(value: object) -> bool:
     """Return whether `value` is a `DTensor`, without the second that importing the class takes."""
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return isinstance(value, getattr(dtensor_module(), "DTensor", ()))
 
 
 def is_dense(value: Any) -> bool:

@@ -42,6 +42,7 @@ _EXTERNAL_PACKAGES = (
     *("torch.profiler", "torch.utils.tensorboard", "torch.cuda.streams", "torch.cuda.graphs", "torch.futures"),
     *("torch.distributed.distributed_c10d", "torch.distributed.device_mesh", "torch.multiprocessing"),
     *("torch.distributed.fsdp._fully_shard", "torch.distributed._composable", "torch.distributed.tensor"),
+    "torch.distributed._tensor",
 )
 _STANDARD_LIBRARY_STATE = frozenset(
     {"builtins", "collections", "types", "functools", "itertools", "array", "datetime", "decimal", "fractions"}

@@ -1,6 +1,5 @@
 """Models that span ranks: `DistributedDataParallel`, FSDP2 and their `DTensor`s. Each rank saves its own part."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from torchward.checkpoint import internals as checkpoint_internals
+from torchward.checkpoint.internals import dtensor_module
 from torchward.checkpoint.state import values
 from torchward.findings.debug import debug
 from torchward.resume import internals
@@ -112,7 +112,7 @@ class ShardedTensorKind(tensors.SpecialTensorKind):
 
     def create(self, materials: Materials) -> Any:
         index, (mesh, placements, shape, stride, device) = materials.saved.payload
-        module = sys.modules["torch.distributed.tensor"]
+        module = dtensor_module()
         known = {repr(each): each for each in (module.Replicate(), *map(module.Shard, range(len(shape))))} | _placements
         if mesh not in _meshes or not known.keys() >= set(placements):
             raise CannotRestore("it is a DTensor with a layout that the set-up does not use")
