@@ -294,3 +294,15 @@ def test_a_nan_on_any_rank_keeps_the_last_finite_checkpoint(tmp_path):
     assert listing(tmp_path) == ["step-00000001", "step-00000004"]
     torchward.Checkpoints(tmp_path, keep=1).save(5, {"weight": torch.full((2,), torch.nan)})
     assert listing(tmp_path) == ["step-00000001", "step-00000005.pt"]
+
+
+def open_and_close_groups(times):
+    for _ in range(times):
+        group = ranks.RankGroup()
+        last = group.on_first(lambda: "done")
+        group.close()
+    return last
+
+
+def test_a_group_can_be_closed_right_after_its_last_collective():
+    assert results(2, open_and_close_groups, 60) == ["done", "done"]
