@@ -21,7 +21,7 @@ _SOON_SECONDS = 300.0  # For this long after the end, kills that were counted si
 _FEWEST_VICTIMS = 2  # The kernel counts each process: `run`, and the job.
 
 
-def cut_off_findings(run: RecordedRun, root: str = "/") -> list[Finding]:
+def cut_off_findings(run: RecordedRun, root: str = "/", subject: str = "The job") -> list[Finding]:
     """Return what explains the end of a run that has no report. `root` is the folder that holds /proc."""
     if run.report or any(entry["time"] >= run.ended - _LAST_SECONDS for entry in run.of_kind("signal")):
         return []
@@ -53,7 +53,7 @@ def cut_off_findings(run: RecordedRun, root: str = "/") -> list[Finding]:
         counter = "cgroup" if in_cgroup else "/proc/vmstat"
         evidence.append(Evidence(counter, f"the kernel's oom_kill count has risen by {kills} since the record ends"))
     verb = {"certain": "was", "likely": "was probably", "possible": "may have been"}[confidence]
-    summary = f"The job {verb} killed because memory ran out, and torchward with it."
+    summary = f"{subject} {verb} killed because memory ran out, and torchward with it."
     situation = causes.Situation(current_platforms(), available=last.limit if last else None)
     return [
         causes.finding(

@@ -44,7 +44,7 @@ def judge_kill(
     evidence = [evidence_for(logged)] if logged else []
     proven = logged is not None and logged.is_certain  # The killer itself said so, perhaps on another node.
     explained = other_cause is not None and not causes.has(other_cause, Trait.SYMPTOM)
-    if (kill := facts.kill) is not None:
+    if (kill := facts.kill) is not None and kill.is_matched:
         recent = kill.seconds_before_end <= _CLEANUP_SECONDS
         counted = _counted_kill(kill, facts, logged, evidence, platforms)
         if logged or (recent and got_sigkill):
@@ -80,6 +80,14 @@ def judge_kill(
     return KillVerdict(replace(finding, confidence=confidence))
 
 
+def survived_kill(facts: MemoryFacts, outcome: str, platforms: frozenset[Platform]) -> Finding | None:
+    """Return the warning for a kill that did not end the job. `outcome` says what the job did instead."""
+    if facts.kill is None or not facts.kill.in_cgroup:
+        return None
+    finding = _counted_kill(facts.kill, facts, None, [], platforms)
+    return replace(finding, severity="warning", confidence="likely", details=(outcome, *finding.details))
+
+
 def _counted_kill(
     kill: CountedKill,
     facts: MemoryFacts,
@@ -87,26 +95,39 @@ def _counted_kill(
     evidence: Sequence[Evidence],
     platforms: frozenset[Platform],
 ) -> Finding:
-    victim = _victim(kill.gone, logged)
+    victim = _victim(kill, logged)
     counter = "cgroup" if kill.in_cgroup else "/proc/vmstat"
-    count = Evidence(counter, "the kernel's oom_kill count rose as the process ended")
-    summary = f"The kernel killed {victim or 'a process of the job'} because memory ran out."
-    size = f"it last held {format_size(victim.resident)}" if victim else _largest(kill.gone)
+    count = Evidence(counter, f"the kernel's oom_kill count rose{' as the process ended' * kill.is_matched}")
+    unknown = "a process of the job" if kill.is_matched else "a process in the job's cgroup"
+    summary = f"The kernel killed {victim or unknown} because memory ran out."
+    size = f"it held {format_size(victim.resident)} when last measured" if victim and _held_most(victim, kill) else None
     return _finding(summary, facts, kill.peak, size, [count, *evidence], platforms)
 
 
-def _victim(gone: Sequence[ProcessMemory], logged: FailureEvent | None) -> ProcessMemory | None:
-    """Return the process whose pid is in the log or, if the log shows no kill, the one that held most of the memory."""
+def _victim(kill: CountedKill, logged: FailureEvent | None) -> ProcessMemory | None:
+    """Return the process that is known to have been killed. Ending at the same time is not enough: its parent may."""
     if logged is not None:
         numbers = set(re.findall(r"\d+", logged.text))
-        return next((process for process in gone if str(process.pid) in numbers), None)
-    total = sum(process.resident for process in gone)
-    return next((process for process in gone if process.resident > 2 / 3 * total), None)
+        return next((process for process in kill.gone if str(process.pid) in numbers), None)
+    largest = [process for process in kill.gone if _held_most(process, kill)]  # The kernel picks the largest.
+    return largest[0] if len(largest) == 1 else next((p for p in kill.gone if p.pid == kill.main), None)
+
+
+def _held_most(process: ProcessMemory, kill: CountedKill) -> bool:
+    return kill.peak is not None and process.resident > kill.peak.limit / 2
 
 
 def _largest(processes: Sequence[ProcessMemory]) -> str | None:
     largest = max(processes, key=lambda process: process.resident, default=None)
     return f"the largest process was {largest}, with {format_size(largest.resident)}" if largest else None
+
+
+def _describe_peak(peak: Reading) -> str:
+    """A sample that is far from the limit was taken before the growth, and is no peak."""
+    limit = f"the limit is {format_size(peak.limit)}"
+    if peak.share >= NEARLY_FULL:
+        return f"{limit}; the measured peak is {format_size(peak.used)}"
+    return f"{limit}; no sample came near it, but use can rise quickly between two"
 
 
 def _finding(
@@ -119,7 +140,7 @@ def _finding(
 ) -> Finding:
     details = (
         process_size,
-        f"the limit is {format_size(peak.limit)}; the measured peak is {format_size(peak.used)}" if peak else None,
+        _describe_peak(peak) if peak else None,
         f"the limit is set in {facts.limit_file}" if facts.limit_file else None,
     )
     situation = Situation(platforms, available=peak.limit if peak else None)

@@ -34,6 +34,7 @@ class Sample:
     processes: tuple[Process, ...]
     kills: KillCounts
     holders: Mapping[str, Process]
+    cgroup: CgroupMemory | None = None
 
 
 class Sampler:
@@ -61,7 +62,7 @@ class Sampler:
         ):
             if each:
                 readings[name], holders[name] = max(each, key=lambda pair: pair[0].share)
-        return Sample(time.monotonic(), readings, tuple(processes), self.kill_counts(cgroup), holders)
+        return Sample(time.monotonic(), readings, tuple(processes), self.kill_counts(cgroup), holders, cgroup)
 
     def _memory(self, processes: list[Process], cgroup: CgroupMemory | None) -> dict[str, Reading]:
         machine = machine_memory(self._root)
