@@ -14,6 +14,7 @@ from torchward.storage import syscalls, tempfiles
 from torchward.storage.places import state_folder
 
 KEPT_RUNS = 100
+MOST_RUNS, KEPT_SECONDS = 2000, 14 * 86400  # Recent runs stay too: a job has one for each node and each requeue.
 REPORT_NAME = "report.json"
 BESIDE_JOB = ".torchward-runs"
 """The folder for records at the top of a container's volume."""
@@ -117,8 +118,9 @@ def is_locked(journal: str) -> bool | None:
 
 
 def prune(root: str) -> None:
-    """Delete all but the newest runs under `root`. A live run stays, and so does any file that `run` did not write."""
-    for folder in run_folders(root)[:-KEPT_RUNS]:
+    """Delete the old runs under `root`. A live run stays, and so does any file that `run` did not write."""
+    runs, recent = run_folders(root), os.path.join(root, unique_stamp(time.time() - KEPT_SECONDS))
+    for folder in {*runs[:-MOST_RUNS], *(folder for folder in runs[:-KEPT_RUNS] if folder < recent)}:
         with suppress(OSError):
             if not os.path.islink(folder) and _has_ended(folder):
                 for name in os.listdir(folder):
