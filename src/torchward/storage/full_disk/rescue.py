@@ -56,6 +56,11 @@ def release(path: str) -> None:
             discard(folder)
 
 
+def has_copy(path: str) -> bool:
+    """Return whether any process has left a rescue copy of `path`."""
+    return any(os.path.isdir(os.path.join(place, _FOLDER, _key(path))) for place in places.for_rescue())
+
+
 def _key(path: str) -> str:
     folder, name = os.path.split(os.path.abspath(path))
     return hashlib.sha256(os.fsencode(os.path.join(os.path.realpath(folder), name))).hexdigest()[:12]
