@@ -178,6 +178,7 @@ class StepStore:
 
         ranks, writers = self._groups
         save = ranks.on_all(lambda: ShardedSave(data, state.optimizer_names, ranks.rank))
+        save.keep_own_share(ranks)
 
         def write(snapshot: Snapshot | None) -> None:
             save.write(path, writers, snapshot)
