@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torchward.checkpoint import layout, reading
@@ -10,7 +11,8 @@ from torchward.checkpoint.distributed.ranks import RankGroup
 from torchward.checkpoint.layout import StoredStep
 from torchward.checkpoint.notices import notify
 from torchward.findings import DamagedCheckpoint, Finding
-from torchward.storage import folders, locations
+from torchward.host.file_systems import file_system_of
+from torchward.storage import buckets, folders, locations
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,11 @@ class _PruningPlan:
 
 
 class Pruner:
-    """Prunes one folder. Rank 0 remembers what it has read and verified until a file's size or time changes."""
+    """Prunes one folder, from rank 0's memory of it.
+
+    The folder is listed once for each time that it is locked, and again when a checkpoint that matters to a plan is
+    not as it was. Summaries and verdicts are remembered until a file's size or time changes.
+    """
 
     def __init__(self, folder: str, retention: Retention) -> None:
         self._folder = folder
@@ -71,6 +77,13 @@ class Pruner:
         self._summaries: dict[StoredStep, StepSummary | None] = {}  # None for one that is not ours to remove.
         self._unseen_metrics = set(retention.metric_names)
         self._verified: dict[str, frozenset[locations.Entry]] = {}
+        self._candidates: dict[StoredStep, frozenset[locations.Entry]] | None = None
+        """Those that may still be removed or relied on, with their files. None if the folder has to be listed."""
+        self._last_step, self._first_later_step = 0, math.inf
+        self._may_delete = True
+
+    def forget_listing(self) -> None:
+        self._candidates = None
 
     def mark_verified(self, stored: StoredStep) -> None:
         if self._retention.last is not None:
@@ -81,28 +94,40 @@ class Pruner:
         if self._retention.last is None:
             return
         try:
-            ranks.on_first(lambda: self._remember_saved(path, summary))
-            while (plan := ranks.on_first(lambda: self._plan(path, step))).to_verify:
+            plan = ranks.on_first(lambda: self._plan_after_save(path, step, summary))
+            while plan.to_verify:
                 for stored in plan.to_verify:
                     self._verify(stored, ranks)
-            ranks.on_first(lambda: self._remove(plan.to_remove))
+                plan = ranks.on_first(lambda: self._plan(path, step))
+            ranks.on_first(partial(self._remove, plan.to_remove))
         except OSError as error:
+            self.forget_listing()
             if ranks.rank == 0:
                 notify(f"older checkpoints were not pruned: {error}")
 
-    def _remember_saved(self, path: str, summary: StepSummary) -> None:
-        for stored in layout.list_steps(self._folder):  # A store's listing may give finer times than its objects do.
-            if stored.path == path:
-                self._summaries[stored] = summary
-                self.mark_verified(stored)
+    def _plan_after_save(self, path: str, step: int, summary: StepSummary) -> _PruningPlan:
+        if not self._may_delete:
+            return _PruningPlan([], [])
+        if self._retention.last == 1 and (system := file_system_of(self._folder)).uploads_later:
+            self._retention = replace(self._retention, last=2)
+            notify(f"keeping 2 checkpoints, not 1: {system.name} may upload a file some time after it is saved")
+        saved = StoredStep(step, locations.entry(path))
+        self._summaries[saved] = summary
+        self.mark_verified(saved)
+        if self._candidates is None or not self._last_step <= step < self._first_later_step:
+            self.forget_listing()
+        else:
+            others = {stored: files for stored, files in self._candidates.items() if stored.path != path}
+            self._candidates = {saved: self._verified[path], **others}
+        self._last_step = step
+        return self._plan(path, step)
 
     def _plan(self, path: str, step: int) -> _PruningPlan:
-        """A step later than the one just saved belongs to another run, or precedes a rollback, and is left alone."""
-        known = self._summaries
-        found = [stored for stored in layout.list_steps(self._folder) if stored.step <= step]
-        found = [stored for stored in found if stored in known or not reading.is_unfinished(stored, remove=True)]
-        self._summaries = {stored: known[stored] if stored in known else read_summary(stored) for stored in found}
-        own = {stored: summary for stored, summary in self._summaries.items() if summary is not None}
+        if self._candidates is None or any(_files(stored) != files for stored, files in self._candidates.items()):
+            found = self._list(step)
+        else:
+            found = list(self._candidates)
+        own = {stored: summary for stored in found if (summary := self._summaries[stored]) is not None}
         steps = {stored.step: summary for stored, summary in reversed(own.items())}
         relied_on, surplus = self._retention.relied_on(steps), self._retention.surplus(steps)
         if surplus:
@@ -110,10 +135,22 @@ class Pruner:
         to_remove = [
             stored for stored in own if stored.step in surplus or (stored.step == step and stored.path != path)
         ]
-        needed = [stored for stored in own if to_remove and stored.step in relied_on and stored not in to_remove]
+        kept = {stored: _files(stored) for stored in own if stored.step in relied_on}
+        needed = [stored for stored in kept if to_remove and stored not in to_remove]
         unreadable = [stored for stored in found if stored not in own]
-        to_verify = [stored for stored in needed + unreadable if self._verified.get(stored.path) != _files(stored)]
+        files = kept | {stored: _files(stored) for stored in unreadable}
+        to_verify = [stored for stored in needed + unreadable if self._verified.get(stored.path) != files[stored]]
+        self._candidates = None if to_verify else {each: kept[each] for each in kept if each not in to_remove}
         return _PruningPlan(to_verify, to_remove)
+
+    def _list(self, step: int) -> list[StoredStep]:
+        """A step later than the one just saved belongs to another run, or precedes a rollback, and is left alone."""
+        known, listed = self._summaries, layout.list_steps(self._folder)
+        self._first_later_step = min((stored.step for stored in listed if stored.step > step), default=math.inf)
+        found = [stored for stored in listed if stored.step <= step]
+        found = [stored for stored in found if stored in known or not reading.is_unfinished(stored, remove=True)]
+        self._summaries = {stored: known[stored] if stored in known else read_summary(stored) for stored in found}
+        return found
 
     def _warn_about_unseen_metrics(self, steps: Mapping[int, StepSummary]) -> None:
         """A mistyped name would otherwise cost the best checkpoint without any message."""
@@ -131,14 +168,22 @@ class Pruner:
             ranks.on_first(lambda: self.mark_verified(stored))
 
     def _set_aside(self, stored: StoredStep, findings: list[Finding]) -> None:
-        if not reading.set_aside(stored, findings):  # It stays, so do not count it or verify it again.
-            self._summaries[stored] = None
-            self.mark_verified(stored)
+        reading.set_aside(stored, findings)
+        self._summaries[stored] = None  # If it is still there, do not count it or verify it again.
+        self.mark_verified(stored)
 
     def _remove(self, surplus: list[StoredStep]) -> None:
         for stored in reversed(surplus):
-            folders.remove(stored.path)
+            try:
+                folders.remove(stored.path)
+            except PermissionError:
+                if not buckets.lacks_rename(self._folder):
+                    raise
+                self._may_delete = False
+                notify(f"no checkpoint is pruned: the mount of {self._folder} does not allow deleting files")
+                return
             self._verified.pop(stored.path, None)
+            self._summaries.pop(stored, None)
 
 
 def read_summary(stored: StoredStep) -> StepSummary | None:
@@ -151,4 +196,8 @@ def read_summary(stored: StoredStep) -> StepSummary | None:
 
 
 def _files(stored: StoredStep) -> frozenset[locations.Entry]:
-    return frozenset(locations.entries(stored.path) if stored.entry.is_folder else [stored.entry])
+    """Return the sizes and times of a checkpoint's files as they are now, or nothing if it has gone."""
+    try:
+        return frozenset(locations.entries(stored.path) if stored.entry.is_folder else [locations.entry(stored.path)])
+    except FileNotFoundError:
+        return frozenset()

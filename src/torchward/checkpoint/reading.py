@@ -52,8 +52,8 @@ def verify(entry: locations.Entry, ranks: RankGroup) -> None:
 
 
 def is_unfinished(stored: StoredStep, *, remove: bool) -> bool:
-    """Return whether a killed job left this folder half written on object storage, and optionally remove it."""
-    if not (stored.entry.is_folder and locations.is_url(stored.path) and folders.is_unfinished(stored.path)):
+    """Return whether a killed job left this folder half written in a bucket, and optionally remove it."""
+    if not (stored.entry.is_folder and folders.is_in_bucket(stored.path) and folders.is_unfinished(stored.path)):
         return False
     if remove:
         with suppress(OSError):
@@ -61,8 +61,8 @@ def is_unfinished(stored: StoredStep, *, remove: bool) -> bool:
     return True
 
 
-def set_aside(stored: StoredStep, findings: list[Finding]) -> bool:
-    """Rename a damaged checkpoint and tell the user. Return False if it could not be renamed."""
+def set_aside(stored: StoredStep, findings: list[Finding]) -> None:
+    """Rename a damaged checkpoint and tell the user."""
     reason = findings[0].summary if findings else f"{stored.path} is damaged."
     for finding in findings[:1]:
         channel.send(events.Trouble(replace(finding, severity="warning")))
@@ -70,9 +70,8 @@ def set_aside(stored: StoredStep, findings: list[Finding]) -> bool:
         destination = folders.set_aside(stored.path)
     except OSError as error:
         notify(f"{reason} It could not be set aside: {error.strerror}.")
-        return False
-    notify(f"{reason} It is set aside as {destination}")
-    return True
+    else:
+        notify(f"{reason} It is set aside as {destination}")
 
 
 def _require_good(result: formats.CheckResult) -> None:

@@ -20,8 +20,9 @@ from torchward.record import channel, events, messages
 from torchward.serialization import saving
 from torchward.serialization.background import in_background, save_then, snapshot_fits
 from torchward.serialization.snapshot import Snapshot
-from torchward.storage import folders, locations, remote
+from torchward.storage import buckets, folders, locations, remote
 from torchward.storage.failure import save_error
+from torchward.storage.files import backup
 from torchward.storage.folders import recovery
 from torchward.storage.lock import Lock, lock_folder
 
@@ -85,7 +86,7 @@ class StepStore:
         header = {"version": layout.VERSION, "step": step, "ranks": ranks.size, **vars(summary)}
         data = state.data | {layout.HEADER: header | state.data.get(layout.HEADER, {})}
         prune = partial(self._pruner.prune, path, step, summary, writers)
-        if ranks.size > 1:
+        if not path.endswith(".pt"):
             self._pending = self._save_folder(path, data, state, prune, background=background)
         elif background:
             self._pending = save_then(resharding.unshard_all(data), path, prune)
@@ -157,7 +158,10 @@ class StepStore:
         self._lock = lock_folder(self.folder)
         if self._lock.held:  # Otherwise the unfinished work may be that of another job, which is still running.
             folders.sweep(self.folder)
+        self._pruner.forget_listing()
         if not locations.is_url(self.folder):
+            if buckets.lacks_rename(self.folder):
+                backup.finish_copies(self.folder)
             for message in recovery.recover_in(self.folder, wait=True):
                 messages.notice(message)
 
@@ -167,6 +171,8 @@ class StepStore:
         try:
             folders.make_folder(self.folder)
             self._lock.confirm()
+            if not sharded and not buckets.can_write(path):  # A kill has left half a file there, which has to stay.
+                path = layout.step_path(self.folder, step, sharded=True)
         except OSError as error:
             raise (error if error.errno == errno.EBUSY else save_error(error, path)) from None
         return path

@@ -4,7 +4,6 @@ A copy is put back only over a file that is cut short, so never over a newer goo
 decide, both versions are kept.
 """
 
-import itertools
 import json
 import mmap
 import os
@@ -22,7 +21,6 @@ from torchward.storage.files import backup
 from torchward.storage.files.commit import COPY_IN
 from torchward.storage.folders import recovery
 from torchward.storage.journal import JournalEntry
-from torchward.storage.sync import COPY_CHUNK
 
 _HEAD_BYTES = 4096
 _NPY = b"\x93NUMPY"
@@ -115,7 +113,7 @@ def settle(entry: JournalEntry, ending: Ending = "killed") -> str | None:
 
 def _finish_copy(entry: JournalEntry) -> str | None:
     path = entry.write.target
-    if os.path.exists(path) and not _is_shorter_prefix(path, entry.write.copy) and _inspect(path, path).state != "cut":
+    if not backup.is_partly_copied(entry) and _inspect(path, path).state != "cut":
         backup.drop(entry)
         return None
     backup.put_back(entry)
@@ -231,11 +229,3 @@ def _count_pickles(path: str) -> int:
                 pass
             count += 1
     return count
-
-
-def _is_shorter_prefix(path: str, copy: str) -> bool:
-    with open(path, "rb") as part, open(copy, "rb") as whole:
-        for chunk in itertools.takewhile(bool, iter(lambda: part.read(COPY_CHUNK), None)):
-            if chunk != whole.read(len(chunk)):
-                return False
-        return bool(whole.read(1))

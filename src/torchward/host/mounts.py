@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torchward.host.procfs import read_text
@@ -11,7 +12,8 @@ from torchward.host.procfs import read_text
 SHM = "/dev/shm"
 
 _IN_MEMORY = frozenset({"tmpfs", "ramfs", "devtmpfs", "hugetlbfs"})
-_MOUNTINFO_LINE = re.compile(r"^(\d+) (\d+) \S+ ([^ ]+) ([^ ]+) (\S+) (?:\S+ )*?- (\S+) ([^ ]*) (.*)$", re.M | re.A)
+_MOUNTINFO_LINE = re.compile(r"^(\d+) (\d+) (\S+) ([^ ]+) ([^ ]+) (\S+) (?:\S+ )*?- (\S+) ([^ ]*) (.*)$", re.M | re.A)
+_OTHER_ROOT = re.compile(r"/proc/(\d+)/root(/.*)?", re.S)
 _ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
@@ -26,6 +28,7 @@ class Mount:
     type: str
     source: str
     options: frozenset[str]
+    device: str = ""
 
     @property
     def in_memory(self) -> bool:
@@ -47,20 +50,20 @@ class Space:
     free_inodes: int | None
 
 
-def read_mounts(root: str = "/") -> list[Mount]:
-    """List this process's mounts. The list is empty on systems other than Linux."""
+def read_mounts(root: str = "/", process: str = "self") -> list[Mount]:
+    """List a process's mounts. The list is empty on systems other than Linux."""
     mounts = []
-    for fields in _MOUNTINFO_LINE.findall(read_text(root, "proc/self/mountinfo")):
-        number, parent, folder, point, options, kind, source, shared_options = fields
+    for fields in _MOUNTINFO_LINE.findall(read_text(root, f"proc/{process}/mountinfo")):
+        number, parent, device, folder, point, options, kind, source, shared_options = fields
         folder, point, source = map(_unescape, (folder, point, source))
         all_options = frozenset(f"{options},{shared_options}".split(","))
-        mounts.append(Mount(int(number), int(parent), folder, point, kind, source, all_options))
+        mounts.append(Mount(int(number), int(parent), folder, point, kind, source, all_options, device))
     return mounts
 
 
-def mount_holding(real_path: str, mounts: Iterable[Mount]) -> Mount | None:
-    """Find the mount that holds `real_path`, ignoring mounts that a later mount hides."""
-    ancestors = sorted((mount for mount in mounts if is_within(real_path, mount.point)), key=lambda m: len(m.point))
+def mount_holding(path: str, mounts: Iterable[Mount]) -> Mount | None:
+    """Find the mount that holds the real `path`, ignoring mounts that a later mount hides."""
+    ancestors = sorted((mount for mount in mounts if is_within(path, mount.point)), key=lambda m: len(m.point))
     ids = {mount.id for mount in ancestors}
     # Start at the outermost mount, and go down through the mounts that sit on one another.
     found = next((m for m in ancestors if m.parent_id not in ids - {m.id}), None)
@@ -69,9 +72,17 @@ def mount_holding(real_path: str, mounts: Iterable[Mount]) -> Mount | None:
     return found
 
 
-def mount_at(path: str) -> Mount | None:
-    """Find the mount that holds `path`, which need not exist. None on systems other than Linux."""
-    return mount_holding(nearest_existing(path), read_mounts())
+def mount_at(path: str, device: int | None = None) -> Mount | None:
+    """Find the mount that holds `path`, which need not exist. None on systems other than Linux.
+
+    Its `device`, if known, also finds the mount of a deleted file.
+    """
+    if sys.platform != "linux":
+        return None
+    if other := _OTHER_ROOT.fullmatch(path := nearest_existing(path)):
+        return mount_holding(other[2] or "/", read_mounts(process=other[1]))
+    mounts, number = read_mounts(), device and f"{os.major(device)}:{os.minor(device)}"
+    return next((mount for mount in mounts if mount.device == number), None) or mount_holding(path, mounts)
 
 
 def in_memory(path: str) -> bool:
@@ -86,9 +97,21 @@ def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
+def real_path(path: str) -> str:
+    """`os.path.realpath`, except through links such as `/proc/PID/root`, whose text names a different place."""
+    with suppress(OSError):
+        existing = _nearest(os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path)
+        if os.path.samefile(existing, os.path.realpath(existing)):
+            return os.path.realpath(path)
+    return os.path.abspath(path)
+
+
 def nearest_existing(path: str) -> str:
     """Return the real path of `path` or, if it does not exist, of its nearest existing parent."""
-    path = os.path.realpath(path)
+    return _nearest(real_path(path))
+
+
+def _nearest(path: str) -> str:
     while not os.path.exists(path) and path != os.path.dirname(path):
         path = os.path.dirname(path)
     return path
@@ -97,7 +120,7 @@ def nearest_existing(path: str) -> str:
 def space_at(path: str) -> Space:
     """Measure the file system that holds `path`, which need not exist."""
     mount = path = nearest_existing(path)
-    while not os.path.ismount(mount) and mount != os.path.dirname(mount):
+    while not _is_mount_point(mount) and mount != os.path.dirname(mount):
         mount = os.path.dirname(mount)
     if sys.platform == "win32":
         import shutil
@@ -107,6 +130,12 @@ def space_at(path: str) -> Space:
     info = os.statvfs(path)
     inodes = (info.f_files, info.f_favail) if info.f_files > 0 and info.f_favail >= 0 else (None, None)
     return Space(mount, info.f_blocks * info.f_frsize, info.f_bavail * info.f_frsize, *inodes)
+
+
+def _is_mount_point(path: str) -> bool:
+    if _OTHER_ROOT.fullmatch(path):  # `ismount` would resolve the parent's path in this process's root.
+        return os.stat(path).st_dev != os.stat(os.path.dirname(path)).st_dev
+    return os.path.ismount(path)
 
 
 def _unescape(field: str) -> str:

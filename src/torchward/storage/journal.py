@@ -55,6 +55,8 @@ class JournalEntry:
 
     def remove(self) -> None:
         paths, self._paths = self._paths, []
+        if sys.platform == "win32":  # It deletes no file that is open.
+            self.release()
         for path in paths:
             with suppress(OSError):
                 syscalls.unlink(path)
@@ -170,8 +172,6 @@ def _take_over(path: str) -> JournalEntry | None:
             if is_local and os.path.isdir(os.path.dirname(os.readlink(path))):
                 syscalls.unlink(path)
             return None
-        if sys.platform == "win32":
-            syscalls.rename(path, path)  # Fails while the writer has it open.
         fd = syscalls.open(path, os.O_RDWR)
         if os.fstat(fd).st_size == 0:  # Its writer has not locked it yet, or was killed at that moment.
             if _age(path) > _QUIET_SECONDS:

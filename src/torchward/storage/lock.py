@@ -13,7 +13,9 @@ from typing import Any, Protocol
 
 from torchward.findings import printable
 from torchward.findings.debug import debug
-from torchward.storage import locations, remote, syscalls, tempfiles
+from torchward.host.file_systems import file_system_of
+from torchward.storage import locations, remote, syscalls
+from torchward.storage.claims import claim
 
 NAME = ".torchward-lock"
 
@@ -76,6 +78,7 @@ class _FileLock:
     def __init__(self, folder: str) -> None:
         self._path = os.path.join(folder, NAME)
         self._fd: int | None = None
+        self._is_bucket = file_system_of(folder).is_bucket
         self.held = False
         try:
             self.held = self._acquire()
@@ -87,15 +90,20 @@ class _FileLock:
             self.close()
             raise _busy(folder, _read_holder(self._path))
         assert self._fd is not None
-        with suppress(OSError):
-            syscalls.ftruncate(self._fd, 0)
-            syscalls.write(self._fd, json.dumps(_this_job()).encode())
+        if not self._is_bucket:
+            with suppress(OSError):
+                syscalls.ftruncate(self._fd, 0)
+                syscalls.write(self._fd, json.dumps(_this_job()).encode())
 
     def _acquire(self) -> bool:
         while True:
+            if self._is_bucket and not os.path.exists(self._path):
+                # There, no second job could open a file that is still being written.
+                with suppress(FileExistsError), open(self._path, "xb") as file:
+                    file.write(b"{}")
             self._fd = syscalls.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             _file_locks.add(self)
-            if not tempfiles.claim(self._fd):
+            if not claim(self._fd):
                 return False
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(self._fd), os.stat(self._path)):
@@ -107,6 +115,8 @@ class _FileLock:
 
     def release(self) -> None:
         if self._fd is not None:
+            if sys.platform == "win32":  # It deletes no open file, and so none that the next job has just locked.
+                self.close()
             with suppress(OSError):
                 syscalls.unlink(self._path)
             self.close()

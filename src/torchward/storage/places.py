@@ -38,7 +38,9 @@ def for_safety() -> list[str]:
 
 
 def _with_private_folders(shared: Iterable[str]) -> list[str]:
-    name = "torchward" if sys.platform == "win32" else f"torchward-{os.getuid()}"
+    name = "torchward"
+    if sys.platform != "win32":
+        name += f"-{os.getuid()}"
     folders = [state_folder(), *(os.path.join(folder, name) for folder in shared if os.path.isdir(folder))]
     return [folder for folder in folders if os.path.isabs(folder)]
 

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
+from torchward.host.file_systems import file_system_of
 from torchward.host.mounts import space_at
-from torchward.storage import places, syscalls
+from torchward.storage import buckets, places, syscalls
 from torchward.storage.files.commit import copy_file
 from torchward.storage.files.target import Target, find_target
 from torchward.storage.sync import sync_folder
@@ -51,10 +52,29 @@ def _free_path(folder: str, name: str) -> str:
 
 
 def _move(path: str, folder: str, name: str) -> str:
-    syscalls.rename(path, destination := _free_path(folder, name))
+    destination = _free_path(folder, name)
+    if not file_system_of(path).is_bucket:
+        syscalls.rename(path, destination)
+    elif buckets.lacks_rename(folder) and not buckets.rights_in(os.path.dirname(path)).delete:
+        raise PermissionError(errno.EPERM, "this mount can neither rename nor delete", path)
+    else:
+        _move_in_bucket(path, destination)
     with suppress(OSError):  # It has moved, and the caller must learn where.
         sync_folder(folder)
     return destination
+
+
+def _move_in_bucket(path: str, destination: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        syscalls.mkdir(destination)
+        for name in os.listdir(path):
+            _move_in_bucket(os.path.join(path, name), os.path.join(destination, name))
+        buckets.remove_empty_folder(path)
+    elif buckets.lacks_rename(os.path.dirname(path)):
+        copy_file(path, Target(destination, None), in_place=True)
+        syscalls.unlink(path)
+    else:
+        syscalls.rename(path, destination)
 
 
 def keep_copy(path: str, *, named_after: str | None = None, independent: bool = False) -> str:

@@ -17,8 +17,9 @@ READ_AHEAD = 1 << 20
 LARGEST_REQUEST = 32 << 20
 """Bounds the copies that one read or write makes, however large a tensor is."""
 
-# An object appears there only when its upload is completed, and folders are mere prefixes.
+# An object appears there only when its upload is completed, and no folder has to be made for it.
 _OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs", "az"})
+_BY_HTTP_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 429: errno.EAGAIN, 503: errno.EAGAIN}
 
 # s3fs raises these with a message and no errno.
 _ERRNOS: dict[type[Exception], int] = {
@@ -43,9 +44,17 @@ def as_os_error(url: str) -> Iterator[None]:
             raise OSError(errno.ESTALE, "It was replaced while it was being read", url) from error
         if isinstance(error, OSError) and error.errno:  # EBUSY is kept for a folder that another job holds.
             raise OSError(errno.EAGAIN if error.errno == errno.EBUSY else error.errno, error.strerror, url) from error
-        code = next((code for kind, code in _ERRNOS.items() if isinstance(error, kind)), errno.EIO)
+        code = next((code for kind, code in _ERRNOS.items() if isinstance(error, kind)), None) or _errno_of_reply(error)
         message = os.strerror(code) if code == errno.ENOENT else str(error) or type(error).__name__
         raise OSError(code, message, url) from error
+
+
+def _errno_of_reply(error: Exception) -> int:
+    """Google's clients give the HTTP status as `code`, and Azure's as `status_code`. gcsfs gives a 403 only as text."""
+    if str(error).startswith("Forbidden: "):
+        return errno.EACCES
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    return _BY_HTTP_STATUS.get(status, errno.EIO) if isinstance(status, int) else errno.EIO
 
 
 @contextmanager
@@ -187,24 +196,49 @@ def upload(url: str) -> Iterator[BinaryIO]:
             yield cast(BinaryIO, _Upload(url, temp))
         return
     with connect(url) as (system, path):
-        folder = path.rpartition("/")[0]
-        temp_path = path if _is_object_store(system) else tempfiles.temporary_path(folder).replace(os.sep, "/")
-        file = system.open(temp_path, "wb")
+        file, temp_path = _begin_upload(system, path)
     try:
         yield cast(BinaryIO, _Upload(url, file))
         with as_os_error(url):
             file.close()
             if temp_path != path:
-                system.mv(temp_path, path)
+                _move(system, temp_path, path)
     except BaseException:
         with suppress(Exception):
             if temp_path == path:
-                file.closed = True  # Else fsspec's finalizer would publish what was written so far.
-                file.discard()
+                _discard(file)
             else:
-                file.close()
+                with suppress(Exception):
+                    file.close()
                 system.rm_file(temp_path)
         raise
+
+
+def _begin_upload(system: Any, path: str) -> tuple[Any, str]:
+    """Open `path` itself where an upload can be aborted, and a temporary name elsewhere. Return the file and its path.
+
+    On Google's zonal buckets, an upload replaces the old object at its first byte. An overwrite needs the right to
+    delete anyway, so on any of Google's buckets it goes by a move, whatever new kinds of bucket there may be.
+    """
+    is_google = "gs" in _protocols(system)
+    if _is_object_store(system) and not is_google:
+        return system.open(path, "wb"), path
+    file = system.open(temp_path := tempfiles.temporary_path(path.rpartition("/")[0]).replace(os.sep, "/"), "wb")
+    if is_google and type(file).__name__ == "GCSFile":  # Not zonal, and it has sent nothing yet.
+        _discard(file)
+        own_path = temp_path if system.exists(path) else path
+        return system.open(own_path, "wb"), own_path
+    return file, temp_path
+
+
+def _discard(file: Any) -> None:
+    file.closed = True  # Else fsspec's finalizer would publish what was written so far.
+    file.discard()
+
+
+def _move(system: Any, source: str, path: str) -> None:
+    """`mv_file` takes no pattern, and on Google's store it is a rename, which zonal buckets have in place of a copy."""
+    getattr(system, "mv_file", system.mv)(source, path)
 
 
 def make_folder(url: str) -> None:
@@ -219,12 +253,19 @@ def remove_file(url: str) -> None:
 
 
 def remove_empty_folder(url: str) -> None:
+    """A prefix goes with its last object, but a bucket with a hierarchical namespace has real folders."""
     with connect(url) as (system, path):
         if not _is_object_store(system):
             system.rmdir(path)
+            return
+        for remove in (system.rmdir, system.rm_file):  # gcsfs removes one with the first, and adlfs with the second.
+            system.invalidate_cache()
+            with suppress(OSError):
+                if system.exists(path):
+                    remove(path)
 
 
-def copy_file(source: str, destination: str) -> None:
-    """Copy within one store, without downloading."""
+def move_file(source: str, destination: str) -> None:
+    """Move within one store, without downloading."""
     with connect(destination) as (_, destination_path), connect(source) as (system, path):
-        system.cp_file(path, destination_path)
+        _move(system, path, destination_path)

@@ -3,13 +3,14 @@
 A file is committed atomically (`commit`). If its disk is full, the save falls back on other ways (`full_disk`).
 """
 
+import errno
 import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchward.storage import places, policy, syscalls
-from torchward.storage.files.commit import TempFile, commit, create_small, require_room
+from torchward.storage import buckets, places, policy, syscalls
+from torchward.storage.files.commit import TempFile, commit, create_small, require_room, staging_folder
 from torchward.storage.files.stream import Write, stream
 from torchward.storage.files.target import Target, find_target
 from torchward.storage.full_disk import rescue, spill
@@ -77,7 +78,7 @@ def save_file(path: str, content: FileContent, observer: SaveObserver, *, strict
     if content.data is not None and not durable and folder is None and create_small(path, content.data):
         size = len(content.data)
     else:
-        size = _FileSave(path, content, observer, durable).run(may_overwrite=not strict)
+        size = _FileSave(path, content, observer, durable, strict).run()
     rescue.release(path)
     return size
 
@@ -93,9 +94,10 @@ def warn_of_overwrite(path: str, observer: SaveObserver) -> None:
 class _FileSave:
     """`_old` is the file that the path leads to now. `_target` is where the new one goes, which may replace a link."""
 
-    def __init__(self, path: str, content: FileContent, observer: SaveObserver, durable: bool) -> None:
+    def __init__(self, path: str, content: FileContent, observer: SaveObserver, durable: bool, strict: bool) -> None:
         self._path, self._content, self._observer = path, content, observer
         self._old = self._target = find_target(path)
+        self._strict = strict
         self._durable = durable or self._old.old is not None or (content.size or 0) > SYNC_ABOVE_BYTES
         self._spilled = spill.copy_behind(path)
         self._size = 0
@@ -104,7 +106,7 @@ class _FileSave:
             template = self._old if self._spilled or not os.path.islink(path) else None
             self._target = Target(os.path.join(os.path.realpath(parent), name), None, template)
 
-    def run(self, *, may_overwrite: bool) -> int:
+    def run(self) -> int:
         if self._old.is_special:
             self._commit(self._old)
             return self._size
@@ -114,7 +116,7 @@ class _FileSave:
             self._write,
             self._write_elsewhere,
             needed=lambda: self._needed,
-            overwrite=lambda: may_overwrite and self._overwrite(),
+            overwrite=lambda: not self._strict and self._overwrite(),
             can_spill=lambda: not self._target.is_shared,
         )
         persist(steps, self._observer)
@@ -125,8 +127,23 @@ class _FileSave:
         return self._content.measure() if self._content.size is None else self._content.size
 
     def _write(self) -> None:
-        self._commit(self._target)
+        if buckets.lacks_rename(self._target.folder):
+            self._upload()
+        else:
+            self._commit(self._target)
         spill.release(self._spilled)
+
+    def _upload(self) -> None:
+        """Write the file on a local disk first if one has room, since a kill would publish half of an upload."""
+        if folder := staging_folder(self._needed or 0):
+            self._commit(self._target, folder)
+            return
+        if self._content.size is None and not self._strict:  # The library's writer would open the file a second time.
+            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+        if self._old.old is not None:
+            warn_of_overwrite(self._path, self._observer)
+        with commit(self._target, in_place=True) as temp:
+            self._fill(temp)
 
     def _write_elsewhere(self, folder: str) -> None:
         self._commit(Target(os.path.join(folder, os.path.basename(self._target.path)), None, template=self._old))

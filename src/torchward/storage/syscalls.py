@@ -4,11 +4,13 @@ import errno
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
-from os import close, ftruncate, makedirs, mkdir, open, rename, replace, rmdir, symlink, unlink, write
+from os import close, ftruncate, makedirs, mkdir, open, rmdir, symlink, unlink, write
 from shutil import rmtree
 
 __all__ = [
+    "REFUSED",
     "UNSUPPORTED",
     "close",
     "copy_times",
@@ -40,25 +42,51 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
 """How file systems say that they lack a feature."""
 
+REFUSED = UNSUPPORTED | {errno.EPERM, errno.EACCES}
+"""Some say that it is not permitted instead."""
 
-def pwrite(fd: int, data: bytes | memoryview, offset: int) -> int:
-    return os.pwrite(fd, data, offset)
-
-
-def fchown(fd: int, user: int, group: int) -> None:
-    os.fchown(fd, user, group)
+_HELD_OPEN = (5, 32, 33)  # Windows: access denied, a sharing violation, a lock violation.
+_PATIENCE_SECONDS = 5.0
 
 
-def fchmod(fd: int, mode: int) -> None:
-    os.fchmod(fd, mode)
+def rename(source: str, path: str) -> None:
+    _when_let_go(os.rename, source, path)
+
+
+def replace(source: str, path: str) -> None:
+    _when_let_go(os.replace, source, path)
+
+
+def _when_let_go(move: Callable[[str, str], None], source: str, path: str) -> None:
+    """Windows renames no file that is open, and a virus scanner or an indexer opens each new one for a moment."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return move(source, path)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _HELD_OPEN or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+
+
+if sys.platform == "win32":
+
+    def _unsupported(*arguments: object) -> int:
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+    pwrite = fchown = fchmod = _unsupported
+else:
+    from os import fchmod, fchown, pwrite
 
 
 def setxattr(fd: int, name: str, value: bytes) -> None:
-    os.setxattr(fd, name, value)
+    if sys.platform == "linux":
+        os.setxattr(fd, name, value)
 
 
 def removexattr(fd: int, name: str) -> None:
-    os.removexattr(fd, name)
+    if sys.platform == "linux":
+        os.removexattr(fd, name)
 
 
 def copy_times(source: os.stat_result, path: str) -> None:

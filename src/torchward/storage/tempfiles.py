@@ -8,7 +8,9 @@ import time
 import zlib
 from contextlib import suppress
 
+from torchward.host.file_systems import file_system_of
 from torchward.storage import syscalls
+from torchward.storage.claims import claim as claim
 
 # The name contains nothing of the target's name, so that neither `model*` nor `*.pt` matches it.
 _NAME = re.compile(r"\.torchward-([0-9a-f]{8})-[0-9a-f]{16}~")
@@ -38,23 +40,6 @@ def is_from_this_machine(name: str) -> bool:
     return name.startswith(f".torchward-{_machine()}-")
 
 
-def claim(fd: int) -> bool:
-    """Lock a file until it is closed or this process dies. Return False if another process holds the lock.
-
-    Raises:
-        OSError: The file system has no locks.
-    """
-    if sys.platform == "win32":
-        return True  # Windows refuses to delete a file that is open, which serves as well.
-    import fcntl
-
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def sweep(folder: str) -> None:
     """Delete the temporary files in `folder` whose writers are dead."""
     started = time.monotonic()
@@ -74,14 +59,15 @@ def _remove_if_abandoned(path: str) -> None:
     if os.path.lexists(path + JOURNAL_SUFFIX):
         return
     abandoned = time.time() - os.lstat(path).st_mtime > ABANDONED_AFTER_SECONDS
-    if sys.platform == "win32":
+    if sys.platform == "win32":  # A writer has to close its file before the rename, and so gives up the lock.
         if abandoned:
             syscalls.unlink(path)
         return
-    fd = syscalls.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    shared = file_system_of(path).is_bucket  # There, opening a file for writing may start an upload.
+    fd = syscalls.open(path, (os.O_RDONLY if shared else os.O_WRONLY) | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         with suppress(OSError):
-            abandoned = claim(fd) and (abandoned or is_from_this_machine(os.path.basename(path)))
+            abandoned = claim(fd, shared=shared) and (abandoned or is_from_this_machine(os.path.basename(path)))
         if abandoned:
             syscalls.unlink(path)
     finally:

@@ -1,4 +1,4 @@
-"""The folder of a sharded checkpoint, which appears complete or not at all, on a disk or in object storage."""
+"""The folder of a sharded checkpoint, which appears complete or not at all, on a disk or in a bucket."""
 
 import errno
 import os
@@ -32,19 +32,19 @@ class ShardFolder:
 
     def finish(self, index: RawBytes, shards: list[str]) -> int:
         """Write the index, on rank 0 once every shard is durable, and return its size."""
-        is_url = locations.is_url(self.path)
+        in_bucket = folders.is_in_bucket(self.target)
         with _as_save_error(self.target):
-            if is_url and not {entry.name for entry in locations.entries(self.path)} >= set(shards):
+            if in_bucket and not {entry.name for entry in locations.entries(self.path)} >= set(shards):
                 raise SaveError(errno.ENOENT, _NOT_SHARED, self.target)
             store(locations.join(self.path, layout.METADATA_FILE), index, asked_for=self.target)
-            if is_url:
+            if in_bucket:
                 folders.finish_upload(self.path, [*shards, layout.METADATA_FILE])
         return index.size
 
 
 def new_folder(path: str, ranks: RankGroup) -> AbstractContextManager[ShardFolder]:
     """Enter this on every rank. The folder is committed if the block succeeds. Otherwise all raise the same error."""
-    return _upload(path, ranks) if locations.is_url(path) else _transaction(path, ranks)
+    return _upload(path, ranks) if folders.is_in_bucket(path) else _transaction(path, ranks)
 
 
 @contextmanager
@@ -53,8 +53,14 @@ def _upload(url: str, ranks: RankGroup) -> Iterator[ShardFolder]:
         with _as_save_error(url):
             return folders.begin_upload(url)
 
+    def make() -> None:
+        with _as_save_error(url):
+            folders.make_folder(url)
+
     taken = ranks.on_first(begin)
     try:
+        if not locations.is_url(url):  # The mount of another machine may not show the new folder yet.
+            ranks.on_all(make)
         yield ShardFolder(url, url, taken)
     except BaseException:
         if ranks.rank == 0:

@@ -15,7 +15,7 @@ from torchward.formats.folders.layouts import FolderLayout
 from torchward.formats.result import CheckResult, Holds
 from torchward.formats.source import ReadPass
 from torchward.storage import locations
-from torchward.storage.folders import UNFINISHED
+from torchward.storage.folders import UNFINISHED, UNFINISHED_WITHOUT_INDEX, is_marked_unfinished
 from torchward.storage.locations import Entry
 
 MAX_DEPTH = 3
@@ -50,7 +50,8 @@ class FolderTree:
             self._entries[folder] = [
                 entry
                 for entry in sorted(locations.entries(folder), key=lambda entry: entry.path)
-                if not naming.is_ignored(entry.name) or entry.name in (UNFINISHED, dcp.METADATA_NAME)
+                if not naming.is_ignored(entry.name)
+                or entry.name in (UNFINISHED, UNFINISHED_WITHOUT_INDEX, dcp.METADATA_NAME)
             ]
         return self._entries[folder]
 
@@ -160,7 +161,7 @@ class FolderTree:
         name = name_of(folder)
         if layout := layouts.framework_layout(name, self.names(folder)):
             return layout
-        if UNFINISHED in self.names(folder):
+        if is_marked_unfinished(self.names(folder)):
             return "numbered"
         if self._is_one_step(folder) and self._holds_checkpoint(folder, MAX_DEPTH):
             return "numbered"

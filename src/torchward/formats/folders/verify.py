@@ -20,7 +20,7 @@ from torchward.formats.result import CheckResult, Format, Verified, in_progress,
 from torchward.formats.source import ReadPass, open_source
 from torchward.formats.zip.archive import read_saved
 from torchward.storage import locations
-from torchward.storage.folders import UNFINISHED
+from torchward.storage.folders import is_marked_unfinished
 
 MAX_FINDINGS = 20
 
@@ -36,7 +36,7 @@ _KINDS: dict[FolderLayout | None, tuple[str, str | None]] = {
 def verify_folder(tree: FolderTree, folder: str, read_pass: ReadPass, share: tuple[int, int] = (0, 1)) -> CheckResult:
     """List `folder` afresh and verify its files. `share` is as for `formats.verify`."""
     tree.forget(folder)
-    if UNFINISHED in tree.names(folder):
+    if is_marked_unfinished(tree.names(folder)):
         return in_progress(folder, "folder", "is still being written, or its writer was killed")
     layout = tree.layout(folder)
     if layout is None:

@@ -14,6 +14,7 @@ from typing import Any
 from torchward.guard import open_hook, recovery
 from torchward.guard.safety import contained
 from torchward.guard.saves import faults
+from torchward.host.file_systems import file_system_of
 from torchward.record.messages import notice
 from torchward.record.save_report import SaveReport
 from torchward.storage import places, syscalls
@@ -28,8 +29,6 @@ from torchward.storage.save import warn_of_overwrite
 from torchward.storage.sync import sync_file, write_all
 
 PROTECTS = "files that the script opens itself"
-# These report a full disk at a later write, when earlier bytes are already lost. So each large write is synced.
-_NETWORK_FILE_SYSTEMS = frozenset({"nfs", "nfs4", "cifs", "smb3", "ceph", "lustre"})
 # numpy, shutil and torch ask for the descriptor in these. Without one they use `write`, which survives a full disk.
 _DESCRIPTOR_PROBES = ("isfileobj", "_fastcopy_", "_should_read_directly")
 NETWORK_BUFFER = 8 << 20
@@ -52,7 +51,7 @@ class GuardedFile(io.FileIO):
         self._serializer = open_hook.thread.files
         self._failed = self._close_failed = False
         self._begun = self._completed = 0  # Calls of serializers that were handed this file.
-        self.syncs_each_write = backup.file_system_of(target.path) in _NETWORK_FILE_SYSTEMS
+        self.syncs_each_write = file_system_of(target.path).reports_late
         self._error: WriteError | None = None
         self._rescue: tuple[str, int, int] | None = None  # The folder, its room, and the real file's descriptor.
         self._may_be_a_log = entry is not None and self._serializer is None and recovery.is_plain_text(entry.write.copy)

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 from torchward.findings.debug import debug
 from torchward.host import writers
-from torchward.host.mounts import mount_at, space_at
-from torchward.storage import journal, places, syscalls, tempfiles
-from torchward.storage.files.commit import copy_file
+from torchward.host.file_systems import file_system_of
+from torchward.host.mounts import space_at
+from torchward.storage import buckets, journal, places, syscalls, tempfiles
+from torchward.storage.files.commit import COPY_IN, copy_file
 from torchward.storage.files.target import Target, copy_attributes, find_target
 from torchward.storage.full_disk import spill
 from torchward.storage.journal import JournalEntry, PendingWrite
-from torchward.storage.sync import sync_folder
+from torchward.storage.sync import COPY_CHUNK, sync_folder
 
 BACKUP = "backup"
 SERIALIZER_BACKUP = "serializer-backup"
@@ -23,8 +24,6 @@ where a pool's worker did. Pools kill their idle workers, so a worker's empty fi
 SYNC_ABOVE_BYTES = 1 << 20
 _RENAME_ABOVE_BYTES = 16 << 20  # A smaller file is copied, so that it keeps its inode whoever is watching it.
 _SLACK = 64 << 10
-
-_file_systems: dict[int, str] = {}
 
 
 def make(target: Target, kind: str, *, out_of_sight: bool = False) -> JournalEntry | None:
@@ -37,25 +36,18 @@ def make(target: Target, kind: str, *, out_of_sight: bool = False) -> JournalEnt
     size, space = target.old.st_size, space_at(target.path)
     free = space.free - _SLACK if space.total else sys.maxsize
     # On a bucket's mount, a second file would be an upload that may not be deletable.
-    if (out_of_sight or file_system_of(target.path).startswith("fuse")) and (
+    if (out_of_sight or file_system_of(target.path).is_bucket) and (
         entry := _elsewhere(target, target.path, kind, any_disk=free >= 2 * size)
     ):
         return entry
+    if buckets.lacks_rename(target.folder):
+        return None
     tempfiles.sweep(target.folder)
     if size > _RENAME_ABOVE_BYTES and free >= size and (entry := _by_rename(target, kind)):
         return entry
     if free >= size and (entry := _by_copy(target, target.path, target.folder, kind)):
         return entry
     return _elsewhere(target, target.path, kind)
-
-
-def file_system_of(path: str) -> str:
-    """Return the type of the file system that holds `path`, such as `ext4` or `nfs4`. Only Linux tells."""
-    device = os.stat(path).st_dev
-    if device not in _file_systems:
-        mount = mount_at(path)
-        _file_systems[device] = "" if mount is None else mount.type
-    return _file_systems[device]
 
 
 def is_beside(entry: JournalEntry) -> bool:
@@ -79,15 +71,34 @@ def put_back(entry: JournalEntry) -> None:
     spilled = spill.copy_behind(path)
     target = find_target(path)
     if not (is_beside(entry) and not target.is_shared and _rename(copy, path)):
-        if spilled:
+        if is_gone := spilled or not buckets.can_write(path):
             syscalls.unlink(path)
         try:
-            copy_file(copy, Target(path, None) if spilled else target, in_place=True)
+            copy_file(copy, Target(path, None) if is_gone else target, in_place=True)
         except OSError:  # The copy itself may hold the space. A complete file matters more than its other names.
             if not (is_beside(entry) and _rename(copy, path)):
                 raise
     spill.release(spilled)
     drop(entry)
+
+
+def is_partly_copied(entry: JournalEntry) -> bool:
+    """Whether the target of a `COPY_IN` entry is missing, or is a shorter prefix of the entry's copy."""
+    with suppress(FileNotFoundError), open(entry.write.target, "rb") as part, open(entry.write.copy, "rb") as whole:
+        while chunk := part.read(COPY_CHUNK):
+            if chunk != whole.read(len(chunk)):
+                return False
+        return bool(whole.read(1))
+    return os.path.exists(entry.write.copy)
+
+
+def finish_copies(folder: str) -> None:
+    """Complete the files in `folder` that a killed job on this machine was copying into it."""
+    for entry in journal.abandoned():
+        with suppress(OSError):
+            if entry.write.kind == COPY_IN and os.path.samefile(os.path.dirname(entry.write.target), folder):
+                (put_back if is_partly_copied(entry) else drop)(entry)
+        entry.release()
 
 
 def _rename(copy: str, path: str) -> bool:

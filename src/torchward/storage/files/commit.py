@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from torchward.findings.debug import debug
-from torchward.storage import journal, places, syscalls, tempfiles
+from torchward.host.file_systems import file_system_of
+from torchward.storage import buckets, journal, places, syscalls, tempfiles
 from torchward.storage.files.target import Target, copy_attributes, find_target
 from torchward.storage.sync import COPY_CHUNK, copy_into, reserve, sync_file, sync_folder, write_all
 
@@ -25,8 +26,9 @@ _O_TMPFILE: int = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") 
 
 # A folder that takes no new file, although the old file in it may be writable.
 _CLOSED_FOLDER = frozenset({errno.EACCES, errno.EPERM, errno.EROFS})
+_NOT_OPENED = _CLOSED_FOLDER | {errno.ENOENT}
 # A bind-mounted file, a sticky folder, a file that is open on Windows, an object store's mount.
-_NO_RENAME = syscalls.UNSUPPORTED | {errno.EBUSY, errno.EXDEV, errno.EPERM, errno.EACCES}
+_NO_RENAME = syscalls.REFUSED | {errno.EBUSY, errno.EXDEV}
 
 
 class TempFile:
@@ -103,13 +105,13 @@ def commit(
     """
     target = find_target(path) if isinstance(path, str) else path
     if in_place or target.is_special:
-        temp = _open_target(target)
+        temp = _open_target(target, size)
     else:
         temp = _open_beside(target, size, named) if folder is None else _open_in(folder, target, named)
     try:
         temp.durable, temp.size = durable, size
-        if not target.is_special:
-            _prepare(temp)
+        if size and not target.is_special:
+            reserve(temp.fd, size)
         yield temp
         if not target.is_special:
             _finish(temp)
@@ -161,7 +163,8 @@ def require_room(target: Target, size: int) -> None:
     if (missing := size - getattr(old, "st_blocks", old.st_size // 512) * 512) <= 0:
         return
     space, scratch = shutil.disk_usage(target.path), None
-    if old.st_dev == os.stat(target.folder).st_dev:  # Else it is a bind-mounted file.
+    # Not beside a bind-mounted file, which is on another disk, nor in a bucket, where it would be uploaded.
+    if old.st_dev == os.stat(target.folder).st_dev and not file_system_of(target.path).is_bucket:
         with suppress(OSError):
             scratch = _open_in(target.folder, target, named=False)
     try:
@@ -179,22 +182,31 @@ def require_room(target: Target, size: int) -> None:
             scratch._discard()
 
 
-def _open_target(target: Target) -> TempFile:
-    flags = _WRITE | os.O_CREAT | (os.O_TRUNC if target.is_special else 0)
-    return TempFile(target, target.folder, syscalls.open(target.path, flags, 0o666), target.path)
+def staging_folder(size: int) -> str | None:
+    """Return a private folder with room for a file that cannot be made beside its target."""
+    return next(places.with_room(places.for_safety(), places.COPIES, size), None)
+
+
+def _open_target(target: Target, size: int | None) -> TempFile:
+    if size and target.old is not None and not target.is_special:
+        require_room(target, size)
+    # Truncate first. Otherwise a kill leaves old and new bytes mixed, and torch loads that without an error.
+    fd = syscalls.open(target.path, _WRITE | os.O_CREAT | os.O_TRUNC, 0o666)
+    return TempFile(target, target.folder, fd, target.path)
 
 
 def _open_beside(target: Target, size: int | None, named: bool) -> TempFile:
     if target.old is not None and not os.access(target.path, os.W_OK):
-        return _open_target(target)  # A rename would defeat a read-only mode. This raises what a plain write would.
-    try:
-        return _open_in(target.folder, target, named)
-    except OSError as error:
-        if target.old is None or error.errno not in _CLOSED_FOLDER:
-            raise
-        debug("%s takes no temporary file: %s", target.folder, error)
-        folder = next(places.with_room(places.for_safety(), places.COPIES, size or target.old.st_size), None)
-        return _open_target(target) if folder is None else _open_in(folder, target, named)
+        return _open_target(target, None)  # A rename would defeat a read-only mode. This raises as a plain write does.
+    if not buckets.lacks_rename(target.folder):
+        try:
+            return _open_in(target.folder, target, named)
+        except OSError as error:
+            if target.old is None or error.errno not in _CLOSED_FOLDER:
+                raise
+            debug("%s takes no temporary file: %s", target.folder, error)
+    folder = staging_folder(size or (target.old.st_size if target.old else 0))
+    return _open_target(target, size) if folder is None else _open_in(folder, target, named)
 
 
 def _open_in(folder: str, target: Target, named: bool) -> TempFile:
@@ -214,21 +226,11 @@ def _open_in(folder: str, target: Target, named: bool) -> TempFile:
         temp._discard()  # Another process swept it in the instant before the lock.
 
 
-def _prepare(temp: TempFile) -> None:
-    if temp.in_place:
-        if temp.size:
-            require_room(temp.target, temp.size)
-        # Truncate first. Otherwise a kill leaves old and new bytes mixed, and torch loads that without an error.
-        syscalls.ftruncate(temp.fd, 0)
-    if temp.size:
-        reserve(temp.fd, temp.size)
-
-
 def _finish(temp: TempFile) -> None:
     target = temp.target
     if temp.size is not None and os.fstat(temp.fd).st_size != temp.size:
         syscalls.ftruncate(temp.fd, temp.size)
-    if target.template is not None:
+    if target.template is not None and temp.folder == target.folder:
         copy_attributes(target.template, temp.fd)
     elif not temp.in_place and (
         temp.folder != target.folder or target.is_shared or not copy_attributes(target, temp.fd)
@@ -237,8 +239,8 @@ def _finish(temp: TempFile) -> None:
         return
     if temp.durable:
         sync_file(temp.fd)
-    elif temp._name is not None:
-        syscalls.close(os.dup(temp.fd))  # NFS reports a failed write at close, and the lock has to stay.
+    if temp._name is not None and not temp.in_place:
+        syscalls.close(os.dup(temp.fd))  # NFS and buckets report a failed write at close, and the lock has to stay.
     if not temp.in_place:
         _publish(temp)
     if temp.durable:
@@ -304,6 +306,8 @@ def _copy_in(temp: TempFile) -> None:
             copy_file(temp.path, target, durable=temp.durable, in_place=True)
         except BaseException as error:
             if isinstance(error, OSError) and error.errno is not None:
+                if error.errno in _NOT_OPENED and error.filename == target.path:
+                    _end_copy(temp, entry)
                 raise
             copy_file(temp.path, target, durable=temp.durable, in_place=True)  # Ctrl-C must not leave it cut.
             _end_copy(temp, entry)

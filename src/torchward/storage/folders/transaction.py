@@ -14,13 +14,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol, TypeVar
 
 from torchward.findings.debug import debug
-from torchward.host.mounts import is_within
+from torchward.host.mounts import is_within, nearest_existing, real_path
 from torchward.host.writers import writing
-from torchward.storage import journal, places, syscalls, tempfiles
+from torchward.storage import buckets, journal, places, syscalls, tempfiles
 from torchward.storage.failure import WriteError
 from torchward.storage.folders import copy_to, files_under, link_or_copy, make_folder, move_file, recovery
 from torchward.storage.folders.recovery import WorkFolder
@@ -94,7 +93,7 @@ class FolderTransaction:
                 never given up without a copy, and a failed save leaves nothing.
             home: Where to put the hidden work folder, if not beside the target.
         """
-        self.path = self.folder = _resolve(path)
+        self.path = self.folder = real_path(path)
         self.error: WriteError | None = None
         self.size: Callable[[], int] = lambda: 0
         self.superseded: list[str] = []
@@ -111,7 +110,7 @@ class FolderTransaction:
         self._entry: journal.JournalEntry | None = None
         self._work = WorkFolder(tempfiles.temporary_path(self.path), self.path)
         try:
-            self._begin(home and _resolve(home), staged)
+            self._begin(home and real_path(home), staged)
         except BaseException:
             self._close()
             raise
@@ -165,6 +164,8 @@ class FolderTransaction:
             self._cleanup.enter_context(writing(self.path))
         is_first, exists = name not in self._written, os.path.lexists(path)
         self._written.add(name)
+        if self._entry is None:
+            return
         try:
             if threading.get_ident() != self._thread:
                 work.mark("threads")
@@ -197,7 +198,7 @@ class FolderTransaction:
                 if self.is_staged:
                     syscalls.close(syscalls.open(os.path.join(self.folder, name), os.O_CREAT | os.O_EXCL, 0o666))
                     self._mirrored.add(name)
-                else:
+                elif self._entry is not None:
                     link_or_copy(work.in_target(name), work.marker("old", name))
             except OSError as error:
                 debug("the removal of %s cannot be tracked: %s", name, error)
@@ -215,7 +216,7 @@ class FolderTransaction:
         """Move the old files that this save replaces to another disk, or delete them if there is none."""
         old = self._old_files(path)
         size = _size_of(old.values())
-        room = size + shutil.disk_usage(_nearest(self.path)).free
+        room = size + shutil.disk_usage(nearest_existing(self.path)).free
         written = _size_of(filter(_is_plain_file, self._new_files().values()))
         if (needed or 0) > room:
             return False
@@ -320,6 +321,8 @@ class FolderTransaction:
         exists = os.path.lexists(self.path)
         if exists and not (os.path.isdir(self.path) and os.access(self.path, os.W_OK)):
             return  # The library will fail, or overwrite files, just as it would without torchward.
+        if buckets.lacks_rename(self.path):
+            return  # Each file is protected by itself. Nothing could be moved back, and maybe nothing deleted.
         with suppress(OSError):
             make_folder(parent)
         is_fixed = exists and (os.path.ismount(self.path) or is_within(_working_folder(), self.path))
@@ -354,7 +357,7 @@ class FolderTransaction:
     def _stage(self) -> None:
         """Raise `OSError` on a mount that cannot rename a folder, such as a bucket, or cannot reach the target."""
         work = self._work
-        if os.stat(work.path).st_dev == os.stat(_nearest(self.path)).st_dev:
+        if os.stat(work.path).st_dev == os.stat(nearest_existing(self.path)).st_dev:
             syscalls.mkdir(probe := work.marker("probe"))
             syscalls.rename(probe, work.staging)
             if os.path.isdir(self.path):  # New files inherit its group and its default ACL.
@@ -380,7 +383,7 @@ class FolderTransaction:
         """Return, by name, the old files whose space the save of `path` may take."""
         work = self._work
         old = {name: work.marker("old", name) for name in work.marked("old")}
-        names = [os.path.relpath(_resolve(file), self.path) for file in filter(_is_plain_file, self.superseded)]
+        names = [os.path.relpath(real_path(file), self.path) for file in filter(_is_plain_file, self.superseded)]
         if self.is_staged:
             staged = self._new_files()
             names += [name for name, file in staged.items() if name not in self._mirrored or os.path.getsize(file)]
@@ -491,20 +494,6 @@ class FolderTransaction:
                     debug("%s is left for recovery: %s", self._work.path, error)
                 finally:
                     self._entry.release()
-
-
-def _resolve(path: str) -> str:
-    """`os.path.realpath`, except through links such as `/proc/PID/root`, whose text names a different place."""
-    with suppress(OSError):
-        existing = _nearest(path)
-        if os.path.samefile(existing, os.path.realpath(existing)):
-            return os.path.realpath(path)
-    return os.path.abspath(path)
-
-
-def _nearest(path: str) -> Path:
-    """Return `path` or its nearest parent that exists."""
-    return next(each for each in (Path(path).absolute(), *Path(path).absolute().parents) if os.path.exists(each))
 
 
 def _is_plain_file(path: str) -> bool:
