@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchward
@@ -12,6 +12,7 @@ from tests.checkpoint.test_checkpoints import count_to, flip_a_bit, listing
 from tests.storage.faults import each_failure, power_losses
 from tests.test_stored_data import STORED
 from torchward.checkpoint.pruning import Retention, StepSummary
+from torchward.storage import locations
 
 
 def steps_in(folder):
@@ -160,3 +161,41 @@ def test_large_half_precision_weights_are_finite(tmp_path, caplog):
     kinds = (torch.float16, torch.bfloat16, torch.complex64, torch.float8_e4m3fn, torch.int8)
     torchward.Checkpoints(tmp_path).save(1, {"w": [torch.full((9999,), 100.0).to(kind) for kind in kinds]})
     assert not caplog.text
+
+
+def test_the_folder_is_not_listed_at_every_save(tmp_path, monkeypatch):
+    listings, entries = [], locations.entries
+    monkeypatch.setattr(locations, "entries", lambda folder: listings.append(folder) or entries(folder))
+    with torchward.Checkpoints(tmp_path, keep=2, keep_every=3, background=False) as checkpoints:
+        for step in checkpoints.steps({}, 11, every=1):
+            if step == 2:
+                listings.clear()
+    assert (listings, steps_in(tmp_path)) == ([], [3, 6, 9, 10, 11])
+
+
+@pytest.mark.parametrize(
+    ("change", "left"),
+    [
+        (lambda folder: os.unlink(folder / "step-00000002.pt"), [1, 3]),
+        (lambda folder: torch.save({"mine": 1}, folder / "step-00000001.pt"), [1, 2, 3]),
+    ],
+    ids=["a kept one is deleted", "a surplus one is replaced"],
+)
+def test_what_the_user_changes_between_saves_is_seen_before_anything_is_removed(tmp_path, change, left):
+    with torchward.Checkpoints(tmp_path, keep=2, background=False) as checkpoints:
+        for step in checkpoints.steps({}, 3, every=1):
+            if step == 3:
+                change(tmp_path)
+    assert steps_in(tmp_path) == left
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.integers(0, 8), st.integers(0, 3)), max_size=8, unique_by=lambda save: save[0]))
+def test_pruning_from_memory_keeps_what_pruning_from_a_listing_does(tmp_path_factory, saves):
+    options = {"keep": 2, "keep_every": 4, "keep_lowest": "loss", "background": False}
+    remembered, listed = tmp_path_factory.mktemp("remembered"), tmp_path_factory.mktemp("listed")
+    with torchward.Checkpoints(remembered, **options) as checkpoints:
+        for step, loss in saves:
+            checkpoints.save(step, {}, {"loss": loss})
+            torchward.Checkpoints(listed, **options).save(step, {}, {"loss": loss})
+            assert steps_in(remembered) == steps_in(listed)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.host.trees import write_tree
-from torchward.host.mounts import is_within, mount_holding, nearest_existing, read_mounts
+from torchward.host.mounts import is_within, mount_at, mount_holding, nearest_existing, read_mounts, space_at
 
 MOUNTINFO = """\
 26 32 0:24 / /proc rw,relatime - proc proc rw
@@ -69,3 +69,10 @@ print(in_memory(sys.argv[1]), space.mount, space.total, space.free_inodes)
 def test_a_folder_holds_its_contents_but_not_a_sibling_whose_name_starts_the_same():
     assert all(is_within(path, folder) for path in ("/data", "/data/a") for folder in ("/", "/data", "/data/"))
     assert not is_within("/data2/a", "/data")
+
+
+def test_a_path_through_another_processs_root_is_measured_where_it_leads(mounts, tmp_path):
+    disk = mounts.tmpfs(tmp_path / "disk", "size=1m")
+    assert nearest_existing(f"{disk}/not/yet") == str(disk)
+    assert (space_at(f"{disk}/not/yet").total, space_at(f"{disk}/not/yet").mount) == (1 << 20, str(disk))
+    assert mount_at(f"{disk}/not/yet").point == str(tmp_path / "disk")

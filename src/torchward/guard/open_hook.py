@@ -33,6 +33,7 @@ _TRUNCATING = {  # Each mode that empties a file, with the flags that create a n
     for mode in ("w", "wt", "w+", "w+t", "wt+", "wb", "w+b", "wb+", "bw")
 }
 _SNIFF_BYTES = 1 << 16
+_F_OFD_GETLK = 36
 
 
 class _Thread(_thread._local):
@@ -46,6 +47,9 @@ class _Thread(_thread._local):
     """Set by `stdio`, to open `/dev/stdout` and the like as the file that is behind `run`'s pipe."""
 
     import_module: "Any" = None
+
+    left_open: "dict[tuple[int, int], io.FileIO]" = {}  # noqa: RUF012
+    """See `close_old`. All threads share it."""
 
     intercept: "Any" = None
     is_held_back: "Any" = staticmethod(lambda path: False)
@@ -131,9 +135,7 @@ def _guard_open(original: "Any") -> "Any":
             if state.open_stream is not None and (stream := state.open_stream(original, *arguments)) is not None:
                 return stream
             try:
-                wanted = not isinstance(file, int) and (
-                    state.guard_new_files or _is_worth_a_backup(original, file, mode)
-                )
+                wanted = not isinstance(file, int) and (state.guard_new_files or _is_worth_a_backup(file, mode))
                 guard: Any = wanted and _script_files().open_guarded
             except (TypeError, ValueError, ImportError, SyntaxError, AttributeError):  # A bad path, or no import.
                 guard = None
@@ -146,17 +148,50 @@ def _guard_open(original: "Any") -> "Any":
     return open
 
 
-def _is_worth_a_backup(open: "Any", file: "Any", mode: str) -> bool:
+def open_old(file: "Any") -> io.FileIO:
+    """Open a file of the script's for reading. Give it to `close_old` afterwards."""
+    info = os.stat(file)
+    old = thread.left_open.pop((info.st_dev, info.st_ino), None) or io.FileIO(file)
+    old.seek(0)
+    return old
+
+
+def close_old(old: io.FileIO) -> None:
+    """Closing any descriptor of a file ends the process's `lockf` locks on it, so a locked file is left open."""
+    info, left_open = os.fstat(old.fileno()), thread.left_open
+    left_open[info.st_dev, info.st_ino] = old
+    for key, file in list(left_open.items()):
+        if not is_locked(file) and left_open.pop(key, None):
+            file.close()
+
+
+def is_locked(file: io.FileIO) -> bool:
+    """Whether any process has a `lockf` lock on an open file. Only Linux shows a process its own."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:  # A `struct flock` begins with the kind of lock. With zeros for the rest, it asks about the whole file.
+        found = fcntl.fcntl(file, _F_OFD_GETLK, fcntl.F_WRLCK.to_bytes(2, sys.byteorder).ljust(32, b"\0"))
+    except (OSError, ValueError):
+        return False
+    return int.from_bytes(found[:2], sys.byteorder) != fcntl.F_UNLCK
+
+
+def _is_worth_a_backup(file: "Any", mode: str) -> bool:
     """A log, a table or a lock file is left alone. In text mode, only a single JSON document may be a checkpoint."""
     try:
         if not os.path.isfile(file) or not os.path.getsize(file):
             return False
         if "b" in mode or thread.files is not None:
             return True
-        with open(file, "rb", 0) as old:
+        old = open_old(file)
+        try:
             head = old.read(_SNIFF_BYTES).lstrip()
             old.seek(max(0, old.seek(0, 2) - 64))
             ends = head[:1] + old.read().rstrip()[-1:]
+        finally:
+            close_old(old)
     except OSError:
         return False
     return ends in (b"{}", b"[]") and b"}\n{" not in head and b"]\n[" not in head

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchward.checkpoint import layout
 from torchward.findings.debug import debug
-from torchward.storage import locations
+from torchward.storage import buckets, locations
 
 VERSION = 1
 
@@ -75,7 +75,8 @@ def path_of(folder: str, step: int) -> str:
 
 
 def read(folder: str, step: int) -> SnapshotNotes | None:
-    with suppress(FileNotFoundError, ValueError, AttributeError), locations.open_read(path_of(folder, step)) as file:
+    path = buckets.latest_version(path_of(folder, step))
+    with suppress(FileNotFoundError, ValueError, AttributeError), locations.open_read(path) as file:
         keys = json.load(file).items()
         known = {each.name for each in fields(SnapshotNotes)}
         return SnapshotNotes(**{name: value for name, value in keys if name in known})

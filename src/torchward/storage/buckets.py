@@ -12,7 +12,7 @@ from torchward.storage import syscalls, tempfiles
 
 PROBE_NAME = ".torchward-probe"
 
-_lacks_rename: dict[int, bool] = {}
+_refused: dict[tuple[object, int], bool] = {}
 
 
 class Rights(NamedTuple):
@@ -21,26 +21,55 @@ class Rights(NamedTuple):
 
 
 def lacks_rename(folder: str) -> bool:
-    """Whether `folder` is in a bucket where a temporary file would be a second upload, which may stay for ever.
+    """Whether `folder` is in a bucket where a temporary file would be a second upload, which may stay for ever."""
+    return _is_refused(_rename_folder, folder)
 
-    This is tried with an empty folder, which reaches no bucket and can always be removed.
-    """
+
+def can_append(folder: str) -> bool:
+    """Whether a file in `folder` can be written through a second descriptor. rclone needs its cache for that."""
+    return not (lacks_rename(folder) or _is_refused(_append, folder))
+
+
+def _is_refused(attempt: Callable[[str], bool], folder: str) -> bool:
+    """Make an attempt once for each mounted bucket. One that cannot even begin says nothing."""
     if not file_system_of(folder).is_bucket:
         return False
-    with suppress(OSError):
-        if (device := os.stat(folder := nearest_existing(folder)).st_dev) not in _lacks_rename:
-            syscalls.mkdir(probe := tempfiles.temporary_path(folder))
-            try:
-                syscalls.rename(probe, renamed := tempfiles.temporary_path(folder))
-                probe, _lacks_rename[device] = renamed, False
-            except OSError as error:
-                debug("%s cannot rename: %s", folder, error)
-                if error.errno in syscalls.REFUSED:
-                    _lacks_rename[device] = True
-            finally:
-                syscalls.rmdir(probe)
-        return _lacks_rename.get(device, False)
-    return False
+    try:
+        if (key := (attempt, os.stat(folder := nearest_existing(folder)).st_dev)) not in _refused:
+            _refused[key] = not attempt(tempfiles.temporary_path(folder))
+        return _refused[key]
+    except OSError as error:
+        debug("cannot tell what %s allows: %s", folder, error)
+        return False
+
+
+def _rename_folder(probe: str) -> bool:
+    """An empty folder reaches no bucket, and can always be removed."""
+    syscalls.mkdir(probe)
+    renamed = tempfiles.temporary_path(os.path.dirname(probe))
+    try:
+        return _is_allowed(syscalls.rename, probe, renamed)
+    finally:
+        remove_empty_folder(probe if os.path.isdir(probe) else renamed)
+
+
+def _append(probe: str) -> bool:
+    try:
+        _write(probe, os.O_EXCL)
+        return _is_allowed(_write, probe, os.O_APPEND)
+    finally:
+        with suppress(OSError):
+            syscalls.unlink(probe)
+
+
+def _is_allowed(call: Callable[..., object], *arguments: object) -> bool:
+    try:
+        call(*arguments)
+    except OSError as error:
+        if error.errno not in syscalls.REFUSED:
+            raise
+        return False
+    return True
 
 
 def rights_in(folder: str) -> Rights:
@@ -49,29 +78,23 @@ def rights_in(folder: str) -> Rights:
     Raises:
         OSError: No file can be created.
     """
-    path, refused = os.path.join(folder, PROBE_NAME), set()
-
-    def write() -> None:
-        fd = syscalls.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        try:
-            syscalls.write(fd, b"torchward tried whether files can be overwritten and deleted here.\n")
-        finally:
-            syscalls.close(fd)
-
-    if not os.path.exists(path):
-        write()
-    for right, attempt in (("overwrite", write), ("delete", lambda: syscalls.unlink(path))):
-        try:
-            attempt()
-        except PermissionError:
-            refused.add(right)
-    return Rights("overwrite" not in refused, "delete" not in refused)
+    if not os.path.exists(path := os.path.join(folder, PROBE_NAME)):
+        _write(path, os.O_TRUNC)
+    return Rights(_is_allowed(_write, path, os.O_TRUNC), _is_allowed(syscalls.unlink, path))
 
 
 def can_write(path: str) -> bool:
     """Whether the mount lets `path` be written, as far as that depends on whether the file exists."""
     folder = os.path.dirname(path)
     return not (os.path.exists(path) and lacks_rename(folder)) or rights_in(folder).overwrite
+
+
+def _write(path: str, flag: int) -> None:
+    fd = syscalls.open(path, os.O_WRONLY | os.O_CREAT | flag, 0o666)
+    try:
+        syscalls.write(fd, b"torchward tried what this mount allows.\n")
+    finally:
+        syscalls.close(fd)
 
 
 def remove_empty_folder(path: str) -> None:

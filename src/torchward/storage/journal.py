@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
 from torchward.findings.debug import debug
+from torchward.host.file_systems import file_system_of
 from torchward.storage import places, syscalls, tempfiles
 from torchward.storage.sync import sync_file, sync_folder, write_all
 
@@ -55,8 +56,8 @@ class JournalEntry:
 
     def remove(self) -> None:
         paths, self._paths = self._paths, []
-        if sys.platform == "win32":  # It deletes no file that is open.
-            self.release()
+        if sys.platform == "win32" or (self._fd is not None and file_system_of(self._fd).is_bucket):
+            self.release()  # Neither deletes a file that is being written.
         for path in paths:
             with suppress(OSError):
                 syscalls.unlink(path)
@@ -185,7 +186,7 @@ def _take_over(path: str) -> JournalEntry | None:
             known_dead = False
         own_path = os.readlink(path) if os.path.islink(path) else os.path.abspath(path)
         try:
-            write = _read(fd, own_path)
+            write = _read(own_path)
         except ValueError:  # A power loss tore it, before its write had begun.
             if not os.path.lexists(own_path.removesuffix(tempfiles.JOURNAL_SUFFIX)):
                 syscalls.unlink(own_path)
@@ -203,9 +204,10 @@ def _take_over(path: str) -> JournalEntry | None:
             syscalls.close(fd)
 
 
-def _read(fd: int, path: str) -> PendingWrite:
+def _read(path: str) -> PendingWrite:
     """Outside a private folder an entry may name only paths under its own folder, wherever that is mounted now."""
-    write, folder = PendingWrite(**json.loads(os.read(fd, _LARGEST_ENTRY))), os.path.dirname(path)
+    with open(path, "rb") as file:  # Not through the locked descriptor, which some mounts let only write.
+        write, folder = PendingWrite(**json.loads(file.read(_LARGEST_ENTRY))), os.path.dirname(path)
     if os.path.realpath(os.path.dirname(folder)) in map(os.path.realpath, places.for_safety()):
         return write
     name = os.path.relpath(write.target, os.path.dirname(write.copy))

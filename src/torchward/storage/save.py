@@ -10,7 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchward.storage import buckets, places, policy, syscalls
-from torchward.storage.files.commit import TempFile, commit, create_small, require_room, staging_folder
+from torchward.storage.files.commit import (
+    TempFile,
+    commit,
+    copy_file,
+    create_small,
+    require_room,
+    scratch_file,
+    staging_folder,
+)
 from torchward.storage.files.stream import Write, stream
 from torchward.storage.files.target import Target, find_target
 from torchward.storage.full_disk import rescue, spill
@@ -127,23 +135,30 @@ class _FileSave:
         return self._content.measure() if self._content.size is None else self._content.size
 
     def _write(self) -> None:
-        if buckets.lacks_rename(self._target.folder):
-            self._upload()
+        folder = self._target.folder
+        reopens = self._content.size is None and not self._strict  # A library's own writer opens the file by its name.
+        if buckets.lacks_rename(folder) or (reopens and not buckets.can_append(folder)):
+            self._upload(reopens)
         else:
             self._commit(self._target)
         spill.release(self._spilled)
 
-    def _upload(self) -> None:
-        """Write the file on a local disk first if one has room, since a kill would publish half of an upload."""
-        if folder := staging_folder(self._needed or 0):
-            self._commit(self._target, folder)
-            return
-        if self._content.size is None and not self._strict:  # The library's writer would open the file a second time.
-            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
-        if self._old.old is not None:
-            warn_of_overwrite(self._path, self._observer)
-        with commit(self._target, in_place=True) as temp:
-            self._fill(temp)
+    def _upload(self, reopens: bool) -> None:
+        """Save where a file can be written only once, from a complete file on a local disk if one has room."""
+        local = staging_folder(self._needed or 0)
+        if local is not None and buckets.lacks_rename(self._target.folder):
+            self._commit(self._target, local)
+        elif local is not None:
+            with scratch_file(local, named=self._content.renames) as temp:
+                self._fill(temp)
+                copy_file(temp.path, self._target)
+        elif reopens:
+            raise OSError(errno.EPERM, os.strerror(errno.EPERM))  # The guard leaves the save to the library.
+        else:
+            if self._old.old is not None:
+                warn_of_overwrite(self._path, self._observer)
+            with commit(self._target, in_place=True) as temp:
+                self._fill(temp)
 
     def _write_elsewhere(self, folder: str) -> None:
         self._commit(Target(os.path.join(folder, os.path.basename(self._target.path)), None, template=self._old))

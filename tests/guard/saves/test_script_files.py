@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import os
 import pickle
@@ -30,9 +31,11 @@ from tests.guard.jobs import (
     protect,
     tmpfs,
 )
+from tests.storage.faults import held_open
 from torchward.guard import recovery
 from torchward.guard.saves.guarded_file import GuardedFile
-from torchward.storage import syscalls
+from torchward.host import file_systems
+from torchward.storage import journal, syscalls
 from torchward.storage.files import backup
 
 
@@ -356,7 +359,7 @@ def test_where_a_full_disk_is_reported_late_no_byte_is_lost(tmp_path, megabytes)
             raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
     disk = tmpfs(tmp_path / "disk", "size=32m")
-    backup._file_systems[disk.stat().st_dev], syscalls.fsync = "nfs4", fsync
+    file_systems._by_device[disk.stat().st_dev], syscalls.fsync = file_systems.FileSystem("nfs4"), fsync
     protect()
     save(path := disk / "pickle.pkl", 1, 1)
     with contextlib.suppress(OSError):
@@ -390,3 +393,26 @@ def test_the_first_of_several_objects_is_not_offered_as_a_rescue_copy(tmp_path):
     with pytest.raises(OSError) as caught:
         write(4)
     assert "complete copy" not in printed(caught.value) and (disk / "a.pkl").stat().st_size < 2 * MB
+
+
+@pytest.mark.parametrize(
+    ("mode", "old"), [("wb", bytes(100)), ("wb", bytes(17 * MB)), ("w", b"{}"), ("w", b"a log")], ids=len
+)
+@forked
+def test_a_backup_leaves_the_scripts_lockf_lock_in_place(tmp_path, mode, old):
+    def take_lock():
+        with open(path, "r+b") as other, pytest.raises(OSError):
+            fcntl.lockf(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        kill_self()
+
+    protect()
+    path = tmp_path / "state"
+    with open(path, "ab") as lock:
+        for _ in range(3):
+            os.write(lock.fileno(), old)
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            with open(path, mode):
+                assert dies_in_child(take_lock) == signal.SIGKILL
+                assert len(held_open(path)) == 3
+                backups = [os.path.getsize(entry.write.copy) for entry in journal._open_entries]
+                assert backups == ([] if old == b"a log" else [len(old)])

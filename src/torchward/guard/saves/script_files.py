@@ -90,15 +90,23 @@ def _protect(path: str, *, is_text: bool) -> tuple[Target, JournalEntry | None] 
     if journal.open_entries() >= _MOST_BACKUPS or _is_one_of_many_samples(target.path, target.old.st_size):
         debug("%s gets no backup: it is one of many files that are being overwritten", path)
         return None
-    if open_hook.thread.files is not None:
-        entry = backup.make(target, backup.SERIALIZER_BACKUP)
-    else:
+    kind, out_of_sight = backup.SERIALIZER_BACKUP, False
+    if open_hook.thread.files is None:
         is_archive = path.endswith(_ARCHIVE_SUFFIXES) and not path.endswith((".pth.tar", ".pt.tar"))
         process: Any = sys.modules.get("multiprocessing.process")
         kind = backup.WORKER_BACKUP if process and process.current_process().daemon else backup.BACKUP
-        entry = backup.make(target, kind, out_of_sight=is_text or is_archive)
+        out_of_sight = is_text or is_archive
+    old = open_hook.open_old(target.path)
+    is_locked = open_hook.is_locked(old)
+    if not is_locked:  # An open file rules out a backup by rename.
+        open_hook.close_old(old)
+    try:
+        entry = backup.make(target, kind, out_of_sight=out_of_sight, opened=old if is_locked else None)
+    finally:
+        if is_locked:
+            open_hook.close_old(old)
     debug("%s is about to be overwritten; its backup is %s", path, entry and entry.write.copy)
-    if entry is None and not recovery.is_plain_text(target.path):
+    if entry is None and (is_locked or not recovery.is_plain_text(target.path)):
         warn_of_overwrite(path, SaveReport(path))
     return target, entry
 

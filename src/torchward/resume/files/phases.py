@@ -24,6 +24,7 @@ from torchward.resume.files.journal import FOLDER, FileHistory, FileJournal, Rec
 from torchward.resume.files.overlay import CatchUpPhase, Overlay, delete
 from torchward.resume.files.rollback import RealFiles, install, roll_back
 from torchward.storage import places, syscalls
+from torchward.storage.buckets import can_append
 from torchward.storage.locations import is_url
 from torchward.storage.sync import write_all
 
@@ -110,7 +111,7 @@ def node_name() -> str:
 
 def _home(folder: str) -> str:
     """Each node has a journal of its own, since appends to one file from several are not atomic on NFS."""
-    if is_url(folder):
+    if is_url(folder) or not (os.path.isdir(os.path.join(folder, "files")) or can_append(folder)):
         folder = os.path.join(places.state_folder(), "resume", hashlib.sha256(folder.encode()).hexdigest()[:16])
     node = node_name()
     return os.path.join(os.path.realpath(folder), "files", *([] if node == "0" else [f"node-{node}"]))

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from typing import BinaryIO
 
 from torchward.findings.debug import debug
 from torchward.host import writers
@@ -26,28 +27,31 @@ _RENAME_ABOVE_BYTES = 16 << 20  # A smaller file is copied, so that it keeps its
 _SLACK = 64 << 10
 
 
-def make(target: Target, kind: str, *, out_of_sight: bool = False) -> JournalEntry | None:
+def make(
+    target: Target, kind: str, *, out_of_sight: bool = False, opened: BinaryIO | None = None
+) -> JournalEntry | None:
     """Back up `target`, which is about to be truncated. Return None if no place has room.
 
     The backup stays beside the file only if the new contents fit there too, since some writers cannot be retried.
     With `out_of_sight` a private folder comes first, for a file whose writer may list or archive its own folder.
+    Given the file as `opened`, this neither opens nor closes it, which would end the process's `lockf` locks on it.
     """
     assert target.old is not None
     size, space = target.old.st_size, space_at(target.path)
     free = space.free - _SLACK if space.total else sys.maxsize
     # On a bucket's mount, a second file would be an upload that may not be deletable.
     if (out_of_sight or file_system_of(target.path).is_bucket) and (
-        entry := _elsewhere(target, target.path, kind, any_disk=free >= 2 * size)
+        entry := _elsewhere(target, target.path, kind, opened, any_disk=free >= 2 * size)
     ):
         return entry
     if buckets.lacks_rename(target.folder):
         return None
     tempfiles.sweep(target.folder)
-    if size > _RENAME_ABOVE_BYTES and free >= size and (entry := _by_rename(target, kind)):
+    if size > _RENAME_ABOVE_BYTES and free >= size and opened is None and (entry := _by_rename(target, kind)):
         return entry
-    if free >= size and (entry := _by_copy(target, target.path, target.folder, kind)):
+    if free >= size and (entry := _by_copy(target, target.path, target.folder, kind, opened)):
         return entry
-    return _elsewhere(target, target.path, kind)
+    return _elsewhere(target, target.path, kind, opened)
 
 
 def is_beside(entry: JournalEntry) -> bool:
@@ -111,19 +115,21 @@ def _rename(copy: str, path: str) -> bool:
     return True
 
 
-def _elsewhere(source: Target, path: str, kind: str, *, any_disk: bool = False) -> JournalEntry | None:
+def _elsewhere(
+    source: Target, path: str, kind: str, opened: BinaryIO | None = None, *, any_disk: bool = False
+) -> JournalEntry | None:
     assert source.old is not None
     not_beside = None if any_disk else path
     folders = places.with_room(places.for_safety(), places.COPIES, source.old.st_size, not_beside=not_beside)
-    return next(filter(None, (_by_copy(source, path, folder, kind) for folder in folders)), None)
+    return next(filter(None, (_by_copy(source, path, folder, kind, opened) for folder in folders)), None)
 
 
-def _by_copy(source: Target, path: str, folder: str, kind: str) -> JournalEntry | None:
+def _by_copy(source: Target, path: str, folder: str, kind: str, opened: BinaryIO | None) -> JournalEntry | None:
     assert source.old is not None
     durable = source.old.st_size > SYNC_ABOVE_BYTES
     entry = journal.begin(PendingWrite(kind, path, tempfiles.temporary_path(folder)), durable=durable)
     try:
-        copy_file(source.path, Target(entry.write.copy, None, template=source), durable=durable)
+        copy_file(opened or source.path, Target(entry.write.copy, None, template=source), durable=durable)
         syscalls.copy_times(source.old, entry.write.copy)
     except BaseException as error:
         drop(entry)

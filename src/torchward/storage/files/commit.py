@@ -10,7 +10,8 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from typing import BinaryIO
 
 from torchward.findings.debug import debug
 from torchward.host.file_systems import file_system_of
@@ -144,13 +145,14 @@ def create_small(path: str, data: bytes) -> bool:
 
 
 def copy_file(
-    source: str, target: Target, *, durable: bool = True, in_place: bool = False, named: bool = False
+    source: str | BinaryIO, target: Target, *, durable: bool = True, in_place: bool = False, named: bool = False
 ) -> None:
     """Commit a copy of `source`. It is written in order, so one that was cut short in place is a prefix of `source`."""
     with (
-        open(source, "rb", buffering=0) as file,
+        open(source, "rb", buffering=0) if isinstance(source, str) else nullcontext(source) as file,
         commit(target, durable=durable, in_place=in_place, named=named) as temp,
     ):
+        file.seek(0)
         copy_into(temp.fd, file)
 
 
@@ -187,12 +189,29 @@ def staging_folder(size: int) -> str | None:
     return next(places.with_room(places.for_safety(), places.COPIES, size), None)
 
 
+@contextmanager
+def scratch_file(folder: str, *, named: bool = False) -> Iterator[TempFile]:
+    """Yield a temporary file that is never committed."""
+    temp = _open_in(folder, Target(os.path.join(folder, ""), None), named)
+    try:
+        yield temp
+    finally:
+        temp._discard()
+
+
 def _open_target(target: Target, size: int | None) -> TempFile:
     if size and target.old is not None and not target.is_special:
         require_room(target, size)
-    # Truncate first. Otherwise a kill leaves old and new bytes mixed, and torch loads that without an error.
-    fd = syscalls.open(target.path, _WRITE | os.O_CREAT | os.O_TRUNC, 0o666)
-    return TempFile(target, target.folder, fd, target.path)
+    at_open = target.is_special or file_system_of(target.folder).is_bucket  # These can be truncated in no other way.
+    fd = syscalls.open(target.path, _WRITE | os.O_CREAT | (os.O_TRUNC if at_open else 0), 0o666)
+    temp = TempFile(target, target.folder, fd, target.path)
+    try:
+        if not at_open:  # Otherwise a kill leaves old and new bytes mixed, and torch loads that without an error.
+            syscalls.ftruncate(fd, 0)
+    except BaseException:
+        temp._discard()
+        raise
+    return temp
 
 
 def _open_beside(target: Target, size: int | None, named: bool) -> TempFile:

@@ -7,8 +7,10 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
+from torchward.host.mappings import is_mapped
 from torchward.storage import syscalls
 
+_WINDOWS_DESCRIPTORS = 512
 _ACL = "system.posix_acl_access"
 _NO_ATTRIBUTES = syscalls.UNSUPPORTED | {errno.EPERM, errno.EACCES, getattr(errno, "ENODATA", errno.EINVAL)}
 
@@ -47,9 +49,7 @@ class Target:
     @property
     def is_mapped(self) -> bool:
         """Whether this process has the file mapped, as it does for tensors loaded with `mmap=True`."""
-        with suppress(OSError), open("/proc/self/maps", "rb") as maps:
-            return self.old is not None and any(line.split()[4] == b"%d" % self.old.st_ino for line in maps)
-        return False
+        return self.old is not None and is_mapped(self.old)
 
 
 def find_target(path: str) -> Target:
@@ -86,11 +86,12 @@ def copy_attributes(source: Target, fd: int) -> bool:
     except OSError as error:
         if error.errno not in _NO_ATTRIBUTES:  # FAT and most object-store mounts have no modes.
             raise
-    for name in _extended_attributes(source.path):
-        try:
-            syscalls.setxattr(fd, name, os.getxattr(source.path, name))
-        except OSError:
-            exact = exact and name != _ACL
+    if sys.platform == "linux":
+        for name in _extended_attributes(source.path):
+            try:
+                syscalls.setxattr(fd, name, os.getxattr(source.path, name))
+            except OSError:
+                exact = exact and name != _ACL
     return exact
 
 
@@ -102,7 +103,11 @@ def _extended_attributes(file: int | str) -> list[str]:
 
 
 def _is_open_for_writing(file: os.stat_result) -> bool:
-    if sys.platform == "win32":  # There, renaming over an open file fails, which leads to the same choice.
+    if sys.platform == "win32":  # There, even a descriptor for reading would make a rename wait in vain.
+        for fd in range(_WINDOWS_DESCRIPTORS):
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(fd), file):
+                    return True
         return False
     import fcntl
 

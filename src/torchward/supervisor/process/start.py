@@ -21,6 +21,7 @@ def start_job(
     try:
         return subprocess.Popen(
             command,
+            executable=_on_windows_path(command[0], environment),
             env=environment,
             stdout=outputs.get(STDOUT),
             stderr=outputs.get(STDERR),
@@ -39,6 +40,11 @@ def start_job(
             raise CannotStart(f"{name}: command not found{hint}", NOT_FOUND) from None
         reason = os.strerror(errno.EISDIR) if os.path.isdir(name) else error.strerror
         raise CannotStart(f"{name}: {reason}{hint}", NOT_EXECUTABLE) from None
+
+
+def _on_windows_path(name: str, environment: Mapping[str, str]) -> str | None:
+    """Search as a shell does. Windows would look beside the base interpreter first (python/cpython#86207)."""
+    return shutil.which(name, path=environment.get("PATH")) if sys.platform == "win32" else None
 
 
 def _is_text(path: str) -> bool:
