@@ -17,6 +17,7 @@ from torchward.doctor.check import (
     Check,
     hard_limit_note,
 )
+from torchward.doctor.checks.saves import check_saves
 from torchward.doctor.checks.space import check_inodes, check_quota, check_space
 from torchward.doctor.facts.checkpoint_size import CheckpointSize
 from torchward.doctor.facts.folder import FolderFacts, situation_at
@@ -38,6 +39,7 @@ def check_folder(
     """If the write fails, return only that check, with the numbers from the check that found the same cause."""
     write = check_write(job, folder)
     others = [
+        check_saves(folder),
         check_space(job, folder, checkpoint),
         check_inodes(job, folder, checkpoint),
         check_quota(job, folder, checkpoint, quotas),

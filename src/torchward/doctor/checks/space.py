@@ -28,10 +28,14 @@ if TYPE_CHECKING:
 # When the checkpoint size is unknown, less free space gets a warning.
 LOW_SPACE = 1_000_000_000
 
+_MADE_UP_SIZE = 1 << 50  # A bucket has no size, so its mount claims a petabyte or more.
+_OWN_QUOTA_TOOLS = frozenset({"lustre", "gpfs", "beegfs", "panfs", "wekafs"})
+
 
 def check_space(job: Job, folder: FolderFacts, checkpoint: CheckpointSize | None) -> Check:
     space = folder.space
-    if not space.total:
+    system = folder.file_system
+    if not space.total or (system.is_bucket and space.total >= _MADE_UP_SIZE):
         return skipped("space", f"{space.mount} does not report its size")
     check = Check("space", f"{format_size(space.free)} free on {space.mount}", "df")
     return _check_free_bytes(check, "disk-full", space.mount, job, folder, checkpoint, space.free)
@@ -60,7 +64,14 @@ def check_quota(job: Job, folder: FolderFacts, checkpoint: CheckpointSize | None
                 check = Check("quota", f"{show(allowance.used)} of {show(limit)} used, {name}", "quota")
                 check = judge(check, "disk-quota", name, job, folder, checkpoint, max(0, limit - allowance.used))
                 checks.append(check.as_warning() if kind == "soft" else check)
-    return worst(checks) if checks else Check("quota", f"none reported on {folder.space.mount}")
+    if checks:
+        return worst(checks)
+    system, mount = folder.file_system, folder.space.mount
+    if system.is_nfs:
+        return skipped("quota", f"none could be read on {mount}: NFS needs `quota` here, and rpc.rquotad on the server")
+    if system.is_smb or system.is_bucket or system.type in _OWN_QUOTA_TOOLS:
+        return skipped("quota", f"none could be read on {mount} ({system.name})")
+    return Check("quota", f"none reported on {mount}")
 
 
 def _check_free_bytes(

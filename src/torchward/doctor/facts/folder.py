@@ -8,7 +8,18 @@ from dataclasses import dataclass
 
 from torchward.causes import Situation
 from torchward.doctor.facts.job import Job
+from torchward.host.file_systems import FileSystem
 from torchward.host.mounts import Mount, Space, mount_at, nearest_existing, space_at
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """Which of the steps of a save work in a folder."""
+
+    rename: bool = True
+    overwrite: bool = True
+    delete: bool = True
+    lock: bool = True
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,11 @@ class FolderFacts:
     blocking_file: str | None = None  # A file or broken link that stands where a folder has to be.
     write_errno: int | None = None  # The error from creating a file, or None if that works.
     largest_file: int | None = None  # The file system's limit on the size of one file.
+    abilities: Abilities | None = None  # None if they were not tried.
+
+    @property
+    def file_system(self) -> FileSystem:
+        return FileSystem(self.type or "", self.mount.source if self.mount else "")
 
 
 def read_folder(path: str) -> FolderFacts:

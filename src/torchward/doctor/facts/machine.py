@@ -5,25 +5,29 @@ import shutil
 import stat
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from torchward.doctor.facts.checkpoint_size import CheckpointSize, measure_checkpoints
 from torchward.doctor.facts.folder import FolderFacts, read_folder
 from torchward.doctor.facts.job import Job
-from torchward.doctor.facts.write_test import try_writing_in
+from torchward.doctor.facts.write_test import try_saving_in, try_writing_in
 from torchward.host.cgroups import CgroupMemory, cgroup_memory, find_cgroup
 from torchward.host.gpus import Gpu, read_gpus, visible_gpus
 from torchward.host.interpreter import Interpreter
 from torchward.host.limits import Limit, rlimit
 from torchward.host.memory import Memory, machine_memory
-from torchward.host.mounts import SHM, nearest_existing
+from torchward.host.mounts import SHM, Space, nearest_existing
 from torchward.host.procfs import read_number
 from torchward.host.quota import Quota, read_quotas
 from torchward.host.tasks import TaskLimit, tightest_task_limit
 from torchward.storage.locations import is_url
 
 MOUNT_TIMEOUT_SECONDS = 10
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,35 +52,59 @@ class MachineFacts:
     has_gpu: bool = False
     gpus: list[Gpu] = field(default_factory=list)
     visible_gpus: list[Gpu] = field(default_factory=list)
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    """The checks whose facts could not be measured, with the reason. Those facts have their defaults."""
 
 
 def gather_facts(job: Job, python: Interpreter) -> MachineFacts:
-    """Measure the machine. Raises `OSError` for an invalid path or a file system that does not respond."""
+    """Measure the machine. Raises `OSError` for an invalid checkpoint folder, or one that does not respond."""
+    unmeasured: dict[str, str] = {}
+
+    def probe(measure: Callable[[], T], default: T, *checks: str) -> T:
+        try:
+            return measure()
+        except Exception as error:
+            unmeasured.update(dict.fromkeys(checks, f"could not be measured: {type(error).__name__}: {error}"))
+            return default
+
     path = job.checkpoint_dir or "."
-    checkpoints = None if is_url(path) else try_writing_with_timeout(path)
+    folder = None if is_url(path) else try_writing_with_timeout(path)
+    if folder is not None and folder.write_errno is None and folder.blocking_file is None:
+        folder = replace(folder, abilities=probe(lambda: try_saving_in(path), None, "saves"))
     temp_dir = next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
-    cgroup = find_cgroup("memory")
-    gpus = read_gpus()
+    unknown_temp_dir = FolderFacts(temp_dir, temp_dir, Space(temp_dir, 0, 0, None, None))
+    gpus: list[Gpu] = probe(read_gpus, [], "gpus")
     return MachineFacts(
         python=python,
-        memory=machine_memory(),
-        temp_dir=try_writing_with_timeout(temp_dir),
-        checkpoints=checkpoints,
-        checkpoint=measure_checkpoints(job),
-        quotas=_quotas(checkpoints) if checkpoints else [],
-        shm=try_writing_in(SHM) if sys.platform == "linux" else None,
-        file_size=rlimit("FSIZE"),
-        open_files=rlimit("NOFILE"),
-        address_space=rlimit("AS"),
-        data=rlimit("DATA"),
-        tasks=tightest_task_limit(),
-        memory_maps=read_number("/proc/sys/vm/max_map_count"),
-        cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1,
-        cgroup=cgroup_memory(cgroup) if cgroup else None,
+        memory=probe(machine_memory, Memory(0), "memory", "commit"),
+        temp_dir=probe(lambda: try_writing_with_timeout(temp_dir), unknown_temp_dir, "temp-dir"),
+        checkpoints=folder,
+        checkpoint=probe(lambda: measure_checkpoints(job), None, "space"),
+        quotas=probe(lambda: _quotas(folder) if folder else [], [], "quota"),
+        shm=probe(lambda: try_writing_in(SHM) if sys.platform == "linux" else None, None, "shared-memory"),
+        file_size=probe(lambda: rlimit("FSIZE"), Limit(), "file-size"),
+        open_files=probe(lambda: rlimit("NOFILE"), Limit(), "open-files"),
+        address_space=probe(lambda: rlimit("AS"), Limit(), "address-space"),
+        data=probe(lambda: rlimit("DATA"), Limit(), "address-space"),
+        tasks=probe(tightest_task_limit, None, "processes"),
+        memory_maps=probe(lambda: read_number("/proc/sys/vm/max_map_count"), None, "memory-maps"),
+        cpus=probe(_usable_cpus, 1, "processes"),
+        cgroup=probe(_own_cgroup, None, "memory"),
         has_gpu=bool(gpus or shutil.which("nvidia-smi")) or os.path.exists("/dev/kfd"),  # /dev/kfd is AMD's.
         gpus=gpus,
-        visible_gpus=visible_gpus(gpus, os.environ),
+        visible_gpus=probe(lambda: visible_gpus(gpus, os.environ), [], "gpus"),
+        unmeasured=unmeasured,
     )
+
+
+def _usable_cpus() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _own_cgroup() -> CgroupMemory | None:
+    return cgroup_memory(cgroup) if (cgroup := find_cgroup("memory")) else None
 
 
 def try_writing_with_timeout(path: str) -> FolderFacts:
