@@ -106,7 +106,7 @@ def test_doctor_warns_only_when_another_process_holds_the_gpu():
 
     def doctor():
         uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-        return torchward("doctor", "--json", env={"CUDA_VISIBLE_DEVICES": uuid}).stdout
+        return torchward("doctor", "--quick", "--json", env={"CUDA_VISIBLE_DEVICES": uuid}).stdout
 
     idle = doctor()
     assert torch.cuda.get_device_name() in idle and "gpu-oom" not in idle
@@ -114,3 +114,14 @@ def test_doctor_warns_only_when_another_process_holds_the_gpu():
     busy = doctor()
     del held
     assert "gpu-oom" in [finding["cause"] for finding in json.loads(busy)["findings"]]
+
+
+def test_doctor_runs_an_operation_on_the_gpu_and_finds_no_error():
+    result = torchward("doctor", "--json")
+    statuses = {check["name"]: check["status"] for check in json.loads(result.stdout)["checks"]}
+    assert (result.returncode, statuses["driver"], statuses["cuda:0"]) == (0, "ok", "ok"), result.stdout
+
+
+def test_doctor_says_that_cuda_visible_devices_names_no_gpu():
+    report = json.loads(torchward("doctor", "--json", env={"CUDA_VISIBLE_DEVICES": "99"}).stdout)
+    assert (report["findings"][0]["cause"], report["findings"][0]["severity"]) == ("no-usable-gpu", "error")

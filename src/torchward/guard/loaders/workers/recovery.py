@@ -59,12 +59,13 @@ def _recover(pool: Pool, iterator: Any, dead: list[WorkerQueue]) -> str | None:
     pool.stop(iterator)
     if pool.replay:
         return _recover_stream(pool, iterator, death, gave_up=bool(repeated))
-    if fatal := _first_fatal(pool, iterator, repeated):
-        if exit_code in (_KILL, _BUS) or not _is_fork_to_blame(pool, iterator):
-            return _name_the_sample(pool, iterator, fatal[0])
+    fatal = _first_fatal(pool, iterator, repeated)
+    if fatal and exit_code not in (_KILL, _BUS) and _is_fork_to_blame(pool, iterator):
         history.workers = 0
         summary = f"{death}, and so does every forked worker, whatever it loads. The main process loads the data now."
         _warn("fork-unsafe", "likely", summary, f"That is slower. {_SAME_SAMPLES}")
+    elif fatal and (culprit := _name_the_sample(pool, iterator, fatal[0])):
+        return culprit
     elif pool.fruitless_restarts > _MOST_FRUITLESS_RESTARTS or history.kills >= _MOST_KILLS_OF_THE_LAST_WORKER:
         return "the workers were replaced several times, and keep dying"
     elif exit_code == _KILL:
@@ -145,12 +146,13 @@ def _is_fork_to_blame(pool: Pool, iterator: Any) -> bool:
     return len(requests) > 1 and all(_first_fatal(pool, iterator, [request]) for request in requests)
 
 
-def _name_the_sample(pool: Pool, iterator: Any, batch: Any) -> str:
+def _name_the_sample(pool: Pool, iterator: Any, batch: Any) -> str | None:
+    """Return which sample kills a worker, or which batch. None if it does not happen again, and so was chance."""
     has_batches = internals.has_batches(iterator)
     fatal = _first_fatal(pool, iterator, [[index] for index in batch]) if has_batches else [[batch]]
     if fatal:
         return notes.failed_sample([f"dataset[{printable(reprlib.repr(fatal[0][0]))}]"])
-    return notes.failed_batch(printable(repr(list(batch))[:250]))
+    return notes.failed_batch(printable(repr(list(batch))[:250])) if _first_fatal(pool, iterator, [batch]) else None
 
 
 def _warn(cause: str, confidence: Confidence, summary: str, detail: str, topic: str | None = None) -> None:
