@@ -8,7 +8,7 @@ from torchward.diagnosis.events import FailureEvent
 from torchward.diagnosis.evidence import evidence_for
 from torchward.diagnosis.rank.guard_reports import explains_symptom
 from torchward.diagnosis.rank.log_order import Ranking
-from torchward.diagnosis.rank.memory import judge_kill, suggests_memory_kill
+from torchward.diagnosis.rank.memory import judge_kill, suggests_memory_kill, survived_kill
 from torchward.diagnosis.rank.observations import GuardReport, RunObservations, StopSignal
 from torchward.findings import Confidence, Evidence, Finding
 from torchward.findings.units import count
@@ -59,6 +59,9 @@ class AttemptRanker:
         if saves := [report for report in self._observed.reports if report.save_path]:
             note = f"The job exited 0, but {count(len({save.save_path for save in saves}), 'save')} had failed."
             warnings.append(replace(saves[-1].finding, details=(note, *saves[-1].finding.details)))
+        outcome = "The job exited 0. Unless it replaced that process, it may lack its results."
+        if (memory := self._observed.memory) and (kill := survived_kill(memory, outcome, self._platforms)):
+            warnings.append(kill)
         if not ranking.interrupted and (stop or (ranking.root and ranking.root.has(Trait.STOP_REQUEST))):
             name = stop.name if stop else "SIGTERM"
             warnings.append(self._stopped(f"The job exited 0, but only after {name}: it may not have finished.", name))

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from torchward.diagnosis.rank.observations import MemoryFacts
+from torchward.diagnosis.rank.observations import NEARLY_FULL, MemoryFacts
 from torchward.findings import Finding
 from torchward.findings.debug import debug
-from torchward.record.gauges import Reading
+from torchward.record.gauges import CGROUP_MEMORY, Reading
 from torchward.record.writer import RecordWriter
 from torchward.supervisor.watch.disks import Disks, disk_gauges
 from torchward.supervisor.watch.forecasts import Forecaster
+from torchward.supervisor.watch.group_kill import GroupKillWatch
 from torchward.supervisor.watch.kills import OomKillTracker
 from torchward.supervisor.watch.pace import Pace
 from torchward.supervisor.watch.sampler import Sampler
@@ -42,6 +43,7 @@ class Monitor:
         self._folders = [*filter(None, [checkpoint_dir]), os.curdir, os.environ.get("TMPDIR") or "/tmp"]
         self._disks = Disks()
         self._forecaster = Forecaster()
+        self._group_kill = GroupKillWatch(record, root)
         self._attempt: _WatchedAttempt | None = None
         self._saves: deque[Save] = deque(maxlen=_MOST_WAITING_SAVES)
         self._warnings: deque[Finding] = deque()
@@ -66,17 +68,22 @@ class Monitor:
         with _failure_ignored("a sample"):
             if self._attempt is not None and not (self._thread and self._thread.is_alive()):
                 self._start_sample(self._attempt)
+        with _failure_ignored("watching the cgroup"):
+            self._warnings += self._group_kill.check()
         self._record.tick()
         return list(_drain(self._warnings))
 
-    def memory_facts(self) -> MemoryFacts | None:
+    def memory_facts(self, got_sigkill: bool = False) -> MemoryFacts | None:
         """Return the state of memory for the attempt that has just ended, or None if it was not measured."""
         with _failure_ignored("reading the OOM kill counters"):
             if self._thread is not None:
                 self._thread.join(10 * _WAIT_SECONDS)
             if (attempt := self._attempt) is not None:
                 cgroup = attempt.sampler.cgroup()
-                return attempt.kills.facts(time.monotonic(), attempt.sampler.kill_counts(cgroup), cgroup)
+                facts = attempt.kills.facts(time.monotonic(), attempt.sampler.kill_counts(cgroup), cgroup, got_sigkill)
+                if facts.kill and facts.limit_file and facts.kill.peak and facts.kill.peak.share >= NEARLY_FULL:
+                    self._record.note("sample", gauges={CGROUP_MEMORY: facts.kill.peak})  # The samples may miss it.
+                return facts
         return None
 
     def _start_sample(self, attempt: "_WatchedAttempt") -> None:
@@ -112,7 +119,7 @@ class Monitor:
     def _sample_everything(self, attempt: "_WatchedAttempt") -> None:
         attempt.schedule()
         sample = attempt.sampler.sample(self._sample_disks())
-        attempt.kills.add(sample)
+        self._warnings += attempt.kills.add(sample)
         self._record.note("sample", gauges=sample.gauges)
         self._warnings += self._forecaster.from_sample(sample)
 
@@ -121,7 +128,7 @@ class _WatchedAttempt:
     def __init__(self, pid: int, root: str) -> None:
         self.sampler = Sampler(pid, root)
         cgroup = self.sampler.cgroup()
-        self.kills = OomKillTracker(self.sampler.kill_counts(cgroup), cgroup)
+        self.kills = OomKillTracker(self.sampler.kill_counts(cgroup), cgroup, pid)
         self.started = self.next_sample = time.monotonic()
         self.sampled = False
 
