@@ -60,6 +60,7 @@ HOOKS = {
         Hook("torchdata.stateful_dataloader.stateful_dataloader", "loaders.feeder.guard_workers", _FEEDER),
         Hook("torch.utils.data.dataloader", "loaders.feeder.guard_indices", _FEEDER),
     ),
+    "workers": (Hook("torch.utils.data.dataloader", "loaders.workers.install", "dead DataLoader workers"),),
     "stacks": (
         Hook("torch", "stacks.install", "the stacks of dead and hung processes"),
         Hook("torch.utils.data._utils.signal_handling", "stacks.guard_workers", "the stacks of dead workers"),
