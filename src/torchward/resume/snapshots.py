@@ -24,12 +24,12 @@ from torchward.resume import notes as notes_file
 from torchward.resume.notes import SnapshotNotes
 from torchward.resume.state import pickling, tensors
 from torchward.resume.state.capture import CapturedObjects
-from torchward.storage import folders, locations
+from torchward.storage import buckets, folders, locations
 from torchward.storage.save import save_stream
 
 _KEPT = 2  # The older one has its proof while the newer is recording its own, and stands in if that one is damaged.
 _ITEMS = "torchward_tensors"
-_NOTES_NAME = re.compile(r"resume-(\d+)\.json")
+_NOTES_NAME = re.compile(r"resume-(\d+)\.json(\.\d+)?")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class SnapshotFolder:
 
     def write_notes(self, notes: SnapshotNotes) -> None:
         path, data = notes_file.path_of(self.folder, notes.step), notes.encode()
-        save_stream(path, lambda write: write(data), len(data), SaveReport(path))
+        buckets.write_version(path, lambda to: save_stream(to, lambda write: write(data), len(data), SaveReport(to)))
 
     def load(self) -> LoadedSnapshot | None:
         """Load the best snapshot that is not damaged. Raises `DamagedCheckpoint` if all are."""
