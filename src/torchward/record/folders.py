@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from torchward.host.cgroups import find_cgroup, killed_as_a_whole
 from torchward.host.mounts import Mount, is_within, mount_at, mount_holding, nearest_existing, read_mounts
 from torchward.host.platforms import current_platforms
 from torchward.storage import syscalls, tempfiles
+from torchward.storage.claims import claim
 from torchward.storage.places import state_folder
 
 KEPT_RUNS = 100
@@ -103,18 +103,11 @@ def run_folders(root: str) -> list[str]:
 
 def is_locked(journal: str) -> bool | None:
     """Whether a running `run` holds the lock on `journal`. None if the file system has no locks."""
-    if sys.platform == "win32":
-        return None
-    import fcntl
-
     with open(journal, "rb") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+            return not claim(file.fileno(), shared=True)
         except OSError:
             return None
-    return False
 
 
 def prune(root: str) -> None:
