@@ -67,16 +67,17 @@ class Machine:
         self.write("sys/fs/cgroup/job/memory.current", amount + cache)
         self.write("sys/fs/cgroup/job/memory.stat", f"anon {amount}\ninactive_file {cache}\n")
 
-    def count(self, ours, machine):
-        self.write("sys/fs/cgroup/job/memory.events", f"oom 9\noom_kill {ours}\n")
+    def count(self, ours, machine, limit_hits=9):
+        self.write("sys/fs/cgroup/job/memory.events", f"oom {limit_hits}\noom_kill {ours}\n")
         if "vmstat" in self.counters:
             self.write("proc/vmstat", f"oom_kill {machine}\n")
 
     def sample(self):
-        wanted = self.record.taken + 1
+        wanted, warnings = self.record.taken + 1, []
         while self.record.taken < wanted:
-            self.monitor.sample()
+            warnings += self.monitor.sample()
             time.sleep(0.02)
+        return warnings
 
     def kill_worker(self):
         os.kill(self.worker, 9)
@@ -90,7 +91,8 @@ class Machine:
 
     def verdict(self, exit_code, *log):
         self.kill_job()
-        return diagnosis_under_run("".join(log), exit_code, memory=self.monitor.memory_facts()).findings
+        memory = self.monitor.memory_facts(got_sigkill=exit_code == 137)
+        return diagnosis_under_run("".join(log), exit_code, memory=memory).findings
 
 
 @pytest.fixture
@@ -112,13 +114,46 @@ def test_a_bare_kill_that_the_cgroup_counted_is_certain_with_limit_peak_and_proc
     assert not rules_out_memory([finding])
 
 
-@pytest.mark.parametrize(("kernels_peak", "told"), [(2 * GB, "1.0 GB"), (8 * GB, "8.0 GB")])
-def test_a_kill_between_samples_is_attributed_to_the_cgroups_limit_with_the_kernels_peak_if_new(
-    machine, kernels_peak, told
+@pytest.mark.parametrize(
+    ("kernels_peak", "limit_hits", "told"),
+    [
+        (2 * GB, 9, "no sample came near it, but use can rise quickly between two"),
+        (8 * GB, 9, "the measured peak is 8.0 GB"),
+        (2 * GB, 10, "the measured peak is 8.0 GB"),
+    ],
+)
+def test_a_kill_between_samples_is_attributed_to_the_cgroups_limit_and_no_stale_sample_is_called_the_peak(
+    machine, kernels_peak, limit_hits, told
 ):
     machine.write("sys/fs/cgroup/job/memory.peak", kernels_peak)
+    machine.count(ours=4, machine=6, limit_hits=limit_hits)
+    assert f"the limit is 8.0 GB; {told}" in machine.verdict(137)[0].details
+
+
+def test_a_parent_that_fails_of_its_childs_death_is_not_named_as_killed(machine):
+    machine.kill_worker()
+    machine.sample()
     machine.count(ours=4, machine=6)
-    assert f"the limit is 8.0 GB; the measured peak is {told}" in machine.verdict(137)[0].details
+    finding = machine.verdict(1, traceback("KeyError: 'result'"))[0]
+    assert finding.cause == "oom-killed"
+    assert "pid" not in " ".join([finding.summary, *finding.details])
+
+
+def test_a_job_that_exits_0_is_told_of_a_killed_child(machine):
+    machine.count(ours=4, machine=6)
+    machine.kill_worker()
+    machine.sample()
+    (finding,) = machine.verdict(0)
+    assert grades([finding]) == [("oom-killed", "likely", "warning")]
+    assert "The job exited 0" in finding.details[0]
+
+
+def test_a_job_that_goes_on_is_told_once_of_a_kill_even_of_a_process_that_was_never_sampled(machine, monkeypatch):
+    monkeypatch.setattr("torchward.supervisor.watch.kills._DYING_SECONDS", 0)
+    monkeypatch.setattr("torchward.supervisor.watch.kills._SURVIVED_SECONDS", 0)
+    machine.count(ours=4, machine=6)
+    warnings = [warning.summary for _ in range(4) for warning in machine.sample()]
+    assert warnings == ["The kernel killed a process in the job's cgroup because memory ran out."]
 
 
 def test_a_counted_kill_of_a_worker_replaces_the_logs_guess_and_keeps_its_line(machine):
