@@ -155,7 +155,7 @@ def test_a_folder_that_cannot_be_made_raises_and_a_record_to_nowhere_keeps_nothi
 @pytest.mark.skipif(sys.platform != "linux", reason="needs XDG_STATE_HOME")
 def test_pruning_keeps_the_newest_the_living_and_all_that_is_not_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.setattr(folders, "KEPT_RUNS", 2)
+    monkeypatch.setattr(folders, "MOST_RUNS", 2)
     live = RecordWriter(None, ["live"])
     for path in Path(live.folder).iterdir():
         os.utime(path, (0, 0))

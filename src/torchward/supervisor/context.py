@@ -90,8 +90,13 @@ class RunContext:
         with self.console.optional("sampling"):
             from torchward.supervisor.watch.monitor import Monitor
 
+            is_first = self.monitor is None
             self.monitor = self.monitor or Monitor(self.record, self.options.checkpoint_dir)
             self.monitor.watch(pid)
+            if is_first:
+                from torchward.supervisor.previous_run import previous_run_findings
+
+                self.warn(previous_run_findings(self.record))
 
     def on_event(self, peer: Peer, event: events.JobEvent) -> None:
         self.facts.on_event(event)
