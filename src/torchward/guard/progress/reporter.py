@@ -16,7 +16,7 @@ from torchward.findings.interruptions import is_interruption
 from torchward.guard.imports import when_imported
 from torchward.guard.progress import losses
 from torchward.guard.safety import contained, report_unprotected
-from torchward.record import channel, events
+from torchward.record import channel, events, save_report
 from torchward.resume import steps
 
 REPORT_SECONDS = 1.0
@@ -96,9 +96,15 @@ def install(torch: ModuleType) -> None:
     if channel.descriptor() is None:
         return
     losses.remember_scalers()
+    save_report.before_save.append(_send_before_save)
     steps.watch(lambda outputs: _reporter.on_step(outputs), when_imported)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=_reset_in_child)
+
+
+def _send_before_save() -> None:
+    with contained(_PROTECTS):
+        _reporter.send_steps()
 
 
 def _reset_in_child() -> None:
