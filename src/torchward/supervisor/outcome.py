@@ -66,7 +66,6 @@ def outcome_of(attempt: Attempt, context: RunContext) -> AttemptOutcome:
     if root := root_cause(outcome.findings):
         # Only the log shows a cancellation that was sent to `srun` or to one rank.
         outcome.stopped |= causes.has(root.cause, causes.Trait.STOP_REQUEST)
-    add_resume_step(attempt, context, outcome)
     return outcome
 
 
@@ -116,5 +115,5 @@ def add_resume_step(attempt: Attempt, context: RunContext, outcome: AttemptOutco
         except Signalled:
             outcome.stopped = True
         else:
-            if sentence is not None and Fix(sentence) not in (first := outcome.findings[0]).fixes:
-                outcome.findings[0] = replace(first, fixes=(*first.fixes, Fix(sentence)))
+            if sentence is not None:
+                outcome.findings[0] = replace(outcome.findings[0], fixes=(*outcome.findings[0].fixes, Fix(sentence)))
