@@ -99,8 +99,8 @@ class Situation:
         return self.under_run and not self.uses(f"--without {protection}")
 
     def find(self, pattern: str) -> str | None:
-        """Return the first group of a regular expression, from the error's text, its context or its traceback."""
-        found = re.search(pattern, self.message) or re.search(pattern, self.context) or re.search(pattern, self.trace)
+        """Return the first group of a regular expression, from the error's text or else from its context."""
+        found = re.search(pattern, self.message) or re.search(pattern, self.context)
         return found[found.lastindex or 0] if found else None
 
     @property
