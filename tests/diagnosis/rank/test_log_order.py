@@ -114,15 +114,23 @@ def test_fixes_fit_the_platform_that_the_log_shows(clue, expected):
 
 
 @pytest.mark.parametrize(
-    ("message", "blamed"),
+    ("log", "blamed"),
     [
-        ("KeyError: 'lr'", True),
-        ("requests.exceptions.ConnectionError: Connection aborted.", False),
-        ("ImportError: libcudnn.so.8: cannot open shared object file", False),
+        ('  File "fit.py", line 7, in <module>\n    print(config["lr"])\nKeyError: \'lr\'', True),
+        (traceback("RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)"), True),
+        (traceback("NameError: name 'lr' is not defined"), True),
+        (traceback("KeyError: 'llama'"), False),
+        ('  File "fit.py", line 7, in <module>\n    raise ValueError(reason)\nValueError: bad node', False),
+        ("  File \"fit.py\", line 7, in <module>\nAttributeError: module 'torch' has no attribute 'compile'", False),
+        (traceback("RuntimeError: CUDA error: an illegal memory access was encountered"), False),
+        (traceback("RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), False),
+        (traceback("ModuleNotFoundError: No module named 'peft'"), False),
+        (traceback("requests.exceptions.ConnectionError: Connection aborted."), False),
+        (traceback("ImportError: libcudnn.so.8: cannot open shared object file"), False),
     ],
 )
-def test_the_program_is_not_blamed_for_the_network_or_the_installation(message, blamed):
-    assert ("ordinary error in the program" in describe_bug(diagnosis_of(traceback(message)))) is blamed
+def test_the_program_is_blamed_only_with_evidence(log, blamed):
+    assert ("ordinary error in the program" in describe_bug(diagnosis_of(log))) is blamed
 
 
 @pytest.mark.parametrize(("call", "expected"), [("sys.exit(main())", "gpu-oom"), ("import kernels", "none")])
