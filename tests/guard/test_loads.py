@@ -345,6 +345,7 @@ def test_distributed_checkpoint_loads_and_its_shards_are_verified():
         dcp.load(loaded, checkpoint_id="ckpt", no_dist=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="plain torch cannot compile a function that loads")
 def test_run_stops_a_compiled_job_at_the_damaged_file_and_names_it():
     Path("good.pt").write_bytes(saved(STATE))
     Path("bad.pt").write_bytes(flipped(saved(STATE)))
