@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torchward import causes
-from torchward.diagnosis.rank.observations import GuardReport, RunObservations, StopSignal
+from torchward.diagnosis.rank.observations import GuardReport, MemoryFacts, RunObservations, StopSignal
 from torchward.findings import Finding, Fix, root_cause
 from torchward.findings.units import count
 from torchward.host.platforms import current_platforms
@@ -52,9 +52,12 @@ def outcome_of(attempt: Attempt, context: RunContext) -> AttemptOutcome:
     outcome.interrupted = stop_signal in signals.FROM_THE_KEYBOARD
     outcome.stopped = stop_signal is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
     failed_saves = attempt.seen.failed_saves
-    if attempt.exit_code or stop_signal or failed_saves or attempt.log.mentions_sigterm:  # Else skip the imports.
+    got_sigkill = attempt.died_of is not None and signals.name_of(attempt.died_of) == "SIGKILL"
+    memory = context.monitor.memory_facts(got_sigkill) if context.monitor and not attempt.killed else None
+    is_troubled = attempt.exit_code or stop_signal or failed_saves or (memory and memory.kill)
+    if is_troubled or attempt.log.mentions_sigterm:  # Else skip the imports.
         with context.console.optional("the diagnosis"):
-            outcome.diagnosis = _diagnose(attempt, context, stop_signal)
+            outcome.diagnosis = _diagnose(attempt, context, stop_signal, memory)
             outcome.findings = list(outcome.diagnosis.findings)
             outcome.interrupted |= outcome.diagnosis.interrupted
             outcome.stopped |= outcome.interrupted
@@ -77,7 +80,9 @@ def _stop_signal(attempt: Attempt) -> int | None:
     return number if number in signals.STOP_REQUESTS and attempt.stacks is None else None
 
 
-def _diagnose(attempt: Attempt, context: RunContext, stop_signal: int | None) -> "Diagnosis":
+def _diagnose(
+    attempt: Attempt, context: RunContext, stop_signal: int | None, memory: MemoryFacts | None
+) -> "Diagnosis":
     from torchward.diagnosis.reader import diagnose
 
     platforms, seen = current_platforms(), attempt.seen
@@ -98,7 +103,7 @@ def _diagnose(attempt: Attempt, context: RunContext, stop_signal: int | None) ->
         hang=hang,
         reports=tuple(GuardReport(f.finding, f.peer.rank, f.path, f.outlived) for f in seen.faults if f.finding),
         fork_hazards=tuple(seen.forks),
-        memory=context.monitor.memory_facts() if context.monitor and attempt.exit_code and not attempt.killed else None,
+        memory=memory,
     )
     return diagnose(logs, platforms, observed)
 
