@@ -75,7 +75,7 @@ class RecordWriter:
 
     @property
     def journal_path(self) -> str | None:
-        return self._journal and self._journal.path
+        return self._journal.path if self._journal else None
 
     def _init_in_memory(self, command: Sequence[str], arguments: Sequence[str]) -> None:
         self._started, self._clock_at_start = time.time(), time.monotonic()

@@ -34,7 +34,7 @@ def continuation(job: Job, work: Work) -> Continuation | None:
     # After a refusal, the command that belongs to the snapshots is the one before.
     start = next((start for start in reversed(job.starts) if not _was_refused(start)), job.starts[-1])
     run, is_bug = start[0], bool(job.report and job.report["exception"]) and not job.was_stopped
-    resume = run.invocation.get("resume")
+    resume = run.invocation.get("resume") or ""
     is_gone = bool(resume) and not is_url(resume) and run.host == socket.gethostname() and not os.path.isdir(resume)
     submitted = next((entry for node in start for entry in node.of_kind("submitted")), None)
     added: list[str] = []

@@ -75,7 +75,7 @@ def join(job: RecordedJob) -> Job:
         attempts += (_renumbered(attempt, earlier_attempts) for attempt in _attempts_of(last))
         earlier_attempts += max((e["attempt"] for e in own if e["kind"] == "attempt-started"), default=0)
         ended = max(ended, *(run.ended - waited for run in start))
-    merged = {"started": started, "ended": ended, "entries": tuple(entries)}
+    merged: dict[str, Any] = {"started": started, "ended": ended, "entries": tuple(entries)}
     return Job(**vars(last) | merged, starts=job.starts, last=last, attempts=attempts, waited=waited)
 
 

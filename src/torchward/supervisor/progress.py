@@ -21,7 +21,8 @@ class ProgressRecorder:
         self._followed: Peer | None = None
         self._first: events.Steps | None = None
         self._last: events.Steps | None = None
-        self._step_of_save: dict[str, int | None] = {}
+        self._steps: dict[Peer, int] = {}
+        self._step_of_save: dict[tuple[Peer, str], int | None] = {}
         self._earlier_seconds = self._saving_seconds = self._saving_since_last_step = 0.0
 
     @property
@@ -30,19 +31,22 @@ class ProgressRecorder:
         return {"step": self._last and self._last.step, "loss": self._last and self._last.loss}
 
     def on_event(self, peer: Peer, event: events.JobEvent) -> None:
-        record, resume, step = self._context.record, self._context.resume, self.position["step"]
+        record, resume = self._context.record, self._context.resume
+        step = self._steps.get(peer, self.position["step"])
         match event:
             case events.Steps():
+                self._steps[peer] = event.step
                 self._on_steps(peer, event)
-            case events.Disconnected() if peer is self._followed:
-                self._followed = None
+            case events.Disconnected():
+                self._steps.pop(peer, None)
+                self._followed = None if peer is self._followed else self._followed
             case events.SaveStarted(path):
-                self._step_of_save[path] = step
+                self._step_of_save[peer, path] = step
             case events.SaveFailed(path):
-                self._step_of_save.pop(path, None)
+                self._step_of_save.pop((peer, path), None)
                 record.note("save-failed", path=path, rank=peer.rank)
             case events.SaveFinished(path, size, seconds):
-                saved = self._step_of_save.pop(path, step)
+                saved = self._step_of_save.pop((peer, path), step)
                 record.note("checkpoint", path=path, bytes=size, seconds=seconds, rank=peer.rank, step=saved)
                 # If steps went on meanwhile, the save was in the background.
                 if peer is self._followed and saved == step and not (resume and resume.holds(path)):
