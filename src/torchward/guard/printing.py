@@ -1,7 +1,8 @@
 """Copies what Python prints to `run`, for the end of standard output in the report.
 
-`run` does not see a standard output that is a terminal, nor what a killed process had left in its buffer. The stream
-stays the same object on the same descriptor, and gets the same bytes at the same moments.
+`run` does not see a standard output that is a terminal, nor what a killed process had left in its buffer, and cannot
+tell standard output from standard error in one file. The stream stays the same object on the same descriptor, and gets
+the same bytes at the same moments.
 """
 
 import atexit
@@ -23,12 +24,11 @@ _KEPT_CHARACTERS = 16_000
 
 
 def install(torch: ModuleType) -> None:
-    stream, setting = sys.__stdout__, os.environ.get(STDOUT_VARIABLE, "").split()
+    stream, setting = sys.__stdout__, os.environ.get(STDOUT_VARIABLE, "")
     if not setting or type(stream) is not io.TextIOWrapper or stream.closed:
         return
-    status, is_buffered = os.fstat(stream.fileno()), not (stream.line_buffering or stream.write_through)
-    # The output of a child that the job reads for itself is not the job's.
-    if setting[:2] == [str(status.st_dev), str(status.st_ino)] and (is_buffered or "relayed" not in setting):
+    status = os.fstat(stream.fileno())
+    if setting == f"{status.st_dev} {status.st_ino}":  # Not in a child whose output the job reads for itself.
         copier, original = _Copier(), stream.write
 
         def write(text: str, /) -> int:

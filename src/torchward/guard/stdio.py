@@ -19,7 +19,7 @@ RELAYS_VARIABLE = "_TORCHWARD_RELAYS"
 """The names of the relays' abstract Unix sockets. Each ends in `-` and the inode number of the relay's pipe."""
 
 STDOUT_VARIABLE = "_TORCHWARD_STDOUT"
-"""For `printing.py`: the device and the inode of the job's standard output, and then `relayed` if `run` reads it."""
+"""For `printing.py`: the device and the inode of the job's standard output."""
 
 
 def install(open_hook_state: "Any") -> None:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Start = list[RecordedRun]
 """One start of a job: a run for each of its nodes."""
 
+_RECENT_RUNS = 200  # `run` looks no further back, so that it soon attends to its job.
 _SEVERAL_NODES = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]))|--dist[-_]url|\bWORLD_SIZE=")
 
 
@@ -69,11 +70,11 @@ def read_jobs(journals: Iterable[str]) -> list[RecordedJob]:
 
 def previous_run(record: "RecordWriter") -> RecordedRun | None:
     """Return the last run before this one that has ended and had the same state folder, scheduler's job or command."""
-    if record.journal_path is None or record.common_folder is None:
+    if record.journal_path is None or record.folder is None:
         return None
     own = set(_keys(read_header(record.journal_path)))
-    journals = {*index.all_journals(), *index.journals_under(record.common_folder)}
-    for path in sorted(journals, key=os.path.basename, reverse=True):
+    journals = {*index.all_journals(_RECENT_RUNS), *index.journals_under(record.folder)}
+    for path in sorted(journals, key=os.path.basename, reverse=True)[:_RECENT_RUNS]:
         with suppress(OSError, UnreadableRecord):
             is_earlier = os.path.basename(path) < os.path.basename(record.journal_path)
             if is_earlier and own.intersection(_keys(read_header(path))) and (run := read_run(path)).state != "running":

@@ -25,11 +25,14 @@ def add(journal: str) -> None:
         syscalls.unlink(pointer)
 
 
-def all_journals() -> list[str]:
-    """List the journals that were recorded without `--record`, and those that a pointer names, which may be gone."""
-    found = [journal for folder in folders.recorded_runs() for journal in _journals_in(folder)]
+def all_journals(newest: int = 0) -> list[str]:
+    """List the journals that were recorded without `--record`, and those that a pointer names, which may be gone.
+
+    With `newest`, only so many of each sort are looked up, since each costs a request to a file server.
+    """
+    found = [journal for folder in folders.recorded_runs()[-newest:] for journal in _journals_in(folder)]
     with suppress(OSError):
-        for pointer in folders.journals_in(_pointer_folder()):
+        for pointer in folders.journals_in(_pointer_folder())[-newest:]:
             with suppress(OSError), open(pointer, "rb") as file:
                 found.append(os.fsdecode(file.read(_LONGEST_PATH)))
     return found

@@ -14,7 +14,7 @@ from torchward.findings import Finding
 from torchward.host.memory import boot_id
 from torchward.record import SCHEMA, folders, index
 from torchward.record.limits import Entry
-from torchward.record.tail import TAIL_LINES
+from torchward.record.tail import SHOWN_LINES, TAIL_LINES
 from torchward.record.validation import is_valid, is_valid_invocation
 
 LARGEST_RECORD = 64_000_000
@@ -104,13 +104,14 @@ class RecordedRun:
 
     @property
     def stdout(self) -> list[str]:
-        """The last lines of standard output, unless they are in `log`.
+        """The last lines of standard output, unless they are at the end of `log`.
 
-        What Python printed stands in where the output was not relayed, or died in the buffer of a killed process.
+        What Python printed stands in where the output was not relayed, died in the buffer of a killed process, or
+        shares a file with a long traceback.
         """
         relayed, printed = self._last_lines("stdout"), self._last_lines("printed")
         last = next(filter(None, map(str.strip, reversed(printed))), "")
-        was_written = any(last in line for line in (*relayed, *self.log))
+        was_written = any(last in line for line in (*relayed, *self.log[-SHOWN_LINES:]))
         return printed if last and not was_written and not (relayed and self.exit_code == 0) else relayed
 
     def _last_lines(self, kind: str) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 
 TAIL_LINES = 200
+SHOWN_LINES = 12  # At a terminal.
 GAP = "[...]"
 """Marks the place where output came too fast to be kept."""
 

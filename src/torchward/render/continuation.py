@@ -10,19 +10,21 @@ from typing import NamedTuple
 
 from torchward.findings import root_cause
 from torchward.findings.shell import MASK, command_line, quote, shell_path
+from torchward.record.history import Start
 from torchward.record.reader import RecordedRun
 from torchward.render.job import Job
 from torchward.render.work import Work
 from torchward.storage.locations import is_url
 
+_ACCEPT = "--accept-changes"
 _START_SECONDS = 30  # The most that may lie between the start of a job's process and the entry for it.
 
 
 class Continuation(NamedTuple):
-    """`command` has a line for each node that needs one. It is None if it would start a second copy of the job."""
+    """There is one command, or one for each node that was started by hand. There is none while the job lives on."""
 
     text: str
-    command: str | None
+    commands: list[str]
 
 
 def continuation(job: Job, work: Work) -> Continuation | None:
@@ -30,47 +32,54 @@ def continuation(job: Job, work: Work) -> Continuation | None:
     if job.has_finished or job.state == "running":
         return None
     if pid := _surviving_process(job.last):
-        return Continuation(f"The job itself is still running, as process {pid}, but is no longer recorded.", None)
+        return Continuation(f"The job itself is still running, as process {pid}, but is no longer recorded.", [])
     # After a refusal, the command that belongs to the snapshots is the one before.
     start = next((start for start in reversed(job.starts) if not _was_refused(start)), job.starts[-1])
-    run, is_bug = start[0], bool(job.report and job.report["exception"]) and not job.was_stopped
-    resume = run.invocation.get("resume") or ""
-    is_gone = bool(resume) and not is_url(resume) and run.host == socket.gethostname() and not os.path.isdir(resume)
-    submitted = next((entry for node in start for entry in node.of_kind("submitted")), None)
-    added: list[str] = []
-    if resume and work.saved and not is_gone:
-        outcome = f"continues from step {work.saved_step:,}"
-        if is_bug or (_was_refused(job.starts[-1]) and start is job.starts[-1]):
-            added, outcome = ["--accept-changes"], f"{outcome}, although the code or the command has changed"
-    elif resume:
-        outcome = f"starts over, since {'its folder is gone' if is_gone else 'no snapshot had been taken'}"
-    elif work.saved:
-        outcome = f"continues if the script loads {job.relative(work.saved)}. If it does not, it starts over"
-    else:
-        outcome = "starts over, since nothing was saved" if work.step else "starts the job again"
-        if work.step and not submitted and _can_add_resume(run):
-            added, outcome = ["--resume", "state"], f"{outcome}. With --resume, it can continue the next time"
-    needs_fix = not job.was_stopped and (is_bug or root_cause(job.findings))
-    sentences = [f"{'Once the cause is fixed, this' if needs_fix else 'This'} {outcome}."]
+    run, submitted = start[0], next((entry for node in start for entry in node.of_kind("submitted")), None)
+    promise, added = _what_follows(job, work, start)
+    sentences, options = [promise], run.invocation.get("options", [])
     if job.stopped.get("requeued") or any(node.of_kind("requeued") for node in job.starts[-1]):
-        sentences.insert(0, f"Slurm has requeued job {run.scheduled.get('id')}: go on only if it has left the queue.")
-    if submitted:
-        command = _shell_line(
-            submitted["directory"], {"TORCHWARD_ACCEPT_CHANGES": "1"} if added else {}, submitted["command"]
+        sentences.insert(
+            0, f"Slurm has requeued job {run.scheduled.get('id')}, so you need this only if it has left the queue."
         )
-        sentences.append("Add any options that you gave sbatch.")
-    elif run.scheduled:
-        command = _run_line(run, added)
+    if submitted:
+        variables = {"TORCHWARD_ACCEPT_CHANGES": "1"} if added == [_ACCEPT] else {}
+        command = _shell_line(submitted["directory"], variables, submitted["command"])
+        return Continuation(" ".join([*sentences, "Add any options that you gave sbatch."]), [command])
+    if run.scheduled:
         sentences.append("It ran under Slurm, so submit it as before.")
-    else:
-        command = "\n".join(_run_line(node, added) + (f"  # on {node.node}" if start[1:] else "") for node in start)
     if not run.invocation:
         sentences.append("The record does not have the options of `run`, so add any that you gave.")
-    if any(MASK in word for word in _without_notify_secret(run.invocation.get("options", [])) + list(run.command)):
+    if any(MASK in word for word in (*_without_notify_secret(options), *run.command)):
         sentences.append(f"Put the secret back in place of {MASK}.")
-    if not submitted and _without_notify_secret(options := run.invocation.get("options", [])) != options:
+    if _without_notify_secret(options) != options:
         sentences.append("--notify is left out, since it held a secret.")
-    return Continuation(" ".join(sentences), command)
+    if run.scheduled or not start[1:]:
+        return Continuation(" ".join(sentences), [_run_line(run, added)])
+    return Continuation(" ".join(sentences), sorted(f"{_run_line(node, added)}  # on {node.node}" for node in start))
+
+
+def _what_follows(job: Job, work: Work, start: Start) -> tuple[str, list[str]]:
+    """Return a sentence on what the command of `start` will do, and the options that it needs for that."""
+    run, is_bug = start[0], bool(job.report and job.report["exception"]) and not job.was_stopped
+    subject = (
+        "Once the cause is fixed, this" if is_bug or (root_cause(job.findings) and not job.was_stopped) else "This"
+    )
+    if folder := run.invocation.get("resume"):
+        if not is_url(folder) and run.host == socket.gethostname() and not os.path.isdir(folder):
+            return f"{subject} starts over, since {folder} is gone.", []
+        if not work.saved and not _was_refused(start):
+            return f"{subject} starts over, since no snapshot had been taken.", []
+        continues = f"continues from step {work.saved_step:,}" if work.saved_step else "continues"
+        if is_bug or _was_refused(start):
+            return f"{subject} {continues}, even if the code or the command has changed.", [_ACCEPT]
+        return f"{'With the code as it was, this' if start is not job.starts[-1] else subject} {continues}.", []
+    if work.saved:
+        return f"{subject} continues if the script loads {job.relative(work.saved)}. If not, it starts over.", []
+    if work.step and _can_add_resume(run):
+        text = f"{subject} starts over, since nothing was saved. With --resume, it can continue the next time."
+        return text, ["--resume", "state"]
+    return f"{subject} {'starts over, since nothing was saved' if work.step else 'starts the job again'}.", []
 
 
 def _run_line(run: RecordedRun, added: list[str]) -> str:
@@ -111,10 +120,12 @@ def _without_notify_secret(options: list[str]) -> list[str]:
 
 def _can_add_resume(run: RecordedRun) -> bool:
     options, is_taken = run.invocation.get("options"), os.path.lexists(os.path.join(run.directory or "", "state"))
-    return options is not None and not is_taken and not any(word.startswith("--without") for word in options)
+    if options is None or is_taken or run.of_kind("submitted"):
+        return False
+    return not any(word.startswith("--without") for word in options)
 
 
-def _was_refused(start: list[RecordedRun]) -> bool:
+def _was_refused(start: Start) -> bool:
     return any(entry["verdict"] == "refused" for run in start for entry in run.of_kind("resume"))
 
 

@@ -7,6 +7,7 @@ import click
 
 from torchward.findings import as_text, printable, root_cause
 from torchward.findings.shell import shell_path
+from torchward.record.tail import SHOWN_LINES
 from torchward.render import run_summary
 from torchward.render.continuation import continuation
 from torchward.render.job import Job
@@ -18,7 +19,6 @@ from torchward.render.work import facts, work_of
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARK_WIDTH = 20
 _MAX_EVENTS = 30
-_LOG_LINES = 12
 
 
 def print_run(run: Job) -> None:
@@ -41,11 +41,12 @@ def print_run(run: Job) -> None:
     _section("Timeline", _timeline_lines(run))
     for number, finding in run_summary.earlier_failures(run):
         _section(f"Attempt {number}", as_text(finding, style).split("\n"))
-    _section("End of standard output", [printable(line) for line in run.stdout[-_LOG_LINES:]])
-    _section(run_summary.log_title(run), [printable(line) for line in run.log[-_LOG_LINES:]])
+    _section("End of standard output", [printable(line) for line in run.stdout[-SHOWN_LINES:]])
+    _section(run_summary.log_title(run), [printable(line) for line in run.log[-SHOWN_LINES:]])
     if way := continuation(run, work):
-        commands = way.command.split("\n") if way.command else []
-        _section("To continue", [printable(way.text), *(f"  {style('command', printable(c))}" for c in commands)])
+        _section("To continue", [printable(way.text)])
+        for command in way.commands:  # Indenting a later line would change the quoted argument that it is part of.
+            click.echo("    " + style("command", "\n".join(map(printable, command.split("\n")))))
     click.echo("\n" + style("source", printable(f"record: {run.path}")))
 
 
@@ -69,7 +70,7 @@ def print_run_json(run: Job) -> None:
         exception=run.report and run.report["exception"],
         resume=next(({"step": e["step"], "verdict": e["verdict"]} for e in reversed(run.of_kind("resume"))), None),
         **run_summary.overview(run) | asdict(work),
-        continue_command=way and way.command,
+        continue_command="\n".join(way.commands) if way and way.commands else None,
         continue_note=way and way.text,
         nodes=[
             {"host": node.node, "outcome": run_summary.outcome_word(node), "exit_code": node.exit_code}

@@ -71,8 +71,8 @@ class JobOutput:
         names = " ".join(relay.socket_name for relay in self._relays if relay.socket_name)
         self.environment = {RELAYS_VARIABLE: names} if names else {}
         if "output" not in options.without:
-            stdout, relayed = os.fstat(self.descriptors.get(STDOUT, STDOUT)), "relayed" * (STDOUT in self.descriptors)
-            self.environment[STDOUT_VARIABLE] = f"{stdout.st_dev} {stdout.st_ino} {relayed}"
+            stdout = os.fstat(self.descriptors.get(STDOUT, STDOUT))
+            self.environment[STDOUT_VARIABLE] = f"{stdout.st_dev} {stdout.st_ino}"
         self._warned: set[Relay] = set()
         self._log_lock = threading.Lock()
         self._log_error: Exception | None = None
