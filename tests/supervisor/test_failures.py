@@ -58,8 +58,8 @@ def test_report_and_last_word_survive_on_the_disk_that_the_job_filled(jobs, moun
 
 def test_crash_is_named_as_a_shell_would(jobs):
     result = jobs.run("os.abort()")
-    assert (result.returncode, jobs.report["findings"]) == (134, [])
-    assert "died of SIGABRT" in result.stderr
+    assert (result.returncode, [found["cause"] for found in jobs.report["findings"]]) == (134, ["native-crash"])
+    assert "SIGABRT" in result.stderr
 
 
 def test_exit_0_after_a_failed_save_gets_a_warning(jobs):

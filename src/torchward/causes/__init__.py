@@ -37,6 +37,8 @@ GROUPS = {
     "memory": "Memory",
     "distributed": "Distributed",
     "environment": "Environment",
+    "services": "Remote services",
+    "crashes": "Crashes whose message points elsewhere",
     "live": "Found only by run or doctor",
 }
 

@@ -37,6 +37,8 @@ RESTORING = Fact("in code that restores a model")
 UNPICKLING = Fact("inside torch's unpickler")
 RAISED = Fact("as an exception")
 NO_FRAMES = Fact("with no traceback")
+WARNED = Fact("in a warning, or a message that says that the program continues")
+LOSS_STAYS_NAN = Fact("a logged loss that is NaN from some step to the end")
 IN_WORKER = Fact("in a DataLoader worker")
 SAMPLING = in_frames(
     "while reading a sample",

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from torchward import causes
 from torchward.causes import Platform, Trait
-from torchward.causes.signs import Priority, Sign
+from torchward.causes.signs import Fact, Priority, Sign
 from torchward.findings import Confidence, Finding
 
 Impact = Literal["fatal", "unknown", "caught", "minor"]
@@ -85,6 +85,7 @@ class FailureEvent:
     path: str | None = None  # The file that the error is about.
     sample: str | None = None  # A sentence that names the dataset sample that was being loaded.
     notes: tuple[str, ...] = ()  # The notes that the guard added to the exception.
+    facts: tuple[Fact, ...] = ()  # What the parser knows of it from the lines around it.
     match: SignMatch | None = None
     is_secondary: bool = False  # Whether it only reports another error, as torchrun's `ChildFailedError` does.
     is_interrupt: bool = False

@@ -1,10 +1,12 @@
 """Find a phrase in text regardless of case, spacing, quotes and line breaks."""
 
 import re
+from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 _LONGEST_GAP = 200
+_END = 4
 _IGNORED = re.compile(r"[\s\"'`\\]+")
 _KEPT = re.compile(r"[^\s\"'`\\]|(?<=\d)\s+(?=\d)")
 _BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=\d)")
@@ -37,3 +39,19 @@ def find_phrase(phrase: str, words: str) -> int | None:
     """Return where `phrase` starts in normalized text, or None."""
     found = _pattern(phrase).search(words) if keyword(phrase) in words else None
     return found.start() if found else None
+
+
+class KeywordIndex:
+    """Finds keywords in a text, in a time that hardly grows with their number: it looks them up by their ends."""
+
+    def __init__(self, keywords: Iterable[str]) -> None:
+        self._by_end: dict[str, list[str]] = {}
+        self._short: list[str] = []
+        for word in keywords:
+            (self._by_end.setdefault(word[-_END:], []) if len(word) >= _END else self._short).append(word)
+
+    def found_in(self, words: str) -> Iterator[str]:
+        """Yield the keywords that are in `words`, in an order that depends only on `words`."""
+        pieces = [words[at : at + _END] for at in range(len(words) - _END + 1)]
+        ends = sorted(self._by_end.keys() & pieces)
+        return filter(words.__contains__, chain(self._short, *map(self._by_end.__getitem__, ends)))

@@ -10,6 +10,8 @@ from torchward.causes import Platform, Situation, Trait
 from torchward.causes.situation import LIBRARIES
 from torchward.diagnosis.events import FailureEvent, Frame, SignMatch
 from torchward.diagnosis.evidence import evidence_for, is_personal
+from torchward.diagnosis.mistakes import is_mistake
+from torchward.diagnosis.parse.crash_stacks import is_crash
 from torchward.diagnosis.parse.frames import user_frame
 from torchward.diagnosis.rank.causality import is_consequence
 from torchward.diagnosis.rank.log_order import LogRanking, Ranking
@@ -22,18 +24,21 @@ from torchward.host.room import with_disk_facts
 
 _MOST_EVIDENCE = 3
 _MOST_LOG_WARNINGS = 3
+_MOST_CONTEXT, _LONGEST_CONTEXT = 8, 2000
 
 
 class OrdinaryError(NamedTuple):
     """An exception that matches no cause, with the innermost frame of the user's own code.
 
     `sample` and `consequence` are sentences that name the failing dataset sample and a later error that this caused.
+    `is_mistake` means that there is evidence of a mistake in the program. Otherwise its cause is not known.
     """
 
     evidence: Evidence
     frame: Frame | None
     sample: str | None = None
     consequence: str | None = None
+    is_mistake: bool = False
 
     @property
     def type(self) -> str:
@@ -41,7 +46,8 @@ class OrdinaryError(NamedTuple):
         return re.split(r"[:(]", self.evidence.text)[0]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"type": self.type, **asdict(self.evidence), "frame": self.frame and self.frame._asdict()}
+        frame = self.frame and self.frame._asdict()
+        return {"type": self.type, **asdict(self.evidence), "frame": frame, "in_program": self.is_mistake}
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Diagnosis:
     exception: OrdinaryError | None = None  # The ordinary error that ended the job, if no cause did.
     interrupted: bool = False  # Whether a person stopped the job.
     situation: Situation | None = None  # The path and message of the first finding, if it came from a log.
-    crash: Evidence | None = None  # A native crash, such as a segmentation fault, that no cause explains.
+    crash: Evidence | None = None  # An error that native code printed, such as one of CUDA's, that no cause explains.
 
     def masked(self) -> "Diagnosis":
         """Return a copy to show to the user, with tokens, keys and passwords masked. Evidence is masked already."""
@@ -82,14 +88,16 @@ def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: 
         described: Iterable[Finding] = [event.finding] if event.finding else []
         if event.match and not event.finding:
             related = [e for e in logs.ending if e.cause == event.cause or e is logs.fatal_consequence]
-            own_situation = _situation(event, setting, [e for e in related if e.impact != "minor"])
+            own_situation = _situation(
+                event, setting, [e for e in related if e.impact != "minor" or e.has(Trait.SETUP)]
+            )
             situation = own_situation if event is first else situation
             described = _errors(event, event.match, own_situation, logs, complete)
         for finding in described:
             findings.setdefault(finding.cause, finding)
     if first and first.match is None and first.is_exception:
         consequence = _consequence(logs.fatal_consequence, first) if logs.fatal_consequence else None
-        exception = OrdinaryError(evidence_for(first), _frame(first), _sample([first]), consequence)
+        exception = OrdinaryError(evidence_for(first), _frame(first), _sample([first]), consequence, is_mistake(first))
     elif first and first.match is None:
         crash = evidence_for(first)
     errors = list(findings.values())
@@ -109,7 +117,9 @@ def _situation(event: FailureEvent, setting: Situation, related: Sequence[Failur
     path = next((link.path for link in (event, *event.chain, *related) if link.path), None)
     frames = next((link.frames for link in (event, *event.chain, *related) if link.frames), ())
     trace = "\n".join(f"{frame.location} {frame.source}" for frame in frames)
-    situation = replace(setting, path=path, message=" ".join(event.text.split()), trace=trace)
+    others = dict.fromkeys(other.text[:_LONGEST_CONTEXT] for other in (*event.chain, *related) if other is not event)
+    context = "\n".join(list(others)[:_MOST_CONTEXT])
+    situation = replace(setting, path=path, message=" ".join(event.text.split()), context=context, trace=trace)
     is_write = event.has(Trait.FAILED_WRITE | Trait.REFUSED_WRITE)
     return with_disk_facts(situation) if is_write and situation.is_here else situation
 
@@ -154,7 +164,11 @@ def _is_prose(event: FailureEvent) -> bool:
 
 def _circumstances(root: FailureEvent, same: Sequence[FailureEvent], logs: LogRanking, complete: bool) -> Iterator[str]:
     """Say where the error was raised, which rank failed first, and which error was only a consequence."""
-    if frame := _frame(root):
+    crashes = (e for e in (root, *logs.ending) if e.frames and e.impact != "minor" and is_crash(e.text))
+    if root.has(Trait.DEAD_WORKER | Trait.BREAKS_PROCESS) and (crash := next(crashes, None)):
+        inner, own = crash.frames[-1], _frame(crash)
+        yield f"It crashed at {inner}" + (f", called from {own}." if own and own != inner else ".")
+    elif frame := _frame(root):
         yield f"Raised from {frame}."
     if sample := _sample([root, *same]):
         yield sample

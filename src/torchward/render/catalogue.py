@@ -16,7 +16,15 @@ from torchward.render.terminal import style
 
 _TERMINAL_WIDTH, _PAGE_WIDTH = 100, 120
 _SIGNS_SHOWN = 6
-_PLATFORM_NAMES = {"lsf": "LSF", "macos": "macOS", "notebook": "A notebook"}
+_PLATFORM_NAMES = {
+    "lsf": "LSF",
+    "macos": "macOS",
+    "notebook": "A notebook",
+    "sagemaker": "SageMaker",
+    "vertex": "Vertex AI",
+    "vllm": "vLLM",
+    "deepspeed": "DeepSpeed",
+}
 _INTRODUCTION = """\
 Look up what a finding means and how to fix it. For the fixes that apply to your machine, run:
 

@@ -1,6 +1,5 @@
 """Print a diagnosis at a terminal."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,12 +9,6 @@ from torchward.diagnosis.reader import Diagnosis
 from torchward.findings import as_text, printable, root_cause
 from torchward.findings.text import place_of
 from torchward.render.terminal import style
-
-_NOT_THE_PROGRAM = re.compile(
-    r"^[\w.]*(?:Connect|Timeout|HTTP|URL|SSL|Comm|ChunkedEncoding)\w*(?:Error|Timeout)|couldn't connect"
-    r"|shared object|DLL load|undefined symbol|NVIDIA driver|CUDA driver|No CUDA GPUs|no kernel image|unknown error"
-    r"|unspecified launch failure|NCCL error|nccl[A-Z]\w+Error"
-)
 
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
@@ -42,11 +35,7 @@ def _no_answer(diagnosis: Diagnosis) -> str:
     if diagnosis.exception:
         return describe_bug(diagnosis)
     if crash := diagnosis.crash:
-        return (
-            f"A process crashed in native code{'' if 'what()' in crash.text else ', and the log does not show why'}.\n"
-            f"  {printable(f'{place_of(crash)}  {crash.text}')}\n"
-            "  To see the Python line that it was on, run it again with: python -X faulthandler"
-        )
+        return f"The cause of this error is not known.\n  {printable(f'{place_of(crash)}  {crash.text}')}"
     if diagnosis.interrupted:
         return "The job was interrupted, as by Ctrl-C. That is not a failure of the machine."
     if any(finding.severity == "error" for finding in diagnosis.findings):
@@ -56,18 +45,21 @@ def _no_answer(diagnosis: Diagnosis) -> str:
     return "The log shows no failure that torchward knows."
 
 
-def describe_unknown_error(error: str) -> str:
-    """Return a sentence on whether an exception that matches no cause is a bug in the program."""
-    if _NOT_THE_PROGRAM.search(error):
-        return "This error has no cause that torchward knows. It may lie in the network, a driver or the installation."
-    return "This looks like an ordinary error in the program, not a failure of the machine."
+def describe_unknown_error(error: str, is_mistake: bool) -> str:
+    """Return a sentence on an exception that matches no cause."""
+    if is_mistake:
+        return "This looks like an ordinary error in the program, not a failure of the machine."
+    if error.startswith("ModuleNotFoundError"):
+        return "A Python module is not installed, or is not on the path of the Python that ran the job."
+    return "The cause of this error is not known. It may lie in the program, its data or the installation."
 
 
 def describe_bug(diagnosis: Diagnosis) -> str:
     """Describe the ordinary error and the user's frame as plain text. Returns an empty string if there is none."""
     if (error := diagnosis.exception) is None:
         return ""
-    lines = [describe_unknown_error(error.evidence.text), f"  {place_of(error.evidence)}  {error.evidence.text}"]
+    text = error.evidence.text
+    lines = [describe_unknown_error(text, error.is_mistake), f"  {place_of(error.evidence)}  {text}"]
     if error.frame:
         lines.append(f"  Raised from {error.frame}" + (f": {error.frame.source}" if error.frame.source else "."))
     lines += [f"  {sentence}" for sentence in (error.sample, error.consequence) if sentence]

@@ -85,9 +85,19 @@ def test_a_silent_exit_is_blamed_on_a_failure_that_the_job_did_not_recover_from(
     assert root("", replace(FAILED_LOAD, recovered=True)) is None
 
 
-@pytest.mark.parametrize("exit_code", [134, 137, 139])
-def test_a_crash_or_a_kill_is_not_blamed_on_a_caught_failure(exit_code):
-    assert root("", FAILED_LOAD, FAILED_SAVE, exit_code=exit_code) is None
+@pytest.mark.parametrize(
+    ("exit_code", "cause"),
+    [
+        (134, "native-crash"),
+        (137, None),
+        (139, "native-crash"),
+        (132, "illegal-instruction"),
+        (0xC0000005, "native-crash"),
+    ],
+)
+def test_a_crash_or_a_kill_is_not_blamed_on_a_caught_failure(exit_code, cause):
+    found = root("", FAILED_LOAD, FAILED_SAVE, exit_code=exit_code)
+    assert (found and found.cause) == cause
 
 
 @pytest.mark.parametrize("log", ["", noted(NO_DIRECTORY, CUT, function="resume")], ids=["silent", "printed"])
@@ -121,6 +131,7 @@ def test_an_unsafe_fork_explains_a_dead_worker_only_if_it_always_breaks():
 
 def test_a_traceback_from_a_top_level_handler_is_not_fatal_if_the_job_recovered():
     log, report = noted(NO_DIRECTORY, CUT), replace(FAILED_LOAD, recovered=True)
-    assert root(log, report, exit_code=3) is root(log, report, exit_code=139) is root(log + training(5), report) is None
+    assert root(log, report, exit_code=3) is root(log + training(5), report) is None
+    assert root(log, report, exit_code=139).cause == "native-crash"
     assert root(log, report, exit_code=143, stop=StopSignal("SIGTERM", "run")).cause == "preempted"
     assert root(log, report, exit_code=143, hang=HANG) == HANG

@@ -1,18 +1,40 @@
 from collections.abc import Iterator
 
-from torchward.causes import Cause, Fix, Situation
-from torchward.causes.signs import certain
+from torchward.causes import Cause, Fix, Situation, Trait
+from torchward.causes.signs import certain, likely
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield Fix("Install torch, numpy and scipy from one source, pip or conda, in a new environment.")
+    if situation.says("MKL_THREADING_LAYER", "MKL_SERVICE"):
+        yield from situation.set_variables("Have MKL use the same runtime as torch.", MKL_THREADING_LAYER="GNU")
+        yield Fix("Or import numpy before torch, in the script and in whatever starts it.")
+        return
+    yield Fix(
+        "Install torch, numpy and the other native packages from one source, pip or conda. Usually the second runtime "
+        "comes with conda's numpy, so replace that:",
+        situation.shell("pip install --force-reinstall --no-deps numpy"),
+    )
+    yield from situation.set_variables(
+        "As a stopgap, let both run. Intel warns that this can crash or give wrong results.",
+        KMP_DUPLICATE_LIB_OK="TRUE",
+    )
 
 
 CAUSE = Cause(
     id="duplicate-openmp",
     summary="Two OpenMP runtimes were loaded into one process.",
     explanation="""torch's wheels bring an OpenMP runtime, and so do conda's MKL, faiss, LightGBM and others. Intel's
-    and LLVM's runtimes stop the process when they find a second one.""",
-    signs=(certain("OMP: Error *15: Initializing"),),
+    and LLVM's runtimes stop the process when they find a second one, and so does MKL when it finds GNU's.""",
+    signs=(
+        certain(
+            "OMP: Error *15: Initializing",
+            "MKL_THREADING_LAYER=INTEL is incompatible with",
+            "multiple copies of the OpenMP runtime have been linked",
+            "but found *omp* already initialized",
+            "Set MKL_SERVICE_FORCE_INTEL to force it",
+        ),
+        likely("OMP: Error *179: Function pthread_mutex_init failed", "OMP: Error *13: Assertion failure at kmp"),
+    ),
     fixes=_fixes,
+    traits=Trait.BREAKS_PROCESS,
 )

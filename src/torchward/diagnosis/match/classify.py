@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from torchward.causes import Trait
-from torchward.causes.signs import LOADING, NO_FRAMES, RAISED, RESTORING, SAMPLING, SAVING, Fact, Priority, signal
+from torchward.causes.signs import (
+    LOADING,
+    LOSS_STAYS_NAN,
+    NO_FRAMES,
+    RAISED,
+    RESTORING,
+    SAMPLING,
+    SAVING,
+    Fact,
+    Priority,
+    signal,
+)
 from torchward.diagnosis.events import FailureEvent, LogPosition
 from torchward.diagnosis.match import signs
 from torchward.diagnosis.match.frame_facts import frame_facts
@@ -13,7 +24,7 @@ from torchward.diagnosis.parse import codes, line_kinds
 from torchward.diagnosis.parse.context import checkpoint_being_loaded, failed_path, platforms_in
 from torchward.diagnosis.parse.frames import is_waiting_on_pipe
 from torchward.diagnosis.parse.parser import is_structural
-from torchward.diagnosis.phrases import find_phrase, keyword, normalize
+from torchward.diagnosis.phrases import KeywordIndex, find_phrase, keyword, normalize
 from torchward.diagnosis.read.lines import clean_line
 from torchward.findings.patterns import lazy_compile
 
@@ -65,15 +76,15 @@ _SECONDARY_ERRORS = (
 
 
 @cache
-def _keywords() -> tuple[str, ...]:
+def _keywords() -> KeywordIndex:
     keywords = {*signs.keywords(), *codes.KEYWORDS, *map(keyword, (*_SECONDARY_ERRORS, *_INTERRUPTS, *_NATIVE_ERRORS))}
-    return tuple({word.translate(_WITHOUT_DIGITS) for word in keywords})
+    return KeywordIndex("\n".join(keywords).translate(_WITHOUT_DIGITS).split())
 
 
 @lru_cache(maxsize=512)
 def _has_keyword(letters: str) -> bool:
     """A quick filter. The caller removes digits, so that lines that differ only in numbers hit the cache."""
-    return any(map(letters.__contains__, _keywords()))
+    return any(_keywords().found_in(letters))
 
 
 @lru_cache(maxsize=64)
@@ -100,10 +111,11 @@ def classify(event: FailureEvent, following: Sequence[str] = (), before: str = "
     whole = " ".join([event.text, *following])[:_LONGEST_TEXT]
     words = normalize(_NAMED_CLASS.sub(_blank, whole) if "Error'" in whole else whole)
     report = codes.signal_in_shell_report(event.text)
-    if not (event.is_exception or event.frames or report or _has_keyword(words.translate(_WITHOUT_DIGITS))):
+    is_known = event.is_exception or event.frames or report or LOSS_STAYS_NAN in event.facts
+    if not (is_known or _has_keyword(words.translate(_WITHOUT_DIGITS))):
         return False
     limit = len(words) if event.is_exception else len(normalize(event.text))
-    facts = {*codes.facts_in(words, limit), *([report] if report else ())}
+    facts = {*event.facts, *codes.facts_in(words, limit), *([report] if report else ())}
     deaths = facts & codes.SIGNAL_FACTS
     if event.is_exception:
         event.text = whole

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torchward import causes
 from torchward.causes.signs import Fact, Priority, Sign
 from torchward.diagnosis.events import SignMatch
-from torchward.diagnosis.phrases import find_phrase, keyword
+from torchward.diagnosis.phrases import KeywordIndex, find_phrase, keyword
 
 
 class _IndexedTerm(NamedTuple):
@@ -33,12 +33,17 @@ def keywords() -> Iterable[str]:
     return _index()[0]
 
 
+@cache
+def _keyword_index() -> KeywordIndex:
+    return KeywordIndex(keywords())
+
+
 @lru_cache(maxsize=64)  # Each rank of a job often prints the same error.
 def best_match(words: str, limit: int, facts: frozenset[Fact]) -> SignMatch | None:
     """Return the best sign that matches one of `facts`, or a phrase that starts before `limit` in normalized text."""
     by_keyword, by_fact = _index()
     seen = [(entry, 0) for fact in sorted(facts) for entry in by_fact.get(fact, ())]
-    for found in filter(words.__contains__, by_keyword):
+    for found in _keyword_index().found_in(words):
         starts = ((entry, find_phrase(entry.term, words)) for entry in by_keyword[found])
         seen += [(entry, start) for entry, start in starts if start is not None and start < limit]
 

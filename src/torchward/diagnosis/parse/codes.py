@@ -49,6 +49,8 @@ _ERRNO_WORDS = {
 _WINERROR_WORDS = {
     5: "Access is denied",
     32: "because it is being used by another process",
+    126: "specified module could not be found|找不到指定的模块",
+    127: "specified procedure could not be found|找不到指定的程序",
     112: "not enough space on the disk|磁盘空间不足|Недостаточно места на диске|ディスクに十分な空き領域がありません",
     1224: "file with a user-mapped section open",
     1455: "paging file is too small|页面文件太小|分頁檔太小|ページング ファイルが小さすぎ|페이징 파일이 너무 작"
@@ -74,14 +76,14 @@ _ALSO_WINDOWS = frozenset({3, 5, 8, 19, 23, 32, 33, 39, 112})
 _SIGNALS = {
     1: ("HUP", "Hangup"),
     2: ("INT", "Interrupt"),
-    4: ("ILL", "Illegal instruction"),
+    4: ("ILL", "Illegal instruction", "illegal hardware instruction", "非法指令", "Instruction non permise"),
     5: ("TRAP", "Trace/breakpoint trap", "Trace/BPT trap"),
-    6: ("ABRT", "Aborted", "Abort trap"),
+    6: ("ABRT", "Aborted", "Abort trap", "已放弃"),
     7: ("BUS", "Bus error", "总线错误", "Bus-Zugriffsfehler"),
     8: ("FPE", "Floating point exception"),
     9: ("KILL", "Killed", "已杀死", "Getötet", "Processus arrêté", "強制終了", "죽었음", "Убито", "Terminado (killed)"),
     10: ("USR1", "User defined signal 1"),
-    11: ("SEGV", "Segmentation fault", "段错误"),
+    11: ("SEGV", "Segmentation fault", "段错误", "Speicherzugriffsfehler", "Erreur de segmentation"),
     12: ("USR2", "User defined signal 2"),
     15: ("TERM", "Terminated", "已终止"),
     24: ("XCPU", "CPU time limit exceeded"),

@@ -12,6 +12,7 @@ _STYLES = (
     lazy_compile(rf" *(?:Cell|Input) (?P<path>In ?\[\d*\]),(?: line (?P<line>\d{{1,9}})| in {_NAME})"),
     lazy_compile(rf" *(?:File )?{_FILE}(?::(?P<line>\d{{1,9}}))?[,:]? in {_NAME}"),
     lazy_compile(rf" *(?:File )?{_FILE}:(?P<line>\d{{1,9}})(?P<function>):?$"),
+    lazy_compile(rf" *{_FILE}\", line (?P<line>\d{{1,9}}), in {_NAME}"),  # The start of the line was cut off.
 )
 _SIGNATURE = lazy_compile(r"^\((?:[^()]|\([^()]*\))*\)?")
 _LIBRARY = lazy_compile(

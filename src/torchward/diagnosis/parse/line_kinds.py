@@ -29,7 +29,8 @@ _SETTING = lazy_compile(
     r"|.*\bNamespace\(|.{0,200}?\{['\"]\w+['\"]: "
 )
 _REPORT = lazy_compile(
-    r"(?:^|[\s{\"'])(?:err|exc|fail|fatal|message|msg|reason|detail|status|state|log\b|evalue)\w*[\"']?\s?[:=]|Errno|\wError:|OOMK",
+    r"(?:^|[\s{\"'])(?:err|exc|fail|fatal|message|msg|reason|detail|status|state|log\b|evalue)\w*[\"']?\s?[:=]"
+    r"|Errno|\wError:|OOMK|terminated by signal",
     re.IGNORECASE,
 )
 _SYSTEM_MESSAGE = lazy_compile(

@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 
 from torchward import causes
 from torchward.causes import Platform
+from torchward.causes.signs import WARNED
 from torchward.diagnosis.events import FailureEvent, Impact, Log, LogPosition, SignMatch, Timestamp
+from torchward.diagnosis.evidence import is_personal
 from torchward.diagnosis.parse import line_kinds
 from torchward.diagnosis.parse.codes import signal_in_shell_report
 from torchward.diagnosis.parse.context import checkpoint_being_loaded, platforms_in
+from torchward.diagnosis.parse.crash_stacks import CrashStackParser
 from torchward.diagnosis.parse.frames import parse_frame
+from torchward.diagnosis.parse.losses import LossTracker
 from torchward.diagnosis.parse.tracebacks import TracebackParser
 from torchward.diagnosis.read.lines import LogLine, clean_line, is_warning
 from torchward.findings import notes
@@ -50,6 +54,7 @@ class _RankState:
     """
 
     traceback: TracebackParser = field(default_factory=TracebackParser)
+    crash_stack: CrashStackParser = field(default_factory=CrashStackParser)
     exception: _PendingEvent | None = None
     messages: deque[_PendingEvent] = field(default_factory=deque)
     last_message: str = ""
@@ -76,6 +81,7 @@ class LogParser:
         self._sample: str | None = None
         self._table_rank: int | None = None
         self._in_root_cause = False
+        self._losses = LossTracker()
 
     def add(self, number: int, raw: str) -> None:
         if not raw or raw.isspace():
@@ -97,13 +103,16 @@ class LogParser:
 
     def skip(self, sample: Iterable[str]) -> None:
         """Note that lines were skipped. `sample` is a few of them, and shows whether training continued."""
-        if progress := sum(map(line_kinds.is_progress, sample)):
+        if steps := list(filter(line_kinds.is_progress, sample)):
             self._close_all()
-            self._progress += progress
+            self._progress += len(steps)
+            self._losses.take(steps[-1])
             self._checkpoint = self._sample = None
 
     def finish(self, lines: int, complete: bool) -> Log:
         self._close_all()
+        if diverged := self._losses.event:
+            self._finish_event(_PendingEvent(diverged))
         events = sorted([*self._first, *self._last], key=lambda event: event.position)
         _number_ranks_globally(events)
         complete = complete and len(self._last) < _EVENTS_KEPT_AT_EACH_END
@@ -120,7 +129,7 @@ class LogParser:
         if _has_prefix(line.text, process.prefix):
             text = line.text[len(process.prefix) :].removeprefix(" ")
             line = line._replace(text=text, warning=line.warning or is_warning(process.prefix))
-        if self._is_own_output(process, line):
+        if self._is_own_output(process, line) or process.crash_stack.take(line.text):
             return
         traceback = process.traceback
         was_open, text = traceback.is_open, traceback.take(line.text)
@@ -134,6 +143,8 @@ class LogParser:
             return
         line = line._replace(text=text)
         start = line_kinds.exception_start(text, traceback.awaits_exception)
+        if process.exception and not traceback.frames and _quotes_the_next_line(process.exception):
+            start = None
         if start is not None and (traceback.frames or not line_kinds.is_code(text)):
             self._exception(process, line, start)
         elif not self._continues(process, line):
@@ -170,6 +181,8 @@ class LogParser:
         text = text[:_LONGEST_MESSAGE]
         event = FailureEvent(self._source, self._number, position, text, impact, line.rank, self._time)
         event.path, event.sample = self._checkpoint, self._sample
+        if impact == "minor" and not is_personal(line.text):
+            event.facts = (WARNED,)
         return event
 
     def _exception(self, process: _RankState, line: LogLine, start: int) -> None:
@@ -216,6 +229,7 @@ class LogParser:
         if not line.leading:
             process.last_message = text
         self._track_progress(text, line.is_bar)
+        self._losses.take(text, lambda: self._event(line, text, "unknown"))
         if line_kinds.is_code(text) or self._is_terminated_by_torchrun(text):
             return
         if line_kinds.is_system_message(text):
@@ -229,6 +243,7 @@ class LogParser:
         event = self._event(line, text, "minor" if line.warning or line_kinds.is_minor(text) else "unknown")
         if _TABLE_ROW.search(text):
             event.rank = self._table_rank
+        process.crash_stack.note(event)
         process.messages.append(_PendingEvent(event, before))
 
     def _track_progress(self, text: str, is_bar: bool) -> None:
@@ -310,6 +325,11 @@ def _number_ranks_globally(events: list[FailureEvent]) -> None:
     for pid, event in reports:
         if "local_rank" in event.text:
             event.rank = ranks.get(pid, event.rank)
+
+
+def _quotes_the_next_line(pending: _PendingEvent) -> bool:
+    """torch.compile wraps an error as `backend='inductor' raised:`, and prints that error on the next line."""
+    return not pending.following and pending.event.text.endswith("raised:")
 
 
 def _is_wrapped(line: LogLine) -> bool:

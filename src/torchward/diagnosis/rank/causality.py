@@ -26,6 +26,7 @@ _TRAINING_STEP = lazy_compile(r"forward|backward|step|loss")
 _MESSAGE_START = 400
 _LINES_APART = 10
 _UNREADABLE = Trait.DAMAGED_FILE | Trait.WRONG_FORMAT
+_CRASH = Trait.DEAD_WORKER | Trait.BREAKS_PROCESS
 _NOT_WRITTEN = Trait.FAILED_WRITE | Trait.REFUSED_WRITE
 
 
@@ -48,6 +49,8 @@ def is_unrelated(handled: FailureEvent, fatal: FailureEvent) -> bool:
         return False
     if handled.cause == fatal.cause:  # Only the guard can tell that these were two different files.
         return bool(handled.finding and handled.has(_UNREADABLE) and fatal.frames and fatal.finding != handled.finding)
+    if handled.has(Trait.SETUP) and fatal.has(Trait.MEMORY_KILL | Trait.STOP_REQUEST):
+        return True
     breaks_process = handled.has(Trait.BREAKS_PROCESS)
     if fatal.match is None:
         expected = "|".join(filter(None, (_MISSING_RESULT, causes.get(handled.cause).later_errors)))
@@ -60,6 +63,17 @@ def is_unrelated(handled: FailureEvent, fatal: FailureEvent) -> bool:
     if fatal.match.sign.priority is Priority.ROOT:
         return fatal.is_certain or not breaks_process
     return fatal.has(Trait.MEMORY_KILL | Trait.STOP_REQUEST) and is_skipped_file(handled)
+
+
+def led_to(report: FailureEvent, later: FailureEvent) -> bool:
+    """Return whether a fault in the set-up, which a library only reported, explains a later failure."""
+    if report.cause is None or not report.has(Trait.SETUP):
+        return False
+    if later.cause:
+        crashed = later.priority is not Priority.ROOT and later.has(_CRASH) and report.impact != "minor"
+        return crashed or later.cause == report.cause or causes.follows(later.cause, report.cause)
+    expected = causes.get(report.cause).later_errors
+    return bool(expected and re.search(expected, later.text[:_MESSAGE_START])) and not _TENSOR_ERROR.match(later.text)
 
 
 def fell_back(load: FailureEvent, later: FailureEvent) -> bool:

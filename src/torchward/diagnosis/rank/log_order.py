@@ -9,7 +9,7 @@ from torchward import causes
 from torchward.causes import Trait
 from torchward.causes.signs import Priority
 from torchward.diagnosis.events import FailureEvent, Log, SignMatch
-from torchward.diagnosis.rank.causality import abandoned_a_step, broke_the_file, refers_to
+from torchward.diagnosis.rank.causality import abandoned_a_step, broke_the_file, led_to, refers_to
 from torchward.diagnosis.rank.survival import with_survival
 
 _LINES_PER_STEP = 2
@@ -111,6 +111,9 @@ def _caught_cause(
     if cause := _root_among([event for event in clear if causes.follows(root.cause, event.cause)]):
         return cause
     earlier = [e for e in (*survived, *ending) if e.source == root.source and e.position < root.position]
+    warnings = (e for e in earlier if e.impact == "minor" and e.position.progress == root.position.progress)
+    if warning := next((e for e in warnings if e.cause != root.cause and led_to(e, root)), None):
+        return warning
     if root.has(Trait.RANK_TIMEOUT):
         last = [event for event in earlier if root.position.progress - event.position.progress <= _LINES_PER_STEP]
         last += [event for event in ending if event.source != root.source]

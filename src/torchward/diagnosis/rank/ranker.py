@@ -1,11 +1,14 @@
 """The ranker: choose the root cause from a job's logs and from what `run` observed."""
 
 from collections.abc import Sequence
+from signal import Signals
 from typing import TYPE_CHECKING
 
-from torchward.causes import Platform
+from torchward import causes
+from torchward.causes import Platform, Trait
 from torchward.causes.signs import Priority
-from torchward.diagnosis.events import FailureEvent, Log
+from torchward.diagnosis.events import FailureEvent, Log, LogPosition
+from torchward.diagnosis.match.classify import classify
 from torchward.diagnosis.rank.causality import is_consequence
 from torchward.diagnosis.rank.log_order import LogRanking, Ranking, rank_logs
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 def rank(logs: Sequence[Log], platforms: frozenset[Platform], observed: "RunObservations | None" = None) -> Ranking:
     """Find the failure that the logs end in, then weigh it against each of `run`'s observations."""
+    _on_platform(logs, platforms)
     if observed is None:
         return _from_logs(logs)
     from torchward.diagnosis.rank.attempt import AttemptRanker  # `explain` starts faster without these.
@@ -22,8 +26,31 @@ def rank(logs: Sequence[Log], platforms: frozenset[Platform], observed: "RunObse
 
     reports = distinct_reports(observed.reports)
     ranking = _from_logs([attach_reports(log, reports, observed.exit_code) for log in logs])
+    if not (ranking.errors or observed.stop or observed.hang):
+        ranking.errors = _from_exit_code(observed.exit_code)
     AttemptRanker(ranking, observed, list(reports.values()), platforms).weigh()
     return ranking
+
+
+def _from_exit_code(code: int) -> list[FailureEvent]:
+    """A crash need not print anything, but its exit code tells of it as it would in a log."""
+    name = "".join(f" ({known.name})" for known in Signals if code in (-known, 128 + known))
+    event = FailureEvent("exit code", 0, LogPosition(), f"The job exited with code {code}{name}.", "fatal")
+    return (
+        [event]
+        if code and classify(event) and event.has(Trait.DEAD_WORKER | Trait.BREAKS_PROCESS | Trait.SETUP)
+        else []
+    )
+
+
+def _on_platform(logs: Sequence[Log], platforms: frozenset[Platform]) -> None:
+    """Give each event the cause that its sign has on this platform. A container runs Linux, whatever its host."""
+    for event in (event for log in logs for event in log.events if platforms.isdisjoint({"docker", "compose"})):
+        match = event.match
+        if match and not match.from_torchward:
+            for platform, cause in causes.get(match.cause).means_on.items():
+                if platform in platforms:
+                    event.match = match._replace(cause=cause, sign=match.sign._replace(confidence="likely", or_else=()))
 
 
 def _from_logs(logs: Sequence[Log]) -> Ranking:

@@ -8,13 +8,15 @@ from torchward.causes.signs import Priority
 from torchward.diagnosis.events import FailureEvent, Log, LogPosition
 from torchward.diagnosis.parse.frames import user_frame
 from torchward.diagnosis.parse.line_kinds import is_survivable_notice
-from torchward.diagnosis.rank.causality import fell_back, is_skipped_file, is_unrelated
+from torchward.diagnosis.rank.causality import fell_back, is_skipped_file, is_unrelated, led_to
+from torchward.findings.patterns import lazy_compile
 
 _SOME_PROGRESS = 3
 _MUCH_PROGRESS = 10
 _PROGRESS_AFTER_SUCCESS = 50
 _NEARBY_LINES = 40
 _LINES_PER_FRAME = 3
+_GAVE_UP = lazy_compile(r"(?i)fail|could ?n.t|unable|\babove\b")
 
 
 def with_survival(log: Log) -> Iterator[tuple[FailureEvent, bool]]:
@@ -72,6 +74,7 @@ class _LogEnding:
         serious = [event for event in reversed(events) if event.impact != "minor"]
         own = [e for e in serious if e.is_bug or (e.cause and not e.has(Trait.LOST_PEER | Trait.RANK_TIMEOUT))]
         self._last = next(iter(serious), None)
+        self._last_own = next(iter(own), None)
         self._last_uncaught = next((event for event in own if event.impact != "caught"), None)
         self._last_ending = next((e for e in own if e.impact == "fatal" or (e.impact == "unknown" and e.frames)), None)
         self._last_fatal = next((event for event in serious if event.impact == "fatal"), None)
@@ -84,6 +87,8 @@ class _LogEnding:
         failed_later = self._last is not None and self._last.position > event.position
         succeeded = self._success is not None and self._success.order >= event.position.order
         if event.recovered and (event.impact in ("caught", "minor") or not event.frames or progress >= _SOME_PROGRESS):
+            return True
+        if event.has(Trait.SETUP) and event.is_handled and not event.frames and self._did_without(event, progress):
             return True
         if event.impact == "minor":
             stalled = log.progress < _SOME_PROGRESS and log.lines - event.line <= _NEARBY_LINES
@@ -113,6 +118,20 @@ class _LogEnding:
             return True
         is_vague = not event.is_exception and event.priority is Priority.LAST_RESORT
         return is_vague and not failed_later and (progress > 0 or log.lines - event.line > _NEARBY_LINES)
+
+    def _did_without(self, report: FailureEvent, progress: int) -> bool:
+        """Return whether the job got past a fault in its set-up, which a library reported in a line."""
+        later = self._last_own
+        if later is None or later.position <= report.position or later.cause == report.cause:
+            last = self._last or report
+            return (
+                progress > 0
+                and last.position.progress == report.position.progress
+                and not last.is_secondary
+                and last.is_handled
+            )
+        is_vague = later.is_bug and _GAVE_UP.search(later.text, 0, 400)
+        return not (is_vague or led_to(report, later) or later.has(Trait.SETUP))
 
 
 def _training_continued(handled: FailureEvent, progress: int) -> bool:

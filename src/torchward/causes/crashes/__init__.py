@@ -1,0 +1,1 @@
+"""Crashes whose message points away from their cause."""

@@ -1,0 +1,88 @@
+from collections.abc import Iterator
+
+from torchward.causes import Cause, Fix, Situation, Trait
+from torchward.causes.environment import failed_package
+from torchward.causes.signs import IN_WORKER, Priority, likely, signal
+
+# An access violation, a stack overflow, a damaged heap and a failed check, as Windows and its shells print them.
+_WINDOWS_CODES = (0xC0000005, 0xC00000FD, 0xC0000374, 0xC0000409)
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    if package := failed_package(situation):
+        yield Fix(f"It crashed in a call of {package}. Install a build of it that fits this torch, or another release.")
+    if not situation.trace and not situation.under_run:
+        yield from situation.set_variables(
+            "Have the crash print the Python line that it was on.", PYTHONFAULTHANDLER="1"
+        )
+    yield Fix("Look for packages that do not fit torch or the driver.", situation.shell("torchward doctor"))
+    if situation.on("macos"):
+        yield from situation.set_variables("If two libraries bring OpenMP, one thread avoids it.", OMP_NUM_THREADS="1")
+    elif not situation.on("windows"):
+        command = " ".join(map(situation.quoted, situation.job.command)) if situation.is_here else ""
+        yield Fix(
+            "To see which native library it was in, run the job under gdb and ask for a backtrace.",
+            f"gdb -batch -ex run -ex bt --args {command}" if command.startswith("python") else None,
+        )
+
+
+CAUSE = Cause(
+    id="native-crash",
+    summary="A process crashed in native code, without a Python exception.",
+    explanation="""A compiled library touched memory that is not its own, or aborted. The usual reasons are a package
+    that was built for another torch, two libraries that bring the same runtime, or a bug in an extension or a driver.
+    Under `torchward run`, the finding shows the Python line that the process was on.""",
+    signs=(
+        likely(
+            signal("SEGV"),
+            "Segmentation fault (core dumped)",
+            "double free or corruption",
+            "free(): invalid",
+            "Windows fatal exception: access violation",
+            "corrupted size vs. prev_size",
+            signal("FPE"),
+            "Signal: Segmentation fault",
+            "Segfault encountered",
+            "SIGSEGV received at",
+            "SIGSEGV: segmentation violation",
+            "SIGSEGV (0xb) at pc",
+            "segfault at * ip ",
+            "EXC_BAD_ACCESS",
+            "exception: access violation",
+            "Windows fatal exception: stack overflow",
+            "free(): double free detected",
+            "free(): corrupted",
+            "malloc(): corrupted",
+            "malloc(): invalid",
+            "malloc(): memory corruption",
+            "malloc(): mismatching",
+            "malloc(): unaligned",
+            "malloc(): unsorted",
+            "malloc_consolidate():",
+            "realloc(): invalid",
+            "munmap_chunk(): invalid pointer",
+            "corrupted double-linked list",
+            "pointer being freed was not allocated",
+            "stack smashing detected",
+            "buffer overflow detected",
+            "pure virtual method called",
+            "Memory access fault by GPU node",
+            *(spelling for code in _WINDOWS_CODES for spelling in (hex(code), str(code), str(code - 2**32))),
+            unless=(IN_WORKER, "encountered in worker"),
+            priority=Priority.SIDE_EFFECT,
+        ),
+        # A library that aborts has usually said why, and so have the ranks that time out.
+        likely(
+            signal("ABRT"),
+            signal("TRAP"),
+            "Aborted (core dumped)",
+            unless=(IN_WORKER,),
+            or_else=("collective-timeout",),
+            priority=Priority.LAST_RESORT,
+        ),
+    ),
+    fixes=_fixes,
+    traits=Trait.BREAKS_PROCESS,
+    follows=("worker-crash", Trait.FORK_HAZARD),
+    restart_helps=True,
+)

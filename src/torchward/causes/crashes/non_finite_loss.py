@@ -1,0 +1,85 @@
+from collections.abc import Iterator
+
+from torchward.causes import Cause, Fix, Situation
+from torchward.causes.signs import LOSS_STAYS_NAN, RAISED, WARNED, Priority, certain, likely, possible
+
+
+def _fixes(situation: Situation) -> Iterator[Fix]:
+    precision = Fix("If the job computes in float16, use bfloat16 or float32. float16 overflows at 65,504.")
+    is_overflow = situation.find(r"(?i)loss scale|probability tensor|all NaNs|float16|fp16")
+    if is_overflow:
+        yield precision
+    if function := situation.find(r"Function '(\w{1,60}?)Backward\d?' returned nan"):
+        yield Fix(f"Keep the input of {function} where its gradient is finite, for example with clamp().")
+    yield Fix(
+        "Go back to a checkpoint from before the loss diverged. Lower the learning rate, and clip the gradients.",
+        "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
+    )
+    if not is_overflow:
+        yield precision
+    yield Fix("Check that step's batch for NaN, and for samples whose labels are all empty or ignored.")
+    if not function:
+        yield Fix("Find the first operation that gives NaN. This is slow.", "torch.autograd.set_detect_anomaly(True)")
+
+
+CAUSE = Cause(
+    id="non-finite-loss",
+    summary="The loss, or the model's output or gradients, became NaN or infinite.",
+    explanation="""Training diverged, float16 overflowed, or a batch held a value that the loss cannot take. Once NaN is
+    in the weights it stays, and later checkpoints have it too. A step that a gradient scaler skips is normal, and is
+    not this.""",
+    signs=(
+        certain(
+            "Loss became infinite or NaN",
+            "returned nan values in its",
+            "Loss is nan, stopping training",
+            "Current loss scale already at minimum",
+            "is non-finite, so it cannot be clipped",
+            "Training has diverged",
+            "Loss is inf, stopping training",
+            "Minimum loss scale reached",
+            "found NaN in local",
+            "gradients are Nan/Inf",
+            "Model diverged with loss = NaN",
+            "NaN persisted for # epochs",
+            unless=(WARNED,),
+        ),
+        likely("non-finite loss, ending training", "Monitored metric * is not finite", "NaN loss, exiting"),
+        likely(
+            "NaN",
+            "non-finite",
+            "not finite",
+            "infinite",
+            "loss is inf",
+            "diverged",
+            "exploded",
+            given=(
+                "loss*nan",
+                "nan*loss",
+                "loss*finite",
+                "finite*loss",
+                "loss is inf",
+                "loss*diverged",
+                "loss*exploded",
+                "grad*finite",
+                "finite*grad",
+                "nan*gradient",
+                "gradient*nan",
+                "grad*norm*nan",
+                "Detected nan and/or inf values",
+                "found invalid values",
+                "tensor with all NaNs",
+                "tensor with NaNs",
+                "probability tensor contains",
+                "Encountered nan values in tensor",
+            ),
+            during=(RAISED,),
+            unless=(WARNED, "NameError", "AttributeError", "TypeError", "KeyError", "ImportError", "NotFoundError"),
+            priority=Priority.SIDE_EFFECT,
+        ),
+        likely("matrix contains invalid numeric entries", "cost matrix is infeasible", priority=Priority.SIDE_EFFECT),
+        likely(LOSS_STAYS_NAN, priority=Priority.LAST_RESORT),
+        possible("Input contains NaN", "cannot convert float NaN to integer"),
+    ),
+    fixes=_fixes,
+)

@@ -1,0 +1,1 @@
+"""Causes in the remote services that a job depends on: model hubs, object stores and experiment trackers."""
