@@ -40,4 +40,6 @@ def reason_not_to_restart(failures: Sequence[FailedAttempt]) -> str | None:
 
 
 def pause_before_restart(failures: Sequence[FailedAttempt]) -> float:
-    return min(FIRST_PAUSE_SECONDS * 2.0 ** min(len(failures) - 1, 16), LONGEST_PAUSE_SECONDS)
+    """The pause doubles while attempts save nothing. A job that fails once an hour is not failing in a loop."""
+    fruitless = next((n for n, failure in enumerate(reversed(failures)) if failure.saved), len(failures) - 1)
+    return min(FIRST_PAUSE_SECONDS * 2.0 ** min(fruitless, 16), LONGEST_PAUSE_SECONDS)
