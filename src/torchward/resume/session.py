@@ -26,7 +26,7 @@ from torchward.resume.catch_up import CatchUp
 from torchward.resume.loops import hooks, sources
 from torchward.resume.loops.driver import LoopDriver
 from torchward.resume.notes import SnapshotNotes
-from torchward.resume.saving import SnapshotInProgress
+from torchward.resume.saving import SnapshotInProgress, automatic_interval
 from torchward.resume.signals import StopSignals
 from torchward.resume.snapshots import SnapshotFolder
 from torchward.resume.startup import ResumeLaunch, inherited_seeds
@@ -34,7 +34,6 @@ from torchward.resume.state import capture, foreign, generators, loaders, parall
 from torchward.resume.state.scan import Baseline, Roots
 
 _FIRST_SNAPSHOT_STEP = 3  # Early, so that state which cannot be saved is named at once.
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL, _INTERVAL_PER_PAUSE = 60.0, 1800.0, 100
 _SECONDS_FOR_PROOF = 10.0
 # How long a signal waits for the next step, in an evaluation for example. The script's handler may want to save.
 _SECONDS_FOR_OWN_HANDLER, _SECONDS_FOR_DEFAULT_ACTION = 10.0, 120.0
@@ -82,7 +81,7 @@ class ResumeSession:
         self._recorder: proof.ProofRecorder | None = None
         self._snapshot: SnapshotInProgress | None = None
         self._has_loop, self._is_on, self._has_snapshot = False, True, self.is_catching_up
-        self._due_at = 0.0
+        self._due_at, self._started_at = 0.0, time.monotonic()
         self._pause = self._step_seconds = self._previous_seconds = 0.0
         self._last_step_at: float | None = None
         self._named: set[str] = set()
@@ -336,8 +335,9 @@ class ResumeSession:
         self._named.update(captured.unsaved, captured.unchecked)
 
     def _schedule(self) -> None:
-        automatic = min(max(self._pause * _INTERVAL_PER_PAUSE, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-        self._due_at = time.monotonic() + (self.settings.save_every or automatic)
+        now = time.monotonic()
+        automatic = automatic_interval(self._pause, now - self._started_at if self._launch.saved else None)
+        self._due_at = now + (self.settings.save_every or automatic)
 
     def _cancel_proof(self) -> None:
         if self._recorder is not None:
