@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 
 from torchward.record.masking import MASK, Masker, command_line
-from torchward.storage import locations, remote
+from torchward.storage import buckets, locations, remote
 from torchward.storage.files.commit import commit
 
 NAME = "torchward-run.json"
@@ -75,7 +75,7 @@ class RunManifest:
 
 def read_manifest(folder: str) -> RunManifest | None:
     """Return None if there is none. Raises ValueError if it is damaged or of a later version, and OSError."""
-    path = locations.join(folder, NAME)
+    path = buckets.latest_version(locations.join(folder, NAME))
     try:
         with locations.open_read(path) as file:
             keys = json.loads(file.read(_LARGEST_FILE))
@@ -96,9 +96,12 @@ def write_manifest(folder: str, manifest: RunManifest) -> None:
     with suppress(ValueError):
         if read_manifest(folder) == manifest:
             return
-    path = locations.join(folder, NAME)
-    with remote.upload(path) if locations.is_url(path) else commit(path) as file:
-        file.write(json.dumps({"version": VERSION, **vars(manifest)}, indent=2).encode() + b"\n")
+
+    def write(path: str) -> None:
+        with remote.upload(path) if locations.is_url(path) else commit(path) as file:
+            file.write(json.dumps({"version": VERSION, **vars(manifest)}, indent=2).encode() + b"\n")
+
+    buckets.write_version(locations.join(folder, NAME), write)
 
 
 def _without_placement(command: Sequence[str]) -> list[str]:
