@@ -45,7 +45,7 @@ def _no_answer(diagnosis: Diagnosis) -> str:
     return "The log shows no failure that torchward knows."
 
 
-def describe_unknown_error(error: str, is_mistake: bool) -> str:
+def describe_unknown_error(error: str, is_mistake: bool = False) -> str:
     """Return a sentence on an exception that matches no cause."""
     if is_mistake:
         return "This looks like an ordinary error in the program, not a failure of the machine."

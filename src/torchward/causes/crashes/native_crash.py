@@ -77,6 +77,12 @@ CAUSE = Cause(
             signal("TRAP"),
             "Aborted (core dumped)",
             unless=(IN_WORKER,),
+            priority=Priority.LAST_RESORT,
+        ),
+        likely(
+            signal("ABRT"),
+            given=("exitcode", "process # terminated", "SIGABRT) received by PID"),
+            unless=(IN_WORKER,),
             or_else=("collective-timeout",),
             priority=Priority.LAST_RESORT,
         ),

@@ -36,11 +36,8 @@ def _from_exit_code(code: int) -> list[FailureEvent]:
     """A crash need not print anything, but its exit code tells of it as it would in a log."""
     name = "".join(f" ({known.name})" for known in Signals if code in (-known, 128 + known))
     event = FailureEvent("exit code", 0, LogPosition(), f"The job exited with code {code}{name}.", "fatal")
-    return (
-        [event]
-        if code and classify(event) and event.has(Trait.DEAD_WORKER | Trait.BREAKS_PROCESS | Trait.SETUP)
-        else []
-    )
+    is_crash = code and classify(event) and event.has(Trait.BREAKS_PROCESS | Trait.SETUP)
+    return [event] if is_crash and not event.has(Trait.MEMORY_KILL) else []
 
 
 def _on_platform(logs: Sequence[Log], platforms: frozenset[Platform]) -> None:
