@@ -42,6 +42,16 @@ _HOSTS: tuple[set[Platform], ...] = (
 )
 _STARTS_PYTHON_HERE = lazy_compile(r"(?:.*[/\\])?(?:python[\d.]*|torchrun|accelerate|deepspeed|.*\.py)(?:\.exe)?")
 
+StopReason = Literal["time limit", "cancelled", "preempted", "requeued", "node failure", "terminal closed"]
+STOP_REASONS: dict[StopReason, str] = {
+    "time limit": "The job was stopped for its time limit.",
+    "cancelled": "The job was cancelled.",
+    "preempted": "The job was preempted, to make room for another.",
+    "requeued": "The job was requeued.",
+    "node failure": "The job was stopped because one of its nodes failed.",
+    "terminal closed": "The job was stopped because the terminal was closed.",
+}
+
 _IN_A_CHECKPOINT = lazy_compile(
     r"(?:.*[/\\])?(?:checkpoint|global_step|step|iter)[-_]?\d+(?=[/\\])|.+(?=[/\\](?:\w+\.distcp|\.metadata)$)"
 )
@@ -68,6 +78,7 @@ class Situation:
     elsewhere: str | None = None  # A folder on another disk, which can be written and has room.
     capacity: int | None = None  # The size of the disk.
     kept: int | None = None  # How many checkpoints with names like the path's are on the disk.
+    stop_reason: StopReason | None = None  # Why the job was told to stop, if `run` knows.
     job: Job = field(default_factory=current_job)
 
     def __post_init__(self) -> None:
