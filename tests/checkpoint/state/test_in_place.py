@@ -123,8 +123,8 @@ def a_dataclass():
 def last_result(folder, script, total):
     torch.manual_seed(0)
     steps = script()
-    with torch.serialization.safe_globals([Progress]):
-        return [repr(next(steps)) for _ in torchward.Checkpoints(folder).steps(next(steps), total)][-1]
+    torch.serialization.add_safe_globals([Progress])
+    return [repr(next(steps)) for _ in torchward.Checkpoints(folder).steps(next(steps), total)][-1]
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,8 @@ def from_loadable(value: Any, conversions: list[Conversion]) -> Any:
 def _convert(value: Any) -> tuple[Any, str, Any] | None:
     if type(value) is deque:
         return list(value), "deque", value.maxlen
+    if type(value) is set and torch.__version__ < "2.5":  # Its `weights_only` refuses sets.
+        return list(value), "set", None
     if type(value) is defaultdict and value.default_factory in _FACTORIES.values():
         return dict(value), "defaultdict", getattr(value.default_factory, "__name__", None)
     numpy = sys.modules.get("numpy")
@@ -162,6 +164,8 @@ def _convert(value: Any) -> tuple[Any, str, Any] | None:
 def _revert(value: Any, kind: str, detail: Any) -> Any:
     if kind == "deque":
         return deque(value, detail)
+    if kind == "set":
+        return set(value)
     if kind == "defaultdict":
         return defaultdict(_FACTORIES[detail], value)
     if kind == "numpy-array":
