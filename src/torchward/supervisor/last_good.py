@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 
 from torchward import formats
+from torchward.host.room import series_of
+from torchward.storage.full_disk.rescue import has_copy
 from torchward.storage.locations import is_url
 from torchward.supervisor.context import RunContext
 from torchward.supervisor.observations import Observations
@@ -24,6 +26,9 @@ def last_good(context: RunContext, seen: Observations, *, hurry: bool = False) -
     """
     if mismatched_pair(seen):
         return None
+    for path in [fault.path for fault in seen.failed_saves[-1:] if fault.path and not fault.outlived]:
+        if not is_url(path) and has_copy(path) and _is_in_the_series(path, seen):
+            return f"Then resume from {path}, once it is moved back."
     if not hurry and (folder := context.options.checkpoint_dir) is not None and (good := context.search(folder).good):
         return _verified(good.path)
     failed = [fault.path for fault in seen.failed_saves[-1:] if fault.path] + seen.interrupted[-1:]
@@ -42,6 +47,11 @@ def last_good(context: RunContext, seen: Observations, *, hurry: bool = False) -
         good = context.search(os.path.dirname(path)).good
         return None if good is None else _verified(good.path)
     return None
+
+
+def _is_in_the_series(path: str, seen: Observations) -> bool:
+    """Whether each of the job's checkpoints is one file or folder, named like `path`. Else `path` is only a part."""
+    return {series_of(save.path) for save in seen.finished} == {series_of(path)}
 
 
 def mismatched_pair(seen: Observations) -> str | None:

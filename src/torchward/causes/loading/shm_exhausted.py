@@ -97,6 +97,7 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     confirm=lambda situation: Fix("See how large /dev/shm is where the job runs.", situation.shell("df -h /dev/shm")),
+    means_on={"macos": "native-crash"},  # It has no /dev/shm.
     traits=Trait.BREAKS_PROCESS,
     runs_out_of=("shm",),
     inspect="shared-memory",

@@ -101,5 +101,5 @@ def spill(situation: Situation) -> Iterator[Fix]:
         yield from situation.add_option(why, "--spill-dir", os.path.join(situation.elsewhere, "spill"))
     elif not situation.is_here and not situation.uses("--spill-dir"):
         yield Fix(f"{why}, give `torchward run` a folder there as --spill-dir.")
-    else:
+    elif situation.under_run and (situation.needed or 0) <= (situation.capacity or situation.needed or 0):
         yield from situation.add_option("To have a save wait while you make room", "--wait-for-space", "2h")

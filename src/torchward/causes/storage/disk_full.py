@@ -20,12 +20,12 @@ _OTHER_WRITE_FAILURES = ("disk-quota", "file-too-large", "storage-io-error")
 def _make_room(situation: Situation) -> Fix:
     """A failed save asks for its whole size, not the few bytes that it lacked, so that there is room to go on."""
     amount = situation.needed or 0
-    if (situation.path or "").endswith("/"):  # `needed` is for all the checkpoints that a folder is to hold.
-        amount = max(amount - (situation.available or 0), amount // 10)
-    elif situation.capacity and amount > situation.capacity:
+    if situation.capacity and amount > situation.capacity:
         such_as = f", such as that of {situation.elsewhere}" if situation.elsewhere else ""
         size = format_size(situation.capacity)
         return Fix(f"{situation.mount} holds only {size} in all. Enlarge it, or save to a larger disk{such_as}.")
+    if (situation.path or "").endswith("/"):  # `needed` is for all the checkpoints that a folder is to hold.
+        amount = max(amount - (situation.available or 0), amount // 10)
     free = f"Free at least {format_size(amount)}" if amount else "Free some space"
     if not (situation.mount or situation.path):
         every_disk = "Get-PSDrive -PSProvider FileSystem" if situation.on("windows") else "df -h"

@@ -32,7 +32,16 @@ _PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
         "\\c10\\",
         "Allocator: not enough memory",
     ),
-    "macos": ('"/Users/', "libc++abi", "objc[", "/opt/homebrew/", "/Library/Frameworks/", "MPS backend"),
+    "macos": (
+        '"/Users/',
+        "libc++abi",
+        "objc[",
+        "/opt/homebrew/",
+        "/Library/Frameworks/",
+        "MPS backend",
+        "Bus error: 10",
+        "zsh: bus error",
+    ),
 }
 _WORDS = {word: platform for platform, words in _PLATFORM_WORDS.items() for word in words}
 _LINE_STARTS: dict[Platform, re.Pattern[str]] = {
