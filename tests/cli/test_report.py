@@ -46,7 +46,7 @@ def test_the_program_is_not_blamed_for_its_installation(tmp_path):
     job = "import ctypes; ctypes.CDLL('libabsent.so.8')"
     torchward("run", "--record", tmp_path, "--", sys.executable, "-c", job)
     shown = torchward("report", tmp_path).stdout
-    assert "the installation" in shown and "ordinary error" not in shown
+    assert "missing-library" in shown and "ordinary error" not in shown
 
 
 def test_the_default_is_the_last_run_and_an_ordinary_bug_is_called_one(tmp_path):

@@ -183,8 +183,8 @@ def explanation(run: Job) -> str | None:
         return None
     if refusals := [entry for entry in run.last.of_kind("resume") if entry["verdict"] == "refused"]:
         return f"{_resume_text(refusals[-1])}."
-    if lines := exception_lines(run):
-        return describe_unknown_error(lines[-1])
+    if error := run.report and run.report["exception"]:
+        return describe_unknown_error(error["text"], error.get("in_program") is True)
     if any(finding.severity == "error" for finding in run.findings):
         return "The record does not settle why the job failed."
     last_start = max((entry["time"] for entry in run.of_kind("attempt-started")), default=0)
