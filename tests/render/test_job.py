@@ -12,7 +12,7 @@ from torchward.findings import Finding
 
 STATE = "/app/state"
 PEER_LOST = Finding("peer-lost", "likely", "error", "Another rank went away.")
-BUG = {"exception": {"text": "KeyError: 'x'", "frame": None}}
+BUG = {"exception": {"text": "KeyError: 'x'", "frame": None, "in_program": True}}
 
 
 @pytest.fixture

@@ -61,7 +61,8 @@ def continuation(job: Job, work: Work) -> Continuation | None:
 
 def _what_follows(job: Job, work: Work, start: Start) -> tuple[str, list[str]]:
     """Return a sentence on what the command of `start` will do, and the options that it needs for that."""
-    run, is_bug = start[0], bool(job.report and job.report["exception"]) and not job.was_stopped
+    run, error = start[0], job.report["exception"] if job.report and not job.was_stopped else None
+    is_bug = error is not None and error.get("in_program") is True  # Then the code has to change.
     subject = (
         "Once the cause is fixed, this" if is_bug or (root_cause(job.findings) and not job.was_stopped) else "This"
     )
