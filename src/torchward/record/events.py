@@ -206,6 +206,43 @@ class StopSignalSeen(JobEvent, name="stop-signal"):
 
 
 @dataclass
+class StopSignalOutlived(JobEvent, name="stop-signal-outlived"):
+    """The script's own handler has had the signal, and the training has gone on."""
+
+
+@dataclass
+class SavesOnRequest(JobEvent, name="saves-on-request"):
+    """Whether a stop signal would now make this process save, as it does in the loop of `--resume` or `Checkpoints`.
+
+    Attributes:
+        wait_seconds: The longest that such a signal would have waited for a step to end.
+        rank: Its rank among the `ranks` that save together.
+    """
+
+    active: bool
+    wait_seconds: float
+    rank: int
+    ranks: int
+
+
+@dataclass
+class StepSaved(JobEvent, name="step-saved"):
+    """`--resume` or `Checkpoints` has made a step durable. `is_progress` if no earlier start had got as far."""
+
+    step: int
+    seconds: float
+    is_progress: bool
+
+
+@dataclass
+class LauncherWaiting(JobEvent, name="launcher-waiting"):
+    """torchrun has passed a signal on to the ranks `pids`. Without the guard it would kill them after `seconds`."""
+
+    pids: list[int]
+    seconds: float
+
+
+@dataclass
 class SnapshotSaved(JobEvent, name="snapshot-saved"):
     """A snapshot is complete on every rank.
 

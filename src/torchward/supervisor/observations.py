@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torchward.findings import Finding
 from torchward.record import events
 from torchward.supervisor.listener import Peer
+from torchward.supervisor.stopping import StopFacts
 
 MOST_FINDINGS = 1000
 MOST_SAVES = 200
@@ -50,6 +51,7 @@ class Observations:
     peers: set[Peer] = field(default_factory=set)
     training: set[Peer] = field(default_factory=set)  # Under `--resume`, those that answer a signal with a snapshot.
     signalled_at: dict[Peer, float] = field(default_factory=dict)  # When each of them last had one.
+    stopping: StopFacts = field(default_factory=StopFacts)
     saves: list[SaveInProgress] = field(default_factory=list)
     finished: list[FinishedSave] = field(default_factory=list)
     save_counts: Counter[str] = field(default_factory=Counter)
@@ -65,6 +67,7 @@ class Observations:
         return [fault for fault in self.faults if fault.path is not None]
 
     def take(self, peer: Peer, event: events.JobEvent) -> None:
+        self.stopping.take(peer, event)
         match event:
             case events.Hello():
                 self.peers.add(peer)

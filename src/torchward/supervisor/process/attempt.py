@@ -84,12 +84,12 @@ class Attempt:
     def died_of(self) -> int | None:
         return -self._process.returncode if self._process.returncode < 0 else None
 
-    def wait(self, limit: float = float("inf")) -> None:
+    def wait(self, limit: float = float("inf"), on_poll: Callable[[], None] = lambda: None) -> None:
         """Supervise the job until it has ended, and deal with what it leaves running. Kill it after `limit` seconds."""
         self._deadline = time.monotonic() + limit
         with self._cleanup:
             with self._console.optional("watching the job"):
-                self._watch()
+                self._watch(on_poll)
             while not self._exited.wait(_TICK_SECONDS):  # Only after a bug in the watch: signals still have to work.
                 for received in self._forwarder.take(self._context.signals, self._job_signals):
                     self._forwarder.forward(received, saves=[])
@@ -102,13 +102,14 @@ class Attempt:
                 self._read_events(0)
         self._output.finish()
 
-    def _watch(self) -> None:
+    def _watch(self, on_poll: Callable[[], None]) -> None:
         if not self._exited.is_set():
             self._context.watch(self.pid)
         timeout = self._context.options.hang_timeout
         activity = Activity(timeout) if timeout else None
         while not self._exited.is_set():
             self._poll()
+            on_poll()
             if time.monotonic() >= self._forwarder.kill_at and not self._exited.is_set():
                 grace = HANG_GRACE_SECONDS if self._grace is None else self._grace
                 self._console.say(f"killing the job: it has not ended within --grace ({format_time(grace)})")
