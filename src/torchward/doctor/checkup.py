@@ -58,7 +58,13 @@ def run_checks(job: Job, machine: MachineFacts, environment: EnvironmentFacts | 
     }
     if environment is not None:
         sections["Environment"] = list(_environment(Setup(job, machine.python.environment, environment)))
-    return Checkup(sections)
+    return Checkup(
+        {title: [_unless_unmeasured(each, machine) for each in checks] for title, checks in sections.items()}
+    )
+
+
+def _unless_unmeasured(check: Check, machine: MachineFacts) -> Check:
+    return skipped(check.name, machine.unmeasured[check.name]) if check.name in machine.unmeasured else check
 
 
 def _environment(setup: Setup) -> Iterator[Check]:
