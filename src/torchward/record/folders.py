@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 
 from torchward.host.cgroups import find_cgroup, killed_as_a_whole
 from torchward.host.mounts import Mount, is_within, mount_at, mount_holding, nearest_existing, read_mounts
@@ -20,6 +21,8 @@ BESIDE_JOB = ".torchward-runs"
 """The folder for records at the top of a container's volume."""
 
 _STALE_SECONDS = 600
+_MOST_WORDS = 500
+_OUTPUT = re.compile("out|save|ckpt|checkpoint|log|result")  # A volume for output is preferred to one for data.
 _SYSTEM_FOLDERS = ("/dev", "/proc", "/sys", "/etc")
 _STAMP = r"\d{8}-\d{6}-\d{6}[0-9a-f]{4}"
 _RUN_FOLDER = re.compile(_STAMP)
@@ -49,9 +52,10 @@ def lasting_root(command: Sequence[str], *given: str | None) -> str | None:
     if "kubernetes" not in current_platforms() and not killed_as_a_whole(find_cgroup("memory")):
         return None
     volumes, mounts = _volumes(), read_mounts()
-    ours = [*filter(None, given), os.curdir]
-    named = [word.rpartition("=")[2] for word in command[1:]]
-    paths = [nearest_existing(path) for path in (*ours, *named) if volumes and "://" not in path]
+    ours, words = list(filter(None, given)), " ".join(command[1:]).split()[:_MOST_WORDS]
+    outputs = [word for before, word in pairwise(["", *words]) if _OUTPUT.search(f"{before} {word}")]
+    named = [word.rpartition("=")[2] for word in (*outputs, *words)]
+    paths = [nearest_existing(path) for path in (*ours, os.curdir, *named) if volumes and "://" not in path]
     off_limits = {os.path.realpath(path) for path in named if path} - set(map(os.path.realpath, ours))
     for volume in (mount_holding(path, mounts) for path in paths):
         if volume and volume in volumes and volume.point not in off_limits:
