@@ -12,6 +12,7 @@ from torchward.host import mounts
 from torchward.host.cgroups import CgroupMemory, cgroup_memory, find_cgroup
 from torchward.host.gpus import read_gpus, visible_gpus
 from torchward.host.memory import machine_memory, machine_oom_kills
+from torchward.host.oom_counters import OomCounters
 from torchward.record import gauges
 from torchward.record.gauges import Reading
 from torchward.supervisor.watch.processes import Process, ProcessSampler
@@ -50,6 +51,13 @@ class Sampler:
 
     def kill_counts(self, cgroup: CgroupMemory | None) -> KillCounts:
         return KillCounts(cgroup.oom_kills if cgroup else None, machine_oom_kills(self._root))
+
+    def at_start(self, before: OomCounters | None) -> tuple[KillCounts, CgroupMemory | None]:
+        """Return the counts and the cgroup as they were `before` the job started, unless it has left `run`'s cgroup."""
+        if before is not None and self._cgroup == find_cgroup("memory", None, self._root):
+            return KillCounts(before.cgroup.oom_kills if before.cgroup else None, before.machine_kills), before.cgroup
+        cgroup = self.cgroup()
+        return self.kill_counts(cgroup), cgroup
 
     def sample(self, disks: Mapping[str, Reading]) -> Sample:
         processes = self.tree.read()
