@@ -3,12 +3,12 @@
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from torchward.causes import Situation
+from torchward.causes import Situation, Trait, has
 from torchward.causes.compatibility import install_command
 from torchward.diagnosis.reader import LogReader
-from torchward.doctor.check import FAILED, MAY_FAIL, Check
+from torchward.doctor.check import FAILED, MAY_FAIL, WILL_FAIL, Check
 from torchward.doctor.facts.environment import PROBE_TIMEOUT_SECONDS, EnvironmentFacts, Trial
 from torchward.doctor.facts.job import Job
 from torchward.findings import Finding, Fix, root_cause
@@ -51,7 +51,7 @@ class Setup:
     def failed(self, name: str, action: str, trial: Trial, cause: str, fixes: Iterable[Fix] = ()) -> Check:
         """Return the check for a failed `trial` of `action`, such as "`import torch`".
 
-        `cause` applies unless the output shows another, and `fixes` only with it.
+        `cause` applies unless the output shows another, and `fixes` if the installation is at fault.
         """
         check = Check(name, last_words(trial), "python")
         if trial.timed_out:  # A slow file system can do this to a sound environment.
@@ -60,12 +60,12 @@ class Setup:
         found = self.diagnose(f"{trial.error}\n{_AS_A_SHELL_SAYS.get(crash or '', '')}")
         summary = f"{action} {'crashes Python' if trial.exit_code is not None else 'fails'}."
         if found and found.cause != cause:
-            own = fixes if crash == "SIGSEGV" else ()
+            own = fixes if crash == "SIGSEGV" or has(found.cause, Trait.SETUP) else ()
             return check.with_own_fixes(found.cause, FAILED, summary, [*own, *found.fixes], details=[found.summary])
+        grade = FAILED if found else WILL_FAIL
         if fixes:
-            return check.with_own_fixes(cause, FAILED, summary, fixes)
-        check = check.with_finding(cause, FAILED, summary, Situation(self.job.platforms, message=trial.error))
-        return check if found or not check.finding else replace(check, finding=_unsure(check.finding))
+            return check.with_own_fixes(cause, grade, summary, fixes)
+        return check.with_finding(cause, grade, summary, Situation(self.job.platforms, message=trial.error))
 
 
 _AS_A_SHELL_SAYS = {
@@ -96,7 +96,3 @@ def _signal_name(exit_code: int | None) -> str | None:
     with suppress(ValueError):
         return _WINDOWS_CRASHES.get(exit_code or 0) or signal.Signals(-(exit_code or 0)).name
     return None
-
-
-def _unsure(finding: Finding) -> Finding:
-    return replace(finding, confidence="likely")

@@ -45,7 +45,7 @@ def _fixes(setup: Setup, name: str) -> list[Fix]:
         return [Fix("Install a bitsandbytes that has a library for this CUDA.", f"{pip} -U --no-deps bitsandbytes")]
     command = setup.install(torch, setup.backend, [name])
     if version := compatibility.matching_version(name, torch):
-        return [Fix(f"torch {torch} needs {name} {version.removesuffix('.*')}, for the same CUDA version.", command)]
+        return [Fix(f"Install {name} {version.removesuffix('.*')}, in the build that fits this torch.", command)]
     known = f" torchward's table ends at torch {compatibility.NEWEST_TORCH}." if name.startswith("torch") else ""
     return [Fix(f"Keep this torch, and let the installer choose a {name} for it.{known}", command)]
 

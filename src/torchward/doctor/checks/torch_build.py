@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torchward.causes import Situation, compatibility
+from torchward.causes import Situation, compatibility, follows
 from torchward.doctor.check import AT_RISK, FAILED, MAY_FAIL, Check, Grade, skipped
 from torchward.doctor.facts.environment import Trial
 from torchward.doctor.trials import Setup, last_words
@@ -75,7 +75,7 @@ def _without_devices(setup: Setup, trial: Trial) -> Check:
         fix = Fix("Join the groups that may use the GPU, and log in again.", 'sudo usermod -aG render,video "$USER"')
         return check.with_own_fixes("no-usable-gpu", FAILED, "This user may not use the AMD GPU.", [fix])
     found = setup.diagnose(driver.error) if driver and cuda else None
-    if driver and found and found.cause != "no-usable-gpu":
+    if driver and found and follows("no-usable-gpu", found.cause):
         return setup.failed("driver", "nvidia-smi", Trial(error=driver.error), "driver-mismatch")
     if trial.failed and not _found_no_device(trial) and (driver or facts.amd_device_usable):
         return setup.failed("gpu", "Starting the GPU", trial, "no-usable-gpu")
