@@ -11,6 +11,7 @@ from typing import TypeVar
 from torchward.diagnosis.rank.observations import NEARLY_FULL, MemoryFacts
 from torchward.findings import Finding
 from torchward.findings.debug import debug
+from torchward.host.oom_counters import OomCounters
 from torchward.record.gauges import CGROUP_MEMORY, Reading
 from torchward.record.writer import RecordWriter
 from torchward.supervisor.watch.disks import Disks, disk_gauges
@@ -50,11 +51,11 @@ class Monitor:
         self._samples_pace, self._disks_pace = Pace(_SAMPLES_CORE_SHARE), Pace(_DISKS_CORE_SHARE)
         self._thread: threading.Thread | None = None
 
-    def watch(self, pid: int) -> None:
-        """Start sampling a new attempt, whose main process is `pid`."""
+    def watch(self, pid: int, before: OomCounters | None = None) -> None:
+        """Start sampling a new attempt, whose main process is `pid`. A kill may have come since `before` it started."""
         self._attempt = None
         with _failure_ignored("starting to sample"):
-            self._attempt = _WatchedAttempt(pid, self._root)
+            self._attempt = _WatchedAttempt(pid, self._root, before)
             self._forecaster.restart()
 
     def saved(self, path: str, size: int, seconds: float) -> None:
@@ -125,10 +126,9 @@ class Monitor:
 
 
 class _WatchedAttempt:
-    def __init__(self, pid: int, root: str) -> None:
+    def __init__(self, pid: int, root: str, before: OomCounters | None) -> None:
         self.sampler = Sampler(pid, root)
-        cgroup = self.sampler.cgroup()
-        self.kills = OomKillTracker(self.sampler.kill_counts(cgroup), cgroup, pid)
+        self.kills = OomKillTracker(*self.sampler.at_start(before), pid)
         self.started = self.next_sample = time.monotonic()
         self.sampled = False
 
