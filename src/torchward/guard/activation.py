@@ -34,6 +34,7 @@ HOOKS = {
         Hook("torch", "saves.entry_points.guard_save", "torch.save"),
         Hook("torch", "saves.entry_points.guard_torchscript", "torch.jit.save"),
         Hook("torch.export", "saves.entry_points.guard_export", "torch.export.save"),
+        Hook("torch.distributed.elastic.multiprocessing.api", "saves.torchrun.install", "a last save under torchrun"),
         Hook("torch._dynamo", "saves.entry_points.hide_from_compiler", "saves inside compiled functions"),
     ),
     "verify": (

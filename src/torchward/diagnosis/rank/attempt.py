@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torchward import causes
 from torchward.causes import Platform, Situation, Trait
+from torchward.causes.situation import STOP_REASONS
 from torchward.diagnosis.events import FailureEvent
 from torchward.diagnosis.evidence import evidence_for
 from torchward.diagnosis.rank.guard_reports import explains_symptom
@@ -76,10 +77,14 @@ class AttemptRanker:
     def _weigh_stop(self) -> None:
         """A stop signal explains dead workers and lost peers. It does not explain a full disk at the last save."""
         root, stop = self._ranking.root, self._observed.stop
-        if stop is None or (root and root.has(Trait.STOP_REQUEST)):
+        if stop is None:
             return
         finding = self._stop_finding(stop)
-        if root is None:
+        if root and root.has(Trait.STOP_REQUEST):
+            if stop.reason or (stop.seen_by == "run" and not root.is_certain):  # `run` knows more than the log.
+                self._ranking.errors.remove(root)
+                self._add(finding)
+        elif root is None:
             self._add(finding)
         elif finding.confidence != "possible":
             was_survived = root.is_handled and not root.has(Trait.FAILED_WRITE | Trait.MEMORY_KILL)
@@ -88,6 +93,12 @@ class AttemptRanker:
 
     def _stop_finding(self, stop: StopSignal) -> Finding:
         """Only a signal that `run` received is known to have come from outside. Any program can exit with 128+N."""
+        if stop.reason:
+            situation = Situation(self._platforms, stop_reason=stop.reason)
+            evidence = [Evidence("signal", stop.name)]
+            return causes.finding(
+                "preempted", STOP_REASONS[stop.reason], confidence="certain", situation=situation, evidence=evidence
+            )
         if stop.seen_by == "run":
             return self._stopped(f"The job was stopped from outside, by {stop.name}.", stop.name, "certain")
         if stop.seen_by == "job":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from torchward.causes.situation import StopReason
 from torchward.findings import Finding
 from torchward.record.gauges import Reading
 
@@ -28,6 +29,7 @@ class StopSignal(NamedTuple):
 
     name: str
     seen_by: Literal["run", "job", "exit-code"]
+    reason: StopReason | None = None
 
 
 class ProcessMemory(NamedTuple):
