@@ -1,12 +1,15 @@
 """The types that the stages of a diagnosis pass to each other."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torchward import causes
 from torchward.causes import Platform, Trait
 from torchward.causes.signs import Fact, Priority, Sign
 from torchward.findings import Confidence, Finding
+
+if TYPE_CHECKING:
+    from torchward.diagnosis.ranks.state import RankState
 
 Impact = Literal["fatal", "unknown", "caught", "minor"]
 """`fatal` ended a process. `caught` was printed by a handler. `minor` is a warning, or says that it was dealt with."""
@@ -135,3 +138,4 @@ class Log(NamedTuple):
     last_success: LogPosition | None
     platforms: frozenset[Platform]
     complete: bool
+    dump: "RankState | None" = None  # Set if the file is not a log but one rank's flight-recorder dump.

@@ -12,7 +12,7 @@ from torchward.diagnosis.events import Log
 from torchward.diagnosis.match.classify import classify, is_notable
 from torchward.diagnosis.parse.parser import LogParser
 from torchward.diagnosis.rank.ranker import rank
-from torchward.diagnosis.read.files import rank_in_path, read_chunks
+from torchward.diagnosis.read.files import is_dump, rank_in_path, read_chunks
 from torchward.diagnosis.read.skimmer import Skimmer
 from torchward.diagnosis.report import Diagnosis, to_diagnosis
 from torchward.findings import Finding
@@ -47,9 +47,14 @@ class LogReader:
 
 
 def read_log(stream: IO[bytes], name: str, on_read: Callable[[int], None] = lambda size: None) -> Log:
-    """Read a log to its end. Lines without a rank get the one in the file's name. Raises NotALogError."""
+    """Read a log or a flight-recorder dump. Lines without a rank get the one in its name. Raises NotALogError."""
     reader = LogReader(name)
-    for chunk in read_chunks(stream, name):
+    chunks = read_chunks(stream, name)
+    for index, chunk in enumerate(chunks):
+        if not index and is_dump(chunk):
+            from torchward.diagnosis.ranks.dumps import read_dump
+
+            return reader.close()._replace(dump=read_dump(chunk, chunks, name))
         reader.feed(chunk)
         on_read(len(chunk))
     log, file_rank = reader.close(), rank_in_path(name)
@@ -67,12 +72,18 @@ def diagnose(
 ) -> Diagnosis:
     """Diagnose one job from its logs and, under `run`, from what was observed. The logs can add to `platforms`."""
     platforms = platforms.union(*(log.platforms for log in logs))
-    return to_diagnosis(
+    diagnosis = to_diagnosis(
         rank(logs, platforms, observed),
         platforms,
         complete=all(log.complete for log in logs),
         live=live or observed is not None,
     )
+    dumps = [log.dump for log in logs if log.dump]
+    if dumps or (observed and observed.verdict):
+        from torchward.diagnosis.ranks.verdict import judge, with_verdict
+
+        return with_verdict(diagnosis, observed.verdict if observed else judge(dumps, Situation(platforms)))
+    return diagnosis
 
 
 def with_inspection(

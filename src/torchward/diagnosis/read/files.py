@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
 import webencodings
@@ -23,6 +24,8 @@ LOG_NAME = lazy_compile(
 _RANK_IN_PATH = lazy_compile(
     r"(?:rank|worker(?:log)?|proc)[-_.]?(\d{1,6})(?!\d)|attempt_\d+[/\\](\d{1,6})[/\\]", re.IGNORECASE
 )
+_DUMP_NAME = lazy_compile(r"(?:\d|\d\.(?:json|pkl|pickle)|(?:trace|dump|record).*\.(?:json|pkl|pickle))$")
+_DUMP_START = lazy_compile(r'(?:\x80[\x02-\x05].*?|\{.*?(?<!\\)")(?:pg_config|profiling_name)', re.DOTALL)
 
 NO_LOG_IN_FOLDER = "holds no log (*.log, *.out, *.err, *.txt, stdout or stderr) with any text"
 
@@ -32,7 +35,7 @@ class NotALogError(ValueError):
 
 
 def logs_in(folder: str) -> Iterator[str]:
-    """Yield the files under `folder` whose names look like logs, with `rank2` before `rank10`."""
+    """Yield the logs (by their names) and flight-recorder dumps under `folder`, with `rank2` before `rank10`."""
 
     def fail(error: OSError) -> None:
         if error.filename == folder:
@@ -40,8 +43,23 @@ def logs_in(folder: str) -> Iterator[str]:
 
     for parent, folders, names in os.walk(folder, onerror=fail):
         folders[:] = sorted((name for name in folders if not _is_hidden_or_venv(parent, name)), key=natural_key)
-        paths = (os.path.join(parent, name) for name in sorted(names, key=natural_key) if LOG_NAME.search(name))
-        yield from filter(os.path.isfile, paths)
+        paths = (os.path.join(parent, name) for name in sorted(names, key=natural_key))
+        yield from filter(_is_log_or_dump, paths)
+
+
+def _is_log_or_dump(path: str) -> bool:
+    name = os.path.basename(path)
+    if LOG_NAME.search(name):
+        return os.path.isfile(path)
+    if _DUMP_NAME.search(name) and os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return is_dump(file.read(_SAMPLE))
+    return False
+
+
+def is_dump(start: bytes) -> bool:
+    """Whether a file that starts so is a dump of torch's flight recorder, as a pickle or as JSON."""
+    return start.startswith((b"\x80", b"{")) and bool(_DUMP_START.match(start[:_SAMPLE].decode("latin-1")))
 
 
 def _is_hidden_or_venv(parent: str, name: str) -> bool:
@@ -51,7 +69,8 @@ def _is_hidden_or_venv(parent: str, name: str) -> bool:
 def read_chunks(stream: IO[bytes], name: str) -> Iterator[bytes]:
     """Yield a stream's bytes in chunks. Raises NotALogError if it is empty or binary."""
     data = stream.read(_CHUNK)
-    _require_text(data, name)
+    if not is_dump(data):
+        _require_text(data, name)
     while data:
         yield data
         data = stream.read(_CHUNK) if len(data) == _CHUNK else b""  # A terminal reports end of file only once.
