@@ -69,7 +69,10 @@ HOOKS = {
         Hook("torch.utils.data._utils.fetch", "loaders.samples.install", "the index of a failing sample"),
     ),
     "output": (Hook("torch", "printing.install", "the end of standard output in the report"),),
-    "steps": (Hook("torch", "progress.reporter.install", "the watch on training steps"),),
+    "steps": (
+        Hook("torch", "progress.reporter.install", "the watch on training steps"),
+        Hook("torch.distributed.distributed_c10d", "progress.reporter.watch_ranks", "the watch on ranks"),
+    ),
 }
 
 _active = False

@@ -3,9 +3,12 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torchward.findings import Finding
+
+TICK_SECONDS = 0.01
+"""The unit of `RankSample.tick`, which counts from the Unix epoch."""
 
 _BY_NAME: dict[str, type["JobEvent"]] = {}
 
@@ -84,6 +87,79 @@ class Steps(JobEvent, name="steps"):
     loss: float | None
     non_finite_since: int | None
     rank: int | None
+
+
+@dataclass
+class Position(JobEvent, name="position"):
+    """Where the main thread is. It is sent once a second while no step is taken.
+
+    Attributes:
+        frames: The path, line and function of each frame, outermost first.
+        is_blocked: Whether the thread has been in one native call since the previous look.
+        threads: The kernel's ids of the process's other Python threads.
+    """
+
+    frames: list[tuple[str, int, str]]
+    is_blocked: bool
+    uses_cuda: bool
+    threads: list[int]
+
+
+@dataclass
+class Joined(JobEvent, name="joined"):
+    """The process is a rank. It is sent again when its process groups change.
+
+    Attributes:
+        job: A random name that all the ranks have agreed on, if their store allows that.
+        groups: The ranks in each of its process groups, by the group's name. Groups of all ranks are left out.
+    """
+
+    rank: int
+    world_size: int
+    job: str | None
+    groups: dict[str, list[int]]
+
+
+class RankSample(NamedTuple):
+    """A look at a rank's main thread. All ranks look at the same moments, which `tick` numbers.
+
+    Attributes:
+        late: How many seconds after that moment the look was over.
+        place: `FILE:LINE` in the user's own code.
+        doing: `data`, `collective` or `compute`.
+        counts: How many collectives the rank has entered, in each process group.
+    """
+
+    tick: int
+    late: float
+    step: int
+    place: str
+    doing: str
+    counts: dict[str, int]
+
+
+@dataclass
+class RankSamples(JobEvent, name="rank-samples"):
+    """A second's samples, and the shares of it in which the main thread ran, and in which it waited for a core."""
+
+    samples: list[RankSample]
+    running: float
+    delayed: float
+
+
+@dataclass
+class Collectives(JobEvent, name="collectives"):
+    """The last entries of torch's flight recorder. They hold until the rank enters another collective."""
+
+    entries: list[dict[str, Any]]
+
+
+@dataclass
+class Left(JobEvent, name="left"):
+    """At this Unix time the rank began to exit or destroyed its process group, maybe because of an exception."""
+
+    time: float
+    failed: bool
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""Sending the job's progress to `run`. A step only notes its number and its loss, and a thread does the rest."""
+"""Sending the job's progress to `run`. A step only notes its number and its loss, and a thread does the rest.
+
+The thread starts at the first step or process group, or under `--hang-timeout` at `import torch`.
+"""
 
 import atexit
 import multiprocessing.util
@@ -14,13 +17,15 @@ from typing import Any
 
 from torchward.findings.interruptions import is_interruption
 from torchward.guard.imports import when_imported
-from torchward.guard.progress import losses
+from torchward.guard.progress import HANG_TIMEOUT_VARIABLE, internals, losses
+from torchward.guard.progress.main_thread import MainThread
+from torchward.guard.progress.rank import Rank
 from torchward.guard.safety import contained, report_unprotected
 from torchward.record import channel, events, save_report
 from torchward.resume import steps
 
-REPORT_SECONDS = 1.0
-
+_REPORT_SECONDS = 1.0
+_EXIT_SECONDS = 2.0
 _PROTECTS = "the watch on training steps"
 
 
@@ -28,19 +33,23 @@ class _Reporter:
     """The state of one process."""
 
     def __init__(self) -> None:
-        self._lock = RLock()  # Re-entrant, since a signal handler may save.
+        # Both are re-entrant, since a signal handler may save. A step never waits for a look at the process group.
+        self._step_lock, self._lock = RLock(), RLock()
         self._losses = losses.Losses()
         self._last: tuple[int, float] | None = None  # The number of the last step, and its monotonic time.
         self._sent: tuple[int, float] | None = None
-        self._is_started = self._is_over = False
+        self._step_seconds = 0.0
+        self._main_thread: MainThread | None = None
+        self._rank: Rank | None = None
+        self._is_over = False
 
     def on_step(self, outputs: Sequence[Any]) -> None:
         if self._is_over:
             return
         try:
-            is_first, self._last = self._last is None, (steps.count, monotonic())
-            if outputs:
-                with self._lock:
+            with self._step_lock:
+                is_first, self._last = self._last is None, (steps.count, monotonic())
+                if outputs:
                     self._losses.add(steps.count, outputs[0])
             if is_first:
                 self.send_steps()
@@ -51,45 +60,81 @@ class _Reporter:
             self._is_over = True
             report_unprotected(_PROTECTS, error)
 
-    def start(self) -> None:
-        """Start the thread. It is not a `threading.Thread`, because a job may count those, or join them all."""
-        if not self._is_started:
-            self._is_started = True
-            atexit.register(lambda: _reporter.finish())
-            if multiprocessing.parent_process() is not None:  # A forked child runs no `atexit` function.
-                multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
-            start_new_thread(self._run, ())
+    def on_default_group(self, group: Any) -> None:
+        with contained("the watch on ranks"):
+            self._leave()
+            if group is not None and group.size() > 1:
+                self._rank = Rank(group, self.start(), _hang_timeout())
 
-    def send_steps(self) -> None:
-        with self._lock:
+    def start(self) -> MainThread:
+        """Start the thread. It is not a `threading.Thread`, because a job may count those, or join them all."""
+        if self._main_thread is None:
+            self._main_thread = MainThread()
+            atexit.register(lambda: _reporter.finish())
+            start_new_thread(self._run, (self._main_thread,))
+        if multiprocessing.parent_process() is not None:  # A forked child runs no `atexit` function.
+            multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
+        return self._main_thread
+
+    def send_steps(self) -> bool:
+        """Report the steps since the last report, and return whether there were any."""
+        with self._step_lock:
             if (last := self._last) is None or last == (sent := self._sent):
-                return
+                return False
             self._sent = last
             self._losses.collect()
-            step, at = last
-            seconds = (at - sent[1]) / (step - sent[0]) if sent and step > sent[0] else None
             loss, since = self._losses.latest, self._losses.non_finite_since
-            channel.send(events.Steps(step, time() - (monotonic() - at), seconds, loss, since, channel.current_rank()))
+        step, at = last
+        seconds = (at - sent[1]) / (step - sent[0]) if sent and step > sent[0] else None
+        self._step_seconds = seconds or 0.0
+        channel.send(events.Steps(step, time() - (monotonic() - at), seconds, loss, since, channel.current_rank()))
+        return True
 
     def finish(self) -> None:
-        with contained(_PROTECTS), self._lock:
+        with contained(_PROTECTS):
             if not self._is_over:
                 self._is_over = True
                 self.send_steps()
+                self._leave()
 
-    def _run(self) -> None:
+    def _leave(self) -> None:
+        """Wait for the thread to come out of torch, which aborts the process if it is there when Python ends."""
+        rank, self._rank = self._rank, None
+        if self._lock.acquire(timeout=_EXIT_SECONDS):
+            try:
+                if rank is not None:
+                    rank.leave(failed=_is_failing())
+            finally:
+                self._lock.release()
+
+    def _run(self, main_thread: MainThread) -> None:
         with contained(_PROTECTS):
             if sys.platform != "win32":
                 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            while True:
-                sleep(REPORT_SECONDS)
+            while not self._is_over:
+                report_at = monotonic() + _REPORT_SECONDS
+                while (left := report_at - monotonic()) > 0:
+                    self._sample(left)
                 with self._lock:
-                    if self._is_over:
-                        return
-                    self.send_steps()
+                    if not self._is_over and not self.send_steps():
+                        channel.send(main_thread.position())
+                    if self._rank is not None:
+                        self._rank.report()
+
+    def _sample(self, seconds: float) -> None:
+        """Take a rank's next sample. Any other process only sleeps for `seconds`."""
+        if (rank := self._rank) is None:
+            sleep(seconds)
+            return
+        tick, due = rank.next_tick(self._step_seconds)
+        sleep(min(max(0.0, due - time()), _REPORT_SECONDS))
+        with self._lock:
+            if rank is self._rank:
+                rank.sample(tick, due)
 
 
 _reporter = _Reporter()
+_inherited: list[_Reporter] = []
 
 
 def install(torch: ModuleType) -> None:
@@ -98,8 +143,31 @@ def install(torch: ModuleType) -> None:
     losses.remember_scalers()
     save_report.before_save.append(_send_before_save)
     steps.watch(lambda outputs: _reporter.on_step(outputs), when_imported)
+    save_report.before_save.append(_send_steps)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=_reset_in_child)
+    if _hang_timeout():
+        _reporter.start()
+
+
+def watch_ranks(c10d: ModuleType) -> None:
+    if channel.descriptor() is not None:
+        internals.on_default_group(c10d, lambda group: _reporter.on_default_group(group))
+
+
+def _send_steps() -> None:
+    with contained(_PROTECTS):
+        _reporter.send_steps()
+
+
+def _hang_timeout() -> float | None:
+    return float(os.environ.get(HANG_TIMEOUT_VARIABLE) or 0) or None
+
+
+def _is_failing() -> bool:
+    """Whether an exception is on its way out of the process, or has been printed as its end."""
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
 def _send_before_save() -> None:
@@ -111,6 +179,3 @@ def _reset_in_child() -> None:
     global _reporter
     _inherited.append(_reporter)  # Freeing its pinned memory would call CUDA, which a forked child cannot do.
     _reporter = _Reporter()
-
-
-_inherited: list[_Reporter] = []
