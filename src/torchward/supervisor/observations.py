@@ -52,6 +52,7 @@ class Observations:
     training: set[Peer] = field(default_factory=set)  # Under `--resume`, those that answer a signal with a snapshot.
     signalled_at: dict[Peer, float] = field(default_factory=dict)  # When each of them last had one.
     stopping: StopFacts = field(default_factory=StopFacts)
+    steps: dict[Peer, events.Steps] = field(default_factory=dict)  # The latest of each live process.
     saves: list[SaveInProgress] = field(default_factory=list)
     finished: list[FinishedSave] = field(default_factory=list)
     save_counts: Counter[str] = field(default_factory=Counter)
@@ -74,11 +75,14 @@ class Observations:
             case events.Disconnected():
                 self.peers.discard(peer)
                 self.training.discard(peer)
+                self.steps.pop(peer, None)
                 self.stack_signals.pop(peer, None)
                 self.interrupted += [save.path for save in self.saves if save.peer is peer]
                 self.saves = [save for save in self.saves if save.peer is not peer]
                 for fault in self.faults:
                     fault.outlived |= fault.peer is peer and time.monotonic() - fault.at > LONGEST_DYING_SECONDS
+            case events.Steps():
+                self.steps[peer] = event
             case events.LoopFound():
                 self.training.add(peer)
             case events.StopSignalSeen():

@@ -22,10 +22,13 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         return
     yield Fix("Give every rank the same number of batches, and call no collective under `if rank == 0`.")
     yield Fix(
-        "If one rank does slow work alone, such as saving or evaluating, raise the timeout.",
-        "init_process_group(..., timeout=datetime.timedelta(hours=2))",
+        "If one rank does slow work alone, such as saving or evaluating, give `init_process_group` a longer timeout.",
+        "timeout=datetime.timedelta(hours=2)",
     )
-    yield Fix("See where each rank is when it stalls.", "torchward run --hang-timeout 5m -- torchrun ...")
+    if situation.under_run:
+        return
+    yield from situation.add_option("To have the late rank and its line named", "--hang-timeout", "5m")
+    yield Fix("If NCCL wrote flight-recorder dumps, `torchward explain` names the late rank from their folder.")
     yield READ_ALL_RANKS
 
 

@@ -6,14 +6,22 @@ from torchward.causes.signs import COMMUNICATING, Priority, errno, likely, winer
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield READ_ALL_RANKS
-    yield Fix("Keep each rank's output next time.", "torchrun --log-dir logs --tee 3 ...")
-    if situation.on("slurm"):
-        yield Fix(
-            "If no rank logged an error, one was killed. See how each step ended.", "sacct --format=JobID,State,MaxRSS"
-        )
+    if situation.says("nothing is heard"):
+        yield Fix("Check that the node is up, and that it can reach the network and the record's folder.")
+    elif situation.says("killed by SIGKILL"):
+        yield Fix("Find out who killed it: the kernel's OOM killer, the scheduler or a person.")
+    elif situation.says("(pid "):
+        yield Fix("Read the last lines that this rank wrote.")
     else:
-        yield Fix("If no rank logged an error, one was killed. Check each kernel log.", "sudo dmesg -T | tail -30")
+        yield READ_ALL_RANKS
+        if not situation.under_run:
+            yield Fix("To keep each rank's output next time, give torchrun these options.", "--log-dir logs --tee 3")
+    if situation.on("slurm"):
+        command = situation.shell("sacct --format=JobID,State,MaxRSS")
+        yield Fix("If no rank logged an error, one was killed. See how each step ended.", command)
+    elif not situation.on("windows", "macos"):
+        command = situation.shell("sudo dmesg -T | tail -30")
+        yield Fix("If no rank logged an error, one was killed. Check the kernel's log on its node.", command)
 
 
 CAUSE = Cause(

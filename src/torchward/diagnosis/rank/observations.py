@@ -79,6 +79,7 @@ class RunObservations:
     stop: StopSignal | None = None
     interrupted: bool = False  # Whether a person stopped the job from the keyboard.
     hang: Finding | None = None  # The finding for a job that `run` ended because it made no progress.
+    verdict: Finding | None = None  # What the ranks' collectives and endings show of any other failure.
     reports: tuple[GuardReport, ...] = ()  # The guard's reports, oldest first.
     fork_hazards: tuple[Finding, ...] = ()  # Findings for what was unsafe when a process forked. Most do no harm.
     memory: MemoryFacts | None = None  # None if memory was not measured, or if `run` itself killed the job.

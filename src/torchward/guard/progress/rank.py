@@ -38,7 +38,7 @@ class Rank:
         self._send_groups()
 
     def next_tick(self, step_seconds: float) -> tuple[int, float]:
-        """Return the next tick and its Unix time. Ticks are dense at first, and uneven so as not to follow the steps."""
+        """Return the next tick and its Unix time. Ticks are dense at first, and uneven so as not to follow steps."""
         is_dense = self._first_step is not None and steps.count < self._first_step + _DENSE_STEPS
         is_slow = step_seconds > _SLOW_STEP_SECONDS or monotonic() - self._counted_at > _QUIET_SECONDS
         stride = 16 if is_slow else 1 if is_dense and monotonic() < self._dense_until else 4

@@ -143,7 +143,6 @@ def install(torch: ModuleType) -> None:
     losses.remember_scalers()
     save_report.before_save.append(_send_before_save)
     steps.watch(lambda outputs: _reporter.on_step(outputs), when_imported)
-    save_report.before_save.append(_send_steps)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=_reset_in_child)
     if _hang_timeout():
@@ -153,11 +152,6 @@ def install(torch: ModuleType) -> None:
 def watch_ranks(c10d: ModuleType) -> None:
     if channel.descriptor() is not None:
         internals.on_default_group(c10d, lambda group: _reporter.on_default_group(group))
-
-
-def _send_steps() -> None:
-    with contained(_PROTECTS):
-        _reporter.send_steps()
 
 
 def _hang_timeout() -> float | None:

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from torchward.findings import Finding
 from torchward.findings.units import format_time
+from torchward.guard.progress import HANG_TIMEOUT_VARIABLE
 from torchward.resume.protocol import REFUSED_EXIT_CODE
 from torchward.supervisor.context import RunContext
 from torchward.supervisor.observations import Observations, SaveInProgress
@@ -16,11 +18,11 @@ from torchward.supervisor.process import process_tree, signals
 from torchward.supervisor.process.forwarding import LONGEST_SAVE_SECONDS, Received, SignalForwarder
 from torchward.supervisor.process.output import JobOutput
 from torchward.supervisor.process.start import start_job
-from torchward.supervisor.watch.activity import Activity
 
 if TYPE_CHECKING:
     from torchward.supervisor.process.ranks import RankFinder
     from torchward.supervisor.watch.stacks import Stack
+    from torchward.supervisor.watch.stalls import StallWatch
 
 HANG_GRACE_SECONDS = 30.0
 """The time between SIGTERM and SIGKILL for a hung job, unless `--grace` is given."""
@@ -39,6 +41,8 @@ class Attempt:
         received: The signals that asked `run` to stop the job.
         stopped_by: The signal that ended the job, if `run` got one.
         stacks: The job's stacks, if it was ended as hung.
+        hang: The finding for that.
+        verdict: What the ranks show of a job that failed by itself.
         killed: Whether `run` killed the job because it did not stop in time.
     """
 
@@ -47,9 +51,12 @@ class Attempt:
         self.seen = Observations()
         self.stopped_by: Received | None = None
         self.stacks: list[Stack] | None = None
+        self.hang: Finding | None = None
+        self.verdict: Finding | None = None
         self.killed = False
         self._context, self._console, self._grace = context, context.console, context.options.grace
         self._ranks: RankFinder | None = None
+        self._stalls: StallWatch | None = None
         self._ended_wrapper, self._deadline = False, float("inf")
         self._exited = threading.Event()
         if context.options.record:  # It may be on the job's disk, so reserve the report's space before the job starts.
@@ -58,6 +65,8 @@ class Attempt:
         with ExitStack() as cleanup:
             self._job_signals: deque[int] = cleanup.enter_context(signals.catch_for_job())
             environment = context.environment | self._output.environment
+            if context.options.hang_timeout:
+                environment[HANG_TIMEOUT_VARIABLE] = str(context.options.hang_timeout)
             self._process = start_job(context.options.command, environment, self._output.descriptors)
             self._cleanup = cleanup.pop_all()
         self._forwarder = SignalForwarder(context, self._process)
@@ -101,12 +110,14 @@ class Attempt:
                 self._handle_leftovers()
                 self._read_events(0)
         self._output.finish()
+        if self._stalls is not None:
+            with self._console.optional("comparing the job's ranks"):
+                is_stopped = bool(self.stopped_by or self.killed) and self.hang is None
+                self.verdict = self._stalls.finish(failed=bool(self.exit_code), stopped=is_stopped)
 
     def _watch(self, on_poll: Callable[[], None]) -> None:
         if not self._exited.is_set():
             self._context.watch(self.pid)
-        timeout = self._context.options.hang_timeout
-        activity = Activity(timeout) if timeout else None
         while not self._exited.is_set():
             self._poll()
             on_poll()
@@ -118,9 +129,9 @@ class Attempt:
                 self._kill()
             elif self._context.resume and self._context.resume.is_over and not self._ended_wrapper:
                 self._end_wrapper()
-            elif activity and activity.due() and self.stacks is None:
-                with self._console.optional("--hang-timeout"):
-                    if self._is_hung(activity):
+            elif self.stacks is None and (self._stalls or self._context.options.hang_timeout):
+                with self._console.optional("watching for stalls"):
+                    if self._stall_watch().check() and not self._exited.is_set():
                         self._end_as_hung()
 
     def _await_exit(self) -> None:
@@ -155,6 +166,8 @@ class Attempt:
             with self._console.optional("an event from the guard"):
                 self.seen.take(peer, event)
                 self._context.on_event(peer, event)
+            with self._console.optional("watching for stalls"):
+                self._stall_watch().take(peer, event)
 
     def _active_saves(self) -> list[SaveInProgress]:
         return [save for save in self.seen.saves if not save.stalled]
@@ -183,10 +196,12 @@ class Attempt:
             process_tree.send(self._context.processes.members(), None)
         self._process.kill()
 
-    def _is_hung(self, activity: Activity) -> bool:
-        activity.measure(self._context.processes.members(), printed=self._output.active_since(activity.measured_at))
-        extra = LONGEST_SAVE_SECONDS + self._context.options.wait_for_space if self.seen.saves else 0
-        return activity.idle_seconds >= activity.timeout + extra and not self._exited.is_set()
+    def _stall_watch(self) -> "StallWatch":
+        if self._stalls is None:
+            from torchward.supervisor.watch.stalls import StallWatch  # A job that never imports torch needs none.
+
+            self._stalls = StallWatch(self._context, self.seen, self._output)
+        return self._stalls
 
     def _end_as_hung(self) -> None:
         from torchward.supervisor.watch import stacks
@@ -197,6 +212,8 @@ class Attempt:
         self._poll_until(lambda: False, _TICK_SECONDS)  # The first line of a dump has come. Wait for the rest.
         self.stacks = stacks.collect(processes, self.seen.stacks)
         self._context.record.note("stacks", text=stacks.in_full(self.stacks))
+        with self._console.optional("comparing the job's ranks"):
+            self.hang = self._stall_watch().declare_hang(self.stacks)
         self._process.terminate()
         grace = HANG_GRACE_SECONDS if self._grace is None else self._grace
         self._forwarder.kill_at = min(self._forwarder.kill_at, time.monotonic() + grace)

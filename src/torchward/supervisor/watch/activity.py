@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+import psutil
+
+from torchward.diagnosis.events import Frame
 from torchward.host.procfs import read_table
-
-if TYPE_CHECKING:
-    from psutil import Process
+from torchward.supervisor.watch import waits
 
 # A waiting job still uses resources. torchrun's agent and gloo poll at about 0.5% of a core, and a thread of the
 # agent's store reads and writes about 1 kB of heartbeats a second for each node.
@@ -18,71 +18,144 @@ BUSY_SHARE_OF_A_CORE = 0.03
 BUSY_BYTES_PER_SECOND = 100_000
 
 _CLOCK_TICK_SECONDS = 0.01
-_LONGEST_INTERVAL_SECONDS = 10.0
-_MEASUREMENTS_PER_TIMEOUT = 4
+_FILTERS = ("tee", "ts", "sed", "awk", "gawk", "mawk", "grep")  # They only pass on what another process prints.
+
+
+@dataclass(frozen=True)
+class MainThread:
+    """What the guard has said of a process's main thread: see `events.Position`."""
+
+    frames: tuple[Frame, ...]
+    is_blocked: bool
+    uses_cuda: bool
+    other_threads: tuple[int, ...]
+    is_in_collective: bool
+
+    @property
+    def spins(self) -> bool:
+        """Whether the CPU time that it uses goes to waiting."""
+        if not self.is_blocked:
+            return waits.loop_around(self.frames) == "spins"
+        return self.is_in_collective or waits.is_waiting_for_device(self.frames, uses_cuda=self.uses_cuda)
 
 
 @dataclass(frozen=True)
 class ProcessUsage:
-    """One process's CPU time, and the bytes that it has read and written, since it started."""
+    """One process's CPU time, and the bytes that it has read and written, since it started.
 
+    `own_io_bytes` leaves out a Python process's other threads, which may only be a heartbeat. It is None where the
+    system does not tell.
+    """
+
+    parent: int
+    name: str
     cpu_seconds: float
+    thread_seconds: Mapping[int, float]
     io_bytes: int
-    main_thread_io_bytes: int
+    own_io_bytes: int | None
 
 
-def progressed(before: Mapping[int, ProcessUsage], after: Mapping[int, ProcessUsage], seconds: float) -> bool:
-    """Whether any process has started, ended, computed, read or written between two measurements."""
-    busy = max(BUSY_SHARE_OF_A_CORE * seconds, 2.5 * _CLOCK_TICK_SECONDS)
-    return before.keys() != after.keys() or any(
-        usage.cpu_seconds - before[pid].cpu_seconds > busy
-        or usage.io_bytes - before[pid].io_bytes > BUSY_BYTES_PER_SECOND * seconds
-        or usage.main_thread_io_bytes != before[pid].main_thread_io_bytes
-        for pid, usage in after.items()
-    )
+_UNUSED = ProcessUsage(0, "", 0.0, {}, 0, 0)
 
 
 class Activity:
-    """Counts how long a job has been idle."""
+    """Counts how long a job has been idle. With `counts_slow_loops`, a `for` loop that mostly sleeps is not idle."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, interval: float, *, counts_slow_loops: bool) -> None:
         self.idle_seconds = 0.0
         self.measured_at = time.monotonic()
-        self._interval = min(timeout / _MEASUREMENTS_PER_TIMEOUT, _LONGEST_INTERVAL_SECONDS)
+        self._interval, self._counts_slow_loops = interval, counts_slow_loops
         self._usage: dict[int, ProcessUsage] = {}
+        self._places: set[tuple[int, tuple[Frame, ...]]] = set()
         self._stdout = _stdout_state()
 
     def due(self) -> bool:
         return time.monotonic() - self.measured_at >= self._interval
 
-    def measure(self, processes: Iterable["Process"], *, printed: bool) -> None:
-        now, usage, stdout = time.monotonic(), _usage_of(processes), _stdout_state()
+    def reset(self) -> None:
+        """Note progress that needs no measuring, such as a step."""
+        self.idle_seconds, self.measured_at, self._usage = 0.0, time.monotonic(), {}
+        self._places.clear()
+
+    def measure(self, processes: Iterable[psutil.Process], threads: Mapping[int, MainThread], *, printed: bool) -> None:
+        """`threads` has the main threads that the guard can see, by pid."""
+        now, usage, stdout = time.monotonic(), _usage_of(processes, threads), _stdout_state()
         seconds = now - self.measured_at
-        if printed or stdout != self._stdout or progressed(self._usage, usage, seconds):
+        # Where I/O is not counted for each thread, nothing tells a heartbeat's lines from the job's.
+        has_printed = (printed or stdout != self._stdout) and any(each.own_io_bytes is None for each in usage.values())
+        if has_worked := has_printed or not self._usage or self._has_worked(usage, threads, seconds):
+            self._places.clear()
+        if self._has_moved_on(threads) or has_worked:
             self.idle_seconds = 0
-        else:  # A long gap means that `run` was suspended together with the job.
+        else:
+            # A long gap means that `run` was suspended together with the job.
             self.idle_seconds += min(seconds, self._interval + 1)
         self.measured_at, self._usage, self._stdout = now, usage, stdout
 
+    def _has_moved_on(self, threads: Mapping[int, MainThread]) -> bool:
+        """Whether a main thread is at a place where it has not been since the job last worked."""
+        places = {(pid, waits.place_in(thread.frames)) for pid, thread in threads.items()}
+        is_new = bool(self._places) and not places <= self._places
+        self._places |= places
+        running = [thread for thread in threads.values() if not thread.is_blocked and self._counts_slow_loops]
+        return is_new or any(waits.is_in_slow_loop(thread.frames) for thread in running)
 
-def _usage_of(processes: Iterable["Process"]) -> dict[int, ProcessUsage]:
-    import psutil
+    def _has_worked(self, usage: Mapping[int, ProcessUsage], threads: Mapping[int, MainThread], seconds: float) -> bool:
+        if any(_is_awaited(pid, self._usage, threads) for pid in self._usage.keys() - usage.keys()):
+            return True
+        for pid, new in usage.items():
+            thread, old = threads.get(pid), self._usage.get(pid)
+            if _is_busy(old or _UNUSED, new, seconds, spins=bool(thread and thread.spins)):
+                return True
+            is_active = old is None or (new.own_io_bytes != old.own_io_bytes and new.name not in _FILTERS)
+            polls = thread and waits.loop_around(thread.frames) in ("polls", "spins")
+            if is_active and not polls and _is_awaited(pid, usage, threads):
+                return True
+        return False
 
+
+def _is_busy(old: ProcessUsage, new: ProcessUsage, seconds: float, *, spins: bool) -> bool:
+    """If the main thread `spins`, only the other Python threads count, because NCCL's own threads spin with it."""
+    cpu, io = new.cpu_seconds - old.cpu_seconds, new.io_bytes - old.io_bytes
+    if spins:
+        cpu = sum(spent - old.thread_seconds.get(thread, 0) for thread, spent in new.thread_seconds.items())
+        io -= (new.own_io_bytes or 0) - (old.own_io_bytes or 0)
+    return cpu > max(BUSY_SHARE_OF_A_CORE * seconds, 2.5 * _CLOCK_TICK_SECONDS) or io > BUSY_BYTES_PER_SECOND * seconds
+
+
+def _is_awaited(pid: int, usage: Mapping[int, ProcessUsage], threads: Mapping[int, MainThread]) -> bool:
+    """Whether slight activity of this process is progress. It is not in a helper, such as a heartbeat or a logger.
+
+    A helper is a process whose nearest guarded ancestor is waiting for something else.
+    """
+    if pid in threads:
+        return True
+    for _ in usage:
+        if (pid := usage[pid].parent) not in usage:
+            break
+        if pid in threads:
+            return waits.is_waiting_for_child(threads[pid].frames)
+    return True
+
+
+def _usage_of(processes: Iterable[psutil.Process], threads: Mapping[int, MainThread]) -> dict[int, ProcessUsage]:
     usage = {}
     for process in processes:
         with suppress(psutil.Error):
-            cpu, task = process.cpu_times(), f"/proc/{process.pid}"
-            usage[process.pid] = ProcessUsage(
-                cpu.user + cpu.system, _io_bytes(task), _io_bytes(f"{task}/task/{process.pid}")
-            )
+            pid, name, cpu = process.pid, process.name(), process.cpu_times()
+            watched = threads[pid].other_threads if pid in threads else ()
+            by_thread = {t.id: t.user_time + t.system_time for t in (watched and process.threads()) if t.id in watched}
+            total = _io_bytes(f"/proc/{pid}")
+            is_python = pid in threads or name.lower().startswith(("python", "pt_", "torchrun"))
+            own = _io_bytes(f"/proc/{pid}/task/{pid}") if is_python else total
+            usage[pid] = ProcessUsage(process.ppid(), name, cpu.user + cpu.system, by_thread, total or 0, own)
     return usage
 
 
-def _io_bytes(task: str) -> int:
+def _io_bytes(task: str) -> int | None:
     """Return the bytes that a Linux process or thread has read and written."""
     counters = read_table(task, "io")
-    return counters.get("rchar", 0) + counters.get("wchar", 0)
+    return counters["rchar"] + counters.get("wchar", 0) if "rchar" in counters else None
 
 
 def _stdout_state() -> object:

@@ -2,13 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
 
 from torchward import causes
+from torchward.diagnosis.parse.frames import parse_frame
+from torchward.diagnosis.ranks.state import RankState, place_of, rank_list
 from torchward.findings import Evidence, Finding, printable
 from torchward.findings.units import count, format_time
 from torchward.supervisor.listener import Peer
@@ -59,6 +61,16 @@ def collect(processes: Iterable[psutil.Process], answers: Mapping[Peer, Sequence
     return stacks
 
 
+def of_frames(pid: int, rank: int | None, frames: Sequence[Sequence[object]]) -> Stack:
+    """Make a stack of a main thread's frames, which are outermost first."""
+    lines = [f'  File "{path}", line {line} in {function}' for path, line, function, *_ in reversed(frames)]
+    return Stack(pid, rank, "python", ["Thread 0x0 (most recent call first):", *lines])
+
+
+def of_rank(state: RankState) -> Stack:
+    return of_frames(state.pid or 0, state.rank, state.frames)
+
+
 def _grouped(stacks: Iterable[Stack]) -> list[list[Stack]]:
     """Group equal stacks. Ranks come first, smallest group first, since the others usually wait for the odd one out."""
     groups: dict[object, list[Stack]] = {}
@@ -69,10 +81,8 @@ def _grouped(stacks: Iterable[Stack]) -> list[list[Stack]]:
 
 def _title(group: Sequence[Stack]) -> str:
     pids = ", ".join(str(stack.pid) for stack in group[:_MOST_PIDS]) + (", ..." if len(group) > _MOST_PIDS else "")
-    ranks = sorted({stack.rank for stack in group if stack.rank is not None})
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
-    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-    who = f"rank{'s' * (len(ranks) > 1)} {spans}" if ranks else ""
+    ranks = [stack.rank for stack in group if stack.rank is not None]
+    who = rank_list(ranks) if ranks else ""
     if group[0].is_worker:
         who = count(len(group), "worker") + (who and f" of {who}")
     return f"{who or group[0].name} (pid {pids})"
@@ -94,18 +104,27 @@ def in_full(stacks: Iterable[Stack]) -> str:
     return "\n\n".join("\n".join([_title(group), *group[0].lines]) for group in _grouped(stacks))
 
 
-def hang_finding(stacks: Iterable[Stack], seconds: float, situation: causes.Situation) -> Finding:
-    evidence = []
+def evidence(stacks: Iterable[Stack]) -> Iterator[Evidence]:
     for group in _grouped(stacks)[:_MOST_EVIDENCE]:
         if frames := group[0].frames:
             own = next((frame for frame in reversed(frames) if not _LIBRARY.search(frame)), frames[-1])
             inside = "" if own == frames[-1] else f", inside {frames[-1].rpartition(' in ')[2]}"
             rank = group[0].rank if len(group) == 1 else None
-            evidence.append(Evidence("stack", f"{_title(group)}: {own}{inside}", rank=rank))
-    return causes.finding(
-        "hang",
-        f"The job made no progress for {format_time(seconds)}, so it was ended.",
-        situation=situation,
-        details=["No process computed, read, wrote or printed in that time."],
-        evidence=evidence,
-    )
+            yield Evidence("stack", f"{_title(group)}: {own}{inside}", rank=rank)
+
+
+def where(stacks: Iterable[Stack]) -> str:
+    """Return a sentence that says at which line the odd one out is, or an empty one if no stack is known."""
+    group = next(iter(_grouped(stacks)), None)
+    frames = [found[0] for line in (group[0].frames if group else ()) if (found := parse_frame(line))]
+    if not group or not (place := place_of(frames)):
+        return ""
+    ranks = {stack.rank for stack in group if stack.rank is not None}
+    who = f"{rank_list(ranks).capitalize()} {'are' if len(ranks) > 1 else 'is'}" if ranks else "It is"
+    loading = ", waiting for a DataLoader" if any(frame.path.endswith("dataloader.py") for frame in frames) else ""
+    return f"{who} at {place}{loading}."
+
+
+def hang_finding(stacks: Iterable[Stack], seconds: float, situation: causes.Situation) -> Finding:
+    summary = f"The job made no progress for {format_time(seconds)}, so it was ended."
+    return causes.finding("hang", summary, situation=situation, evidence=evidence(stacks))

@@ -1,0 +1,1 @@
+"""Which rank holds up the others, from what `run` saw or from flight-recorder dumps."""
