@@ -82,8 +82,8 @@ def place_of(frames: Sequence[Frame]) -> str | None:
 
 def read_entries(entries: Iterable[Mapping[str, Any]]) -> list[Collective]:
     """Convert the entries of torch's flight recorder. Raises LookupError, TypeError or ValueError for other data."""
-    groups: dict[tuple[str, str], list[Collective]] = {}
-    for entry in entries:
+    groups: dict[tuple[str, str], list[tuple[int, Collective]]] = {}
+    for index, entry in enumerate(entries):
         backend, _, name = str(entry["profiling_name"]).rpartition(":")
         if entry.get("is_p2p") or name.startswith(("send", "recv")):
             continue
@@ -100,10 +100,10 @@ def read_entries(entries: Iterable[Mapping[str, Any]]) -> list[Collective]:
             place=place_of(frames[::-1]),
         )
         earlier = groups.setdefault((collective.group, backend), [])
-        if earlier and collective.number < earlier[-1].number:  # The group was destroyed, and its name used again.
+        if earlier and collective.number < earlier[-1][1].number:  # The group was destroyed, and its name used again.
             earlier.clear()
-        earlier.append(collective)
-    return list(itertools.chain.from_iterable(groups.values()))
+        earlier.append((index, collective))
+    return [collective for _, collective in sorted(itertools.chain.from_iterable(groups.values()))]
 
 
 def _sizes(shapes: Sequence[Sequence[int]]) -> str:

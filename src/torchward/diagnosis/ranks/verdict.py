@@ -13,6 +13,7 @@ from torchward.diagnosis.report import Diagnosis
 from torchward.findings import Confidence, Evidence, Finding
 
 _MOST_EVIDENCE = 8
+_SECONDS_TO_NOTICE_A_DEATH = 10.0  # torchrun kills a rank that outlives another only after 30 s.
 _MOST_RANKS = 1 << 17
 
 _Calls = Mapping[int, Mapping[int, Collective]]
@@ -87,7 +88,7 @@ class _Judge:
         for state in ranks.values():
             for each in state.collectives or ():
                 self._groups.setdefault((each.group, each.backend), {}).setdefault(state.rank, {})[each.number] = each
-        ends = [(s.ended_at, s.rank) for s in ranks.values() if s.ended_at and s.ending != "finished"]
+        ends = [(s.ended_at - _head_start(s), s.rank) for s in ranks.values() if s.ended_at and s.ending != "finished"]
         self._first_failure, self._first_to_fail = min(ends, default=(float("inf"), None))
 
     def verdict(self) -> Verdict | None:
@@ -195,7 +196,7 @@ class _Judge:
         who = "it" if len(absent) == 1 else f"rank {first.rank}"
         where = f"; {who} {'was' if first.ending else 'is'} at {first.place}" if first.place else ""
         where += f", in {first.call}" if first.call else ""
-        last = max(first.collectives or (), key=lambda each: each.number, default=None)
+        last = first.collectives[-1] if first.collectives else None
         if not where and last and last.place:
             where = f"; {who} was last seen at {last.place}, in {_title(last)}"
         is_sure = blocked.collective.number and (blocked.collective.is_pending or self._first_to_fail is not None)
@@ -246,6 +247,12 @@ class _Judge:
 
     def _at(self, ranks: Sequence[int], collective: Collective) -> str:
         return f" at {place}" if (place := collective.place or self._ranks[ranks[0]].place) else ""
+
+
+def _head_start(state: RankState) -> float:
+    """Other ranks may notice a death before `run` does. SIGTERM and SIGABRT are how the survivors end."""
+    is_sudden = state.ending == "killed" and state.status not in (None, -signal.SIGTERM, -signal.SIGABRT)
+    return _SECONDS_TO_NOTICE_A_DEATH if is_sudden else 0.0
 
 
 def _title(collective: Collective) -> str:
