@@ -1,5 +1,6 @@
 """Serializing an object to the same bytes as `torch.save`, with the size known before anything is written."""
 
+import errno
 import functools
 import io
 import re
@@ -113,7 +114,12 @@ def pack(obj: object, name: str = DEFAULT_NAME, protocol: int | None = DEFAULT_P
 
 def saved_by_torch(obj: object, **options: Any) -> RawBytes:
     file = io.BytesIO()
-    internals.unguarded("save")(obj, file, **options)
+    try:
+        internals.unguarded("save")(obj, file, **options)
+    except RuntimeError as error:
+        if isinstance(error.__context__, MemoryError):  # torch replaces it with an "unexpected pos" error.
+            raise OSError(errno.ENOMEM, "There is no memory for a copy of the data that is being saved") from None
+        raise
     return RawBytes(file.getbuffer())
 
 
