@@ -1,18 +1,23 @@
 """Time Checkpoints against torch.distributed.checkpoint on two ranks: a whole save, and a background save's stall.
 
+It also counts the memory of the ranks' snapshots, and the collectives of one save.
+
 python benchmarks/resume_ranks.py [FOLDER]
 """
 
+import ctypes
 import itertools
 import os
 import shutil
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from contextlib import contextmanager
 from functools import partial
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -24,6 +29,7 @@ from torch.distributed.fsdp import fully_shard
 import torchward
 
 RANKS, LAYERS, WIDTH = 2, 22, 1024  # With Adam's moments, 264 MiB in 176 tensors.
+COLLECTIVES = {"all_reduce", "all_gather", "broadcast", "gather", "scatter", "barrier"}
 
 
 def build(wrap):
@@ -82,11 +88,46 @@ def compare(title, state, folder):
             print_ratios(f"{title}, {what}", seconds, next(iter(starts)))
 
 
+def count_costs(title, state, folder):
+    """Each of torch's collectives on objects is two on tensors, and is counted so."""
+    calls, is_done = [], False
+
+    def note(frame, event, argument):
+        if is_done:
+            sys.setprofile(None)
+        elif event == "call" and frame.f_globals is vars(dist.distributed_c10d) and frame.f_code.co_name in COLLECTIVES:
+            calls.append(threading.current_thread() is threading.main_thread())
+
+    threading.setprofile(note)  # It reaches only new threads, so this has to be the process's first save.
+    before = resident_memory()
+    with torchward.Checkpoints(folder) as checkpoints:
+        checkpoints.save(1, state)
+    dist.all_reduce(memory := torch.tensor(resident_memory() - before))
+    with torchward.Checkpoints(folder) as checkpoints:
+        checkpoints.restore(state)
+        calls.clear()
+        sys.setprofile(note)
+        checkpoints.save(2, state)
+        sys.setprofile(None)
+    is_done = True
+    if dist.get_rank() == 0:
+        size = 3 * sum(parameter.nbytes for parameter in state["model"].parameters())
+        print(f"{title}: the snapshots of {RANKS} ranks take {memory / size:.2f} of the state's size")
+        print(f"{title}: a save makes {len(calls)} collectives, {sum(calls)} of them while training waits")
+        shutil.rmtree(folder)
+
+
+def resident_memory():
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
 def main(rank, folder):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
-    compare("DDP", build(nn.parallel.DistributedDataParallel), f"{folder}/saves")
+    count_costs("DDP", state := build(nn.parallel.DistributedDataParallel), f"{folder}/saves")
+    compare("DDP", state, f"{folder}/saves")
     compare("FSDP2", build(fully_shard), f"{folder}/saves")
     dist.barrier()
 

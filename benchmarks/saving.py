@@ -110,6 +110,18 @@ def in_new_process(function, *arguments):
     return contender
 
 
+def race_peers(options, contender_for):
+    """Time each peer for which `contender_for` returns a contender. tensorizer, for one, refuses 20,000 tensors."""
+    seconds = {}
+    for name, peer in options.peers.items():
+        try:
+            if contender := contender_for(peer):
+                seconds |= race({name: contender}, options.peer_rounds)
+        except Exception as error:
+            print(f"{name} fails at what follows: {error!r}")
+    return seconds
+
+
 def size_of(state):
     return sum(tensor.nbytes for tensor in state.values())
 
@@ -136,8 +148,8 @@ def saves(title, make, options):
     }
     memory = extra_memory(afresh(folder, contenders["torchward.save"]))
     seconds = race({name: afresh(folder, save) for name, save in contenders.items()}, options.rounds)
-    others = {name: afresh(folder, partial(peer.save, state)) for name, peer in options.peers.items()}
-    print_ratios(f"{title}: a durable save", seconds | race(others, options.peer_rounds), "torch.save + fsync")
+    seconds |= race_peers(options, lambda peer: afresh(folder, partial(peer.save, state)))
+    print_ratios(f"{title}: a durable save", seconds, "torch.save + fsync")
     print(f"  torchward.save / raw write: {seconds['torchward.save'] / seconds['raw write']:.2f}")
     print(f"  extra memory of torchward.save: {memory / MIB:.0f} MiB")
 
@@ -165,10 +177,12 @@ def loads(title, make, options):
             "torchward.load, verified": in_new_process(time_load, torchward.load, path),
             "torch.load under the guard, verified": in_new_process(time_load, torch.load, path, True),
         }
-        seconds = race(contenders, options.rounds)
-        for name, peer in options.peers.items():
-            peer.save(state, path := Path(folder, name))
-            seconds |= race({name: in_new_process(time_load, peer.load, path)}, options.peer_rounds)
+
+        def load_own_file(peer):
+            peer.save(state, own := Path(folder, peer.save.__name__))
+            return in_new_process(time_load, peer.load, own)
+
+        seconds = race(contenders, options.rounds) | race_peers(options, load_own_file)
     print_ratios(f"{title}: a load from the page cache", seconds, "torch.load")
 
 
@@ -223,8 +237,7 @@ def hold(options, device="cpu"):
     }
     afresh(options.folder, with_checkpoints)()
     seconds = race({name: afresh(options.folder, save) for name, save in contenders.items()}, options.rounds)
-    others = {name: partial(peer.start, state) for name, peer in options.peers.items() if peer.start}
-    seconds |= race({name: afresh(options.folder, save) for name, save in others.items()}, options.peer_rounds)
+    seconds |= race_peers(options, lambda peer: peer.start and afresh(options.folder, partial(peer.start, state)))
     snapshot, digests = held_by_resume(options, device)
     seconds |= {"--resume": snapshot + digests, "  its snapshot": snapshot, "  its digests": digests}
     print_ratios("A model with Adam, 1 GiB: what a save holds the loop for", seconds, "torch.save")
