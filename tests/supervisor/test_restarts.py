@@ -82,6 +82,11 @@ def test_pause_doubles_up_to_a_limit():
     assert pauses == [1, 2, 4, LONGEST_PAUSE_SECONDS]
 
 
+def test_pause_starts_over_after_an_attempt_that_saved():
+    earlier = [*[failure("hang")] * 9, failure("hang", saved=True)]
+    assert [pause_before_restart(earlier + [failure("hang")] * more) for more in (0, 1, 2)] == [1, 2, 4]
+
+
 def test_notify_reads_the_jobs_words_as_data_and_without_secrets(jobs):
     job = """raise OSError(28, "No space left on device", "$(touch hacked) token=hf_" + "a" * 30)"""
     result = jobs.run(job, "--notify", f"cat > {shlex.quote('my file')}; exit 9")
