@@ -38,6 +38,7 @@ UNPICKLING = Fact("inside torch's unpickler")
 RAISED = Fact("as an exception")
 NO_FRAMES = Fact("with no traceback")
 WARNED = Fact("in a warning, or a message that says that the program continues")
+NAMES_NAN = Fact("an exception about NaN")
 LOSS_STAYS_NAN = Fact("a logged loss that is NaN from some step to the end")
 IN_WORKER = Fact("in a DataLoader worker")
 SAMPLING = in_frames(
@@ -88,6 +89,11 @@ def signal(name: str) -> Fact:
 def file_named(*patterns: str) -> tuple[str, ...]:
     """Match the path of the file that failed, whether the message, the traceback or an earlier line gives it."""
     return tuple(f"<file {pattern}>" for pattern in patterns)
+
+
+def asserting(*conditions: str) -> tuple[str, ...]:
+    """Match the start of the condition of the `assert` that failed. Other source lines are never evidence."""
+    return tuple(f"<assert {condition}" for condition in conditions)
 
 
 class Priority(IntEnum):

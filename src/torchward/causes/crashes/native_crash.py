@@ -4,9 +4,6 @@ from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.environment import failed_package
 from torchward.causes.signs import IN_WORKER, Priority, likely, signal
 
-# An access violation, a stack overflow, a damaged heap and a failed check, as Windows and its shells print them.
-_WINDOWS_CODES = (0xC0000005, 0xC00000FD, 0xC0000374, 0xC0000409)
-
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if package := failed_package(situation):
@@ -67,7 +64,6 @@ CAUSE = Cause(
             "buffer overflow detected",
             "pure virtual method called",
             "Memory access fault by GPU node",
-            *(spelling for code in _WINDOWS_CODES for spelling in (hex(code), str(code), str(code - 2**32))),
             unless=(IN_WORKER, "encountered in worker"),
             priority=Priority.SIDE_EFFECT,
         ),

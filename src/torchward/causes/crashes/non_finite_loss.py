@@ -1,7 +1,26 @@
 from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation
-from torchward.causes.signs import LOSS_STAYS_NAN, RAISED, WARNED, Priority, certain, likely, possible
+from torchward.causes.signs import (
+    LOSS_STAYS_NAN,
+    NAMES_NAN,
+    RAISED,
+    WARNED,
+    Priority,
+    asserting,
+    certain,
+    likely,
+    possible,
+)
+
+_BAD_OUTPUT = (
+    "and/or inf values",
+    "invalid values",
+    "was produced in",
+    "probability tensor",
+    "values in tensor",
+    "logits",
+)
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -46,35 +65,22 @@ CAUSE = Cause(
         ),
         likely("non-finite loss, ending training", "Monitored metric * is not finite", "NaN loss, exiting"),
         likely(
-            "NaN",
-            "non-finite",
-            "not finite",
-            "infinite",
-            "loss is inf",
-            "diverged",
-            "exploded",
-            given=(
-                "loss*nan",
-                "nan*loss",
-                "loss*finite",
-                "finite*loss",
-                "loss is inf",
-                "loss*diverged",
-                "loss*exploded",
-                "grad*finite",
-                "finite*grad",
-                "nan*gradient",
-                "gradient*nan",
-                "grad*norm*nan",
-                "Detected nan and/or inf values",
-                "found invalid values",
-                "tensor with all NaNs",
-                "tensor with NaNs",
-                "probability tensor contains",
-                "Encountered nan values in tensor",
-            ),
-            during=(RAISED,),
+            NAMES_NAN,
+            given=("loss", "gradient", "grad_norm", "grad norm", *_BAD_OUTPUT),
             unless=(WARNED, "NameError", "AttributeError", "TypeError", "KeyError", "ImportError", "NotFoundError"),
+            priority=Priority.SIDE_EFFECT,
+        ),
+        likely(
+            "loss is inf",
+            "loss diverged",
+            "loss exploded",
+            "loss explosion",
+            during=(RAISED,),
+            priority=Priority.SIDE_EFFECT,
+        ),
+        likely(
+            "AssertionError",
+            given=asserting("not *isnan(*loss", "not *loss*.isnan(", "*isfinite(*loss", "*loss*.isfinite("),
             priority=Priority.SIDE_EFFECT,
         ),
         likely("matrix contains invalid numeric entries", "cost matrix is infeasible", priority=Priority.SIDE_EFFECT),

@@ -8,7 +8,14 @@ from torchward.causes.signs import WARNED
 
 TORCH_PACKAGES = ("torch", "torchvision", "torchaudio")
 
-OPTIONAL = (WARNED, "dlerror:", "stream_executor", "cuInit", "TensorRT", "Failed to load image Python extension")
+OPTIONAL = (
+    WARNED,
+    "dlerror:",
+    "stream_executor",
+    "failed call to cuInit",
+    "TF-TRT",
+    "Failed to load image Python extension",
+)
 """For `unless`: a library looks for something that it can do without, as TensorFlow does when it is imported."""
 
 

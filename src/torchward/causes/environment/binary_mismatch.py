@@ -115,7 +115,7 @@ CAUSE = Cause(
             unless=(
                 *OPTIONAL,
                 "RM_VERSION",
-                "ld: ",
+                "/ld: ",
                 "ld.lld",
                 "symbol: nvml",
                 "libcuda.so*: undefined",

@@ -90,7 +90,7 @@ CAUSE = Cause(
             "don't match with driver version",
             unless=OPTIONAL,
         ),
-        likely("Error 500: named symbol not found", "Error 803:", "Error 804:", given=("cudaGetDeviceCount",)),
+        likely("Error 500: named symbol not found", given=("cudaGetDeviceCount",)),
         likely(
             "device kernel image is invalid",
             "a PTX JIT compilation failed",

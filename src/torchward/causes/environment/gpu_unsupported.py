@@ -147,5 +147,6 @@ CAUSE = Cause(
     fixes=_fixes,
     details=_details,
     traits=Trait.SETUP,
+    follows=("driver-mismatch",),
     later_errors=r"CUDA (?:error|kernel)|CUDNN_STATUS|CUBLAS_STATUS|cuDNN|cuda runtime error",
 )

@@ -2,9 +2,11 @@ from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.environment import OPTIONAL, install_torch
-from torchward.causes.signs import RAISED, certain, likely
+from torchward.causes.signs import RAISED, asserting, certain, likely
 
-_CPU_BUILD = r"not compiled with|attribute '?_cuda_|not linked with|NCCL built in|ATen_cuda|dummy base|aten::|\+cpu"
+_CPU_BUILD = (
+    r"not compiled with|attribute '?_cuda_|not linked with|CUDA support|NCCL built in|ATen_cuda|dummy base|aten::|\+cpu"
+)
 _BUSY = r"busy or unavailable|DevicesUnavailable|exclusive-thread"
 _NOT_READY = r"not yet initialized|SystemNotReady|SYSTEM_NOT_READY"
 _STUCK = r"(?i)unknown error|Error 999"
@@ -148,6 +150,8 @@ CAUSE = Cause(
             "Distributed package doesn't have NCCL built in",
             "Torch is not able to use GPU",
             "Could not run aten::empty* with arguments from the CUDA backend",
+            "Could not run aten::empty* with arguments from the MPS backend",
+            "Stream requires CUDA support",
             "type torch.cuda.*Tensor not available",
             "Tried to instantiate dummy base class",
             "No supported gpu backend found",
@@ -198,6 +202,7 @@ CAUSE = Cause(
             during=(RAISED,),
             unless=(*OPTIONAL, "bitsandbytes"),
         ),
+        likely("AssertionError", given=asserting("torch.cuda.is_available()", "torch.cuda.device_count() > 0")),
     ),
     fixes=_fixes,
     details=_details,

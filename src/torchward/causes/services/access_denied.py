@@ -100,6 +100,8 @@ CAUSE = Cause(
                 for status in (401, 403)
                 for phrase in ("{} Client Error", "HTTP Error {}", "error code {} != 200", "returned error: {}")
             ),
+            "401: Unauthorized",
+            "403: Forbidden",
             "401 Unauthorized",
             "403 Forbidden",
             "401, message=Unauthorized",

@@ -5,20 +5,18 @@ from torchward.causes.signs import COMMUNICATING, WARNED, certain, errno, in_fra
 
 _DOWNLOADING = in_frames(
     "while downloading",
-    r"torch/hub\.py|[dD]ownload|:urlretrieve|:http_get|:get_from_cache|/hf_api\.py|botocore/|gcsfs/",
+    r"torch/hub\.py|[dD]ownload|urllib/request\.py|:http_get|:get_from_cache|/hf_api\.py|botocore/|gcsfs/",
 )
-# A server on this machine is a part of the job, and a retry may still succeed.
+_SURVIVED = (WARNED, "thrown while requesting", "Trying to resume download", "trying next", "fetching version info")
+# A server on this machine is a part of the job.
 _NOT_A_DOWNLOAD = (
-    WARNED,
     COMMUNICATING,
     "host=localhost",
     "host=127.0.0.1",
     "host=0.0.0.0",
     "host localhost",
     "host 127.0.0.1",
-    "thrown while requesting",
-    "Trying to resume download",
-    "version info",
+    *_SURVIVED,
 )
 _STATUSES = (408, 429, 500, 502, 503, 504)
 _HUB = r"(?i)hugging.?face|HfHub|LocalEntryNotFound|cached files|the Hub|transformers/|xet"
@@ -92,7 +90,7 @@ CAUSE = Cause(
             "Tunnel connection failed",
             "rate limit exceeded",
             "Too many users have viewed or downloaded this file",
-            unless=(WARNED, "thrown while requesting", "Trying to resume download", "version info"),
+            unless=_SURVIVED,
         ),
         likely(
             *(f"HTTP Error {status}" for status in (404, 410, *_STATUSES)),

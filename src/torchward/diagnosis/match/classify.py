@@ -8,6 +8,7 @@ from torchward.causes import Trait
 from torchward.causes.signs import (
     LOADING,
     LOSS_STAYS_NAN,
+    NAMES_NAN,
     NO_FRAMES,
     RAISED,
     RESTORING,
@@ -38,6 +39,7 @@ _NATIVE_ERRORS = ("CUDA error:", "what(): [enforce fail")
 _INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
 _RANK = lazy_compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
 _NAMED_CLASS = lazy_compile(r"(?:(?<=no attribute )|(?<=name ))'\w+Error'")
+_NAN = lazy_compile(r"(?i)\bnans?\b|\b(?:non-?|not |in)finite\b(?! loop)")
 _SECONDARY_ERRORS = (
     "ChildFailedError",
     "ProcessRaisedException",
@@ -119,10 +121,12 @@ def classify(event: FailureEvent, following: Sequence[str] = (), before: str = "
     deaths = facts & codes.SIGNAL_FACTS
     if event.is_exception:
         event.text = whole
-        facts.add(RAISED)
+        facts.update([RAISED, NAMES_NAN] if ("nan" in words or "finite" in words) and _NAN.search(whole) else [RAISED])
     facts.update(frame_facts(event.frames) if event.frames else [NO_FRAMES])
     _set_path(event, facts)
     context = normalize(f"|{before[-_LONGEST_CONTEXT:]}|" + (f"<file {event.path}>" if event.path else ""))
+    if event.frames and event.frames[-1].source.startswith("assert "):
+        context += normalize(f"<{event.frames[-1].source}>")
     event.match = signs.best_match(words + context, limit, frozenset(facts))
     own = words[:limit]
     event.is_interrupt = signal("INT") in facts or any(keyword(word) in own for word in _INTERRUPTS)

@@ -105,6 +105,12 @@ _DEATH = lazy_compile(
     r"|(?:exit(?:ed)?|return(?:ed)?|terminated|failed)(?:with)?(?:code|status)[:=(]?(-\d\d?|1[2-5]\d|247)(?!\d)"
     r"|exited\((1[2-5]\d)\)|make:\*{3}\[.{0,200}?\]error(1[2-5]\d)|fatalerror:(killed)signal"
 )
+# Windows has no such signals, but exit codes: for an access violation, a stack overflow, a damaged heap, and so on.
+_WINDOWS_DEATHS = {
+    spelling: signal(name)
+    for code, name in {0x5: "SEGV", 0xFD: "SEGV", 0x374: "SEGV", 0x409: "ABRT", 0x1D: "ILL"}.items()
+    for spelling in (hex(0xC0000000 + code), str(0xC0000000 + code), str(code - 0x40000000))
+}
 _DEATH_HINTS = ("sig", "exit", "code", "status", "fatalpython", "make:")
 _TEXTS = "|".join(re.escape(text) for _, *texts in _SIGNALS.values() for text in texts if text != "Interrupt")
 _LONGEST_REPORT = 2000
@@ -126,6 +132,7 @@ _STEMS = (
     "</torch_",
     "signal",
     "fatalpython",
+    "exception",
     "exit",
     "returncode",
     "returnedcode",
@@ -151,6 +158,8 @@ def facts_in(words: str, limit: int) -> Iterator[Fact]:
     for found in _DEATH.finditer(words) if any(hint in words for hint in _DEATH_HINTS) else ():
         if found.start() < limit and (death := _SIGNAL_NAMED.get(found[found.lastindex or 0])):
             yield death
+    if "code" in words or "status" in words or "exception" in words:
+        yield from (death for spelling, death in _WINDOWS_DEATHS.items() if 0 <= words.find(spelling) < limit)
     if "dataloaderworker" in words:
         yield IN_WORKER
 

@@ -11,9 +11,9 @@ _START = 400
 
 _CLASS = (
     r"(?:\w+\.){0,12}\w{0,60}?(?:\w(?:Error|Interrupt)|Exception|SystemExit|BadZip[Ff]ile|BadGzipFile|StopIteration)"
-    r"|(?:\w+\.){1,12}(?:[eE]rror|Empty|Timeout|RemoteTraceback|DamagedCheckpoint)"
+    r"|(?:\w+\.){1,12}(?:[eE]rror|Empty|Timeout|RemoteTraceback|DamagedCheckpoint|gaierror|exc(?:eptions)?\.[A-Z]\w{1,60})"
 )
-_CLASS_HINT = lazy_compile(r"rror|Exception|Interrupt|Exit|Bad|Stop|\.[ETRD]")
+_CLASS_HINT = lazy_compile(r"rror|Exception|Interrupt|Exit|Bad|Stop|\.[ETRD]|\.exc")
 _EXCEPTION = lazy_compile(rf"(?<![\w./\\-])(?:{_CLASS})(?:\(\w+\))?(?P<end>:(?!:)|$|(?=\([\"'\d]))")
 _ANY_CLASS = lazy_compile(r"(?:\w+\.)*[A-Z][a-z]+[A-Z][a-z]\w*(?:: |:?$)|(?:\w+\.)+[A-Za-z]\w*: ")
 _BEFORE_NO_EXCEPTION = lazy_compile(r"(?:\b(?:except|raise|class|import|as)\b[\w ,.(]*|\w\(f?[\"'][^\"']*|^\s*#.*)$")

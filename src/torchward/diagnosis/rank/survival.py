@@ -88,7 +88,7 @@ class _LogEnding:
         succeeded = self._success is not None and self._success.order >= event.position.order
         if event.recovered and (event.impact in ("caught", "minor") or not event.frames or progress >= _SOME_PROGRESS):
             return True
-        if event.has(Trait.SETUP) and event.is_handled and not event.frames and self._did_without(event, progress):
+        if event.has(Trait.SETUP) and event.is_handled and self._did_without(event, progress):
             return True
         if event.impact == "minor":
             stalled = log.progress < _SOME_PROGRESS and log.lines - event.line <= _NEARBY_LINES
@@ -120,18 +120,15 @@ class _LogEnding:
         return is_vague and not failed_later and (progress > 0 or log.lines - event.line > _NEARBY_LINES)
 
     def _did_without(self, report: FailureEvent, progress: int) -> bool:
-        """Return whether the job got past a fault in its set-up, which a library reported in a line."""
-        later = self._last_own
+        """Return whether the job got past a fault in its set-up, which it printed and did not die of."""
+        later, last = self._last_own, self._last or report
         if later is None or later.position <= report.position or later.cause == report.cause:
-            last = self._last or report
-            return (
-                progress > 0
-                and last.position.progress == report.position.progress
-                and not last.is_secondary
-                and last.is_handled
-            )
-        is_vague = later.is_bug and _GAVE_UP.search(later.text, 0, 400)
-        return not (is_vague or led_to(report, later) or later.has(Trait.SETUP))
+            ends_there = last.position.progress == report.position.progress and last.is_handled
+            return ends_there and not last.is_secondary and progress >= (_SOME_PROGRESS if report.frames else 1)
+        if later.has(Trait.SETUP) or led_to(report, later) or (report.chain and report.chain is later.chain):
+            return False
+        lacks_result = user_frame(report.frames[:1]) and "None" in later.text
+        return not (later.is_bug and (lacks_result or _GAVE_UP.search(later.text, 0, 400)))
 
 
 def _training_continued(handled: FailureEvent, progress: int) -> bool:
