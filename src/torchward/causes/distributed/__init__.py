@@ -2,4 +2,6 @@
 
 from torchward.causes import Fix
 
-READ_ALL_RANKS = Fix("Read the logs of all ranks and nodes together.", "torchward explain LOG_FOLDER")
+READ_ALL_RANKS = Fix(
+    "Give `torchward explain` the logs of all ranks and nodes together, or the folder that holds them."
+)
