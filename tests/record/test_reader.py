@@ -1,4 +1,5 @@
 import copy
+import json
 import os
 import time
 
@@ -6,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.record.runs import failed_run, read_job, write_journal
+from tests.record.runs import Night, failed_run, read_job, resumed, saved, snapshot, trained, under_slurm, write_journal
 from torchward.record import reader
 from torchward.record.reader import UnreadableRecord, read_run
 from torchward.render.html import run_as_html
 from torchward.render.run import print_run, print_run_json
+from torchward.render.runs import print_runs
 
 ENTRIES = [entry for entry in failed_run() if entry["kind"] != "sample" or entry["time"] % 50 == 0]
 JSON = st.recursive(
@@ -52,10 +54,20 @@ def test_another_machines_run_is_taken_to_live_until_it_has_long_been_silent(tmp
     assert read_run(str(path)).state == "abandoned"
 
 
+@pytest.fixture(scope="module")
+def cut_off(tmp_path_factory):
+    """The entries of a resumed run under Slurm that has no ending."""
+    submitted = 0, "submitted", {"command": ["sbatch", "job.sh"], "directory": "/app"}
+    entries = submitted, resumed(1, 2), (1, "loaded", {"path": "a"}), saved(4, 4), snapshot(5, 5), trained(9, 3, 9)
+    path = Night(tmp_path_factory.mktemp("night")).run(0, *entries, resume="/app/state", scheduled=under_slurm())
+    return list(map(json.loads, path.read_text().splitlines()))
+
+
 @settings(max_examples=100)
 @given(st.data())
-def test_a_record_with_any_value_replaced_is_shown_or_refused(tmp_path, capsys, data):
-    parent = entries = copy.deepcopy(ENTRIES)
+def test_a_record_with_any_value_replaced_is_shown_or_refused(tmp_path, capsys, cut_off, data):
+    original = data.draw(st.sampled_from([ENTRIES, cut_off]))
+    parent = entries = copy.deepcopy(original)
     while True:
         key = data.draw(st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent))))
         if not (parent[key] and isinstance(parent[key], dict | list) and data.draw(st.integers(0, 4))):
@@ -65,9 +77,10 @@ def test_a_record_with_any_value_replaced_is_shown_or_refused(tmp_path, capsys, 
     try:
         run = read_job(write_journal(tmp_path, entries))
     except UnreadableRecord:
-        assert entries[0] != ENTRIES[0]
+        assert entries[0] != original[0]
         return
     print_run(run)
     print_run_json(run)
+    print_runs([run], left_out=0)
     assert "\x1b" not in capsys.readouterr().out
     assert run_as_html(run).encode().endswith(b"</html>")

@@ -12,6 +12,7 @@ from torchward.findings import Finding
 
 STATE = "/app/state"
 PEER_LOST = Finding("peer-lost", "likely", "error", "Another rank went away.")
+SUBMITTED = 0, "submitted", {"command": ["sbatch", "a b.sh"], "directory": "/app"}
 BUG = {"exception": {"text": "KeyError: 'x'", "frame": None, "in_program": True}}
 
 
@@ -38,7 +39,7 @@ def test_work_is_lost_back_to_the_snapshot_from_which_each_start_continued(night
     assert report(night, "seconds", "waited_seconds", "kept_share") == (200, 4900, 0.5)
     assert [attempt["exit_code"] for attempt in report(night, "attempts")[0]] == [None, 1]
     shown = show(night, "report")
-    assert "Work lost 80 steps, 80 seconds Time kept 50%: 100 seconds of training in 3 minutes" in shown
+    assert "Work lost 80 steps, 80 seconds Time kept 50%: 1:40 of training in 3:20" in shown
     assert "1:40 Cut off 1:40 Started again, attempt 2, after a wait of 82 minutes" in shown
 
 
@@ -48,6 +49,13 @@ def test_a_restart_keeps_the_earlier_work_only_if_it_loads_it(night, loaded, ste
     second = (32, "attempt-started", {"attempt": 2}), (33, "loaded", {"path": loaded}), trained(90, 1, 50, attempt=2)
     night.run(0, *first, *second, exit_code=0)
     assert report(night, "step", "lost_steps", "continue_command") == (step, lost, None)
+
+
+def test_a_save_that_was_rescued_from_a_full_disk_is_not_lost_work(night):
+    failed = 9, "save-failed", {"path": "/app/ckpt/b.pt", "step": 9, "rescued": True}
+    night.run(0, saved(5, 5), trained(9, 1, 9), failed, exit_code=1, findings=[DISK_FULL])
+    assert report(night, "saved", "rescued", "lost_steps") == ("/app/ckpt/b.pt", True, 0)
+    assert "ckpt/b.pt, which you have to move back" in report(night, "continue_note")[0]
 
 
 def test_a_job_without_steps_has_lost_the_time_since_its_last_save(night):
@@ -89,7 +97,8 @@ def test_the_node_that_failed_explains_the_job_and_the_first_rank_gives_its_step
         ([saved(5, 5)], {"variables": {"TORCHWARD_RESTARTS": "2"}}, "TORCHWARD_RESTARTS=2 torchward run --", "loads"),
         ([saved(5, 5)], {"options": ["--notify", "ntfy://***", "--notify-on=end", "--"]}, "run -- ", "left out"),
         ([saved(5, 5)], {"command": ["python", "--token", "***"]}, "--token ***", "Put the secret back"),
-        ([(0, "submitted", {"command": ["sbatch", "a b.sh"], "directory": "/app"})], {}, "sbatch 'a b.sh'", "sbatch"),
+        ([SUBMITTED], {"scheduled": under_slurm()}, "&& sbatch 'a b.sh'", "options that you gave sbatch"),
+        ([SUBMITTED], {"scheduled": under_slurm(id="7_3")}, "sbatch --array=3 'a b.sh'", "nothing was saved"),
     ],
 )
 def test_the_command_to_continue_fits_the_run(night, entries, keys, expected, words):

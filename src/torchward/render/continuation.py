@@ -44,7 +44,9 @@ def continuation(job: Job, work: Work) -> Continuation | None:
         )
     if submitted:
         variables = {"TORCHWARD_ACCEPT_CHANGES": "1"} if added == [_ACCEPT] else {}
-        command = _shell_line(submitted["directory"], variables, submitted["command"])
+        words, task = submitted["command"], run.scheduled.get("id", "").partition("_")[2]
+        words = [*words[:1], f"--array={task}", *words[1:]] if task else words  # Not the array's other tasks.
+        command = _shell_line(submitted["directory"], variables, words)
         return Continuation(" ".join([*sentences, "Add any options that you gave sbatch."]), [command])
     if run.scheduled:
         sentences.append("It ran under Slurm, so submit it as before.")
@@ -76,7 +78,8 @@ def _what_follows(job: Job, work: Work, start: Start) -> tuple[str, list[str]]:
             return f"{subject} {continues}, even if the code or the command has changed.", [_ACCEPT]
         return f"{'With the code as it was, this' if start is not job.starts[-1] else subject} {continues}.", []
     if work.saved:
-        return f"{subject} continues if the script loads {job.relative(work.saved)}. If not, it starts over.", []
+        save = job.relative(work.saved) + (", which you have to move back first" if work.rescued else "")
+        return f"{subject} continues if the script loads {save}. If not, it starts over.", []
     if work.step and _can_add_resume(run):
         text = f"{subject} starts over, since nothing was saved. With --resume, it can continue the next time."
         return text, ["--resume", "state"]

@@ -10,6 +10,7 @@ from torchward.findings.text import place_of
 from torchward.render import plots, run_summary
 from torchward.render.continuation import continuation
 from torchward.render.job import Job
+from torchward.render.times import clock, local_time
 from torchward.render.work import facts, work_of
 
 _MAX_EVENTS = 200
@@ -32,7 +33,7 @@ def run_as_html(run: Job) -> str:
         explanation=run_summary.explanation(run),
         exception=run_summary.exception_lines(run),
         command=run_summary.command_line(run),
-        started=run_summary.local_time(run.started),
+        started=local_time(run.started),
         place=run_summary.place(run),
         nodes=run_summary.nodes(run),
         work=facts(run, work),
@@ -60,6 +61,6 @@ def _template() -> jinja2.Template:
     )
     folder = files("torchward.render") / "page"
     environment.globals.update(
-        clock=run_summary.clock, place_of=place_of, style=Markup((folder / "report.css").read_text(encoding="utf-8"))
+        clock=clock, place_of=place_of, style=Markup((folder / "report.css").read_text(encoding="utf-8"))
     )
     return environment.from_string((folder / "report.html").read_text(encoding="utf-8"))

@@ -14,6 +14,7 @@ from torchward.render.job import Job
 from torchward.render.json import print_json
 from torchward.render.run_summary import ResourceUsage, Tone
 from torchward.render.terminal import print_findings, style
+from torchward.render.times import clock, local_time
 from torchward.render.work import facts, work_of
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -24,7 +25,7 @@ _MAX_EVENTS = 30
 def print_run(run: Job) -> None:
     tone, outcome = run_summary.outcome(run)
     click.echo(f"{colored(tone, outcome)}: {printable(run_summary.command_line(run))}")
-    place = f"started {run_summary.local_time(run.started)} on {run_summary.place(run)}"
+    place = f"started {local_time(run.started)} on {run_summary.place(run)}"
     click.echo(style("source", printable(place + (f", in {run.directory}" if run.directory else ""))))
     work = work_of(run)
     if found := facts(run, work):
@@ -52,7 +53,7 @@ def print_run(run: Job) -> None:
 
 def print_pointer(run: Job) -> None:
     """Point from a log that explains nothing to the record of its run."""
-    root, started = root_cause(run.findings), run_summary.local_time(run.started)
+    root, started = root_cause(run.findings), local_time(run.started)
     lines = [
         f"This log matches a recorded run, started {started}: {run_summary.command_line(run)}",
         f"  {run_summary.outcome(run)[1]}" + (f": {root.cause}." if root else ".") + " For all that its record shows:",
@@ -117,10 +118,10 @@ def _sparkline(resource: ResourceUsage, seconds: float) -> str:
 def _timeline_lines(run: Job) -> list[str]:
     events = list(run_summary.timeline(run))
     left_out, events = len(events) - _MAX_EVENTS, events[-_MAX_EVENTS:]
-    width = len(run_summary.clock(run.ended - run.started))
+    width = len(clock(run.ended - run.started))
     lines = [style("source", f"{left_out:,} earlier events are left out")] if left_out > 0 else []
     for seconds, _, tone, text in events:
-        when = style("source", f"{run_summary.clock(seconds):>{width}}")
+        when = style("source", f"{clock(seconds):>{width}}")
         lines.append(f"{when}  {printable(text) if tone == 'ok' else colored(tone, printable(text))}")
     return lines
 

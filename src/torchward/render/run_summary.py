@@ -4,7 +4,6 @@ import os
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +19,7 @@ from torchward.record.limits import Entry
 from torchward.record.reader import RecordedRun
 from torchward.render.diagnosis import describe_unknown_error
 from torchward.render.job import Job, findings_of
+from torchward.render.times import local_time
 from torchward.render.work import work_of
 
 Tone = Literal["ok", "warning", "error", "plain"]
@@ -222,10 +222,6 @@ def command_line(run: Job) -> str:
     return masking.command_line(run.command)
 
 
-def local_time(when: float) -> str:
-    return f"{datetime.fromtimestamp(when, timezone.utc).astimezone():%Y-%m-%d %H:%M:%S %Z}"
-
-
 def place(run: Job) -> str:
     """Name the hosts, and the scheduler's job."""
     return _listed(run.hosts) + (f" (Slurm job {run.scheduled['id']})" if run.scheduled else "")
@@ -234,16 +230,6 @@ def place(run: Job) -> str:
 def _listed(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
     return ", ".join(names) if len(names) <= _MAX_NAMES else f"{names[0]} and {len(names) - 1} others"
-
-
-def clock(seconds: float) -> str:
-    """`0:07`, `1:02:03`, `3d 04:05:06`."""
-    minutes, second = divmod(int(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    days, hour = divmod(hours, 24)
-    if days:
-        return f"{days}d {hour:02}:{minute:02}:{second:02}"
-    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
 
 
 def resources(run: Job) -> list[ResourceUsage]:

@@ -10,6 +10,7 @@ from torchward.render.job import Job
 from torchward.render.json import print_json
 from torchward.render.run import colored
 from torchward.render.terminal import style
+from torchward.render.times import clock, local_time
 from torchward.render.work import work_of
 
 _HEADINGS = ("#", "STARTED", "RAN", "OUTCOME", "CAUSE", "STEP", "WHERE", "COMMAND")
@@ -42,8 +43,8 @@ def _cells(number: int, job: Job) -> list[str]:
     nodes = len(job.starts[-1])
     return [
         str(number),
-        run_summary.local_time(job.starts[0][0].started)[:16],
-        run_summary.clock(job.ended - job.started),
+        local_time(job.starts[0][0].started)[:16],
+        clock(job.ended - job.started),
         outcome + (f", {attempts} attempts" if attempts > 1 else ""),
         cause or (f"exit code {job.exit_code}" if outcome == "failed" else "-"),
         "-" if step is None else f"{step:,}",

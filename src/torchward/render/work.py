@@ -7,6 +7,7 @@ from torchward.findings.units import count, format_time
 from torchward.host.mounts import is_within
 from torchward.record.limits import Entry
 from torchward.render.job import Job
+from torchward.render.times import clock
 
 _KILLED = frozenset(128 + number for number in (6, 7, 9, 11))  # SIGABRT, SIGBUS, SIGKILL and SIGSEGV.
 
@@ -17,6 +18,7 @@ class Work:
 
     Attributes:
         saved: The snapshot or checkpoint that a continuation would start from, and `saved_step` its step.
+        rescued: Whether that save found its disk full, and waits elsewhere to be moved back.
         lost_steps: Steps that were, or will have to be, done again, over all attempts. `lost_seconds` is their time.
         kept_seconds: The time in all other steps, without the pauses for saves.
         kept_share: That, as a fraction of the time for which the job ran.
@@ -27,6 +29,7 @@ class Work:
     non_finite_since: int | None = None
     saved: str | None = None
     saved_step: int | None = None
+    rescued: bool = False
     lost_steps: int | None = None
     lost_seconds: float | None = None
     kept_seconds: float | None = None
@@ -66,10 +69,13 @@ def work_of(job: Job) -> Work:
         for entry in entries:
             if entry["kind"] == ("snapshot" if has_snapshots else "checkpoint"):
                 saves.pop(entry["path"], None)
-                saves[entry["path"]] = offset + (step if type(step := entry.get("step")) is int else 0)
+                saves[entry["path"]] = offset + _step_of(entry)
     saved, saved_step = next(reversed(saves.items()), (None, None))
+    last_save = next((entry for entry in reversed(entries) if entry["kind"] in ("checkpoint", "save-failed")), {})
+    if rescued := last_save.get("rescued") is True and not has_snapshots:
+        saved, saved_step = last_save["path"], offset + _step_of(last_save)
     if not attempts:
-        return Work(saved=saved, saved_step=saved_step if has_snapshots else None, lost_seconds=_since_last_save(job))
+        return Work(saved=saved, saved_step=saved_step or None, rescued=rescued, lost_seconds=_since_last_save(job))
     last = attempts[-1]
     step, since = last.offset + last.progress["step"], last.progress["non_finite_since"]
     kept_up_to = step if job.has_finished or job.state == "running" else saved_step or 0
@@ -83,7 +89,7 @@ def work_of(job: Job) -> Work:
     kept = round(seconds - lost_seconds, 3)
     share = round(min(1.0, kept / max(job.ended - job.started, 0.001)), 4)
     loss, since = last.progress["loss"], since and last.offset + since
-    return Work(step, loss, since, saved, saved_step, lost_steps, round(lost_seconds, 3), kept, share)
+    return Work(step, loss, since, saved, saved_step, rescued, lost_steps, round(lost_seconds, 3), kept, share)
 
 
 def facts(job: Job, work: Work) -> list[tuple[str, str]]:
@@ -97,7 +103,7 @@ def facts(job: Job, work: Work) -> list[tuple[str, str]]:
         found.append(("Last step", f"{at_least}{work.step:,}{loss}"))
     if work.saved:
         at = f", at step {work.saved_step:,}" if work.saved_step else ""
-        found.append(("Last save", f"{job.relative(work.saved)}{at}"))
+        found.append(("Last save", f"{job.relative(work.saved)}{at}{' (rescued)' if work.rescued else ''}"))
     if work.lost_steps:
         found.append(
             ("Work lost", f"{at_least}{count(work.lost_steps, 'step')}, {format_time(work.lost_seconds or 0)}")
@@ -107,9 +113,13 @@ def facts(job: Job, work: Work) -> list[tuple[str, str]]:
     elif work.lost_seconds is not None:
         found.append(("Work lost", f"the {format_time(work.lost_seconds)} since the last save"))
     if work.kept_seconds is not None:
-        kept = f"{format_time(work.kept_seconds)} of training in {format_time(job.ended - job.started)}"
+        kept = f"{clock(work.kept_seconds)} of training in {clock(job.ended - job.started)}"
         found.append(("Time kept", f"{work.kept_share:.0%}: {kept}"))
     return found
+
+
+def _step_of(save: Entry) -> int:
+    return step if type(step := save.get("step")) is int else 0
 
 
 def _by_attempt(job: Job) -> list[list[Entry]]:
@@ -129,6 +139,6 @@ def _loaded_step(entries: list[Entry], saves: dict[str, int]) -> int:
 
 
 def _since_last_save(job: Job) -> float | None:
-    saves = job.of_kind("checkpoint")
+    saves = [entry for entry in job.entries if entry["kind"] == "checkpoint" or entry.get("rescued") is True]
     is_over = job.state != "running" and not job.has_finished
     return round(max(0.0, job.ended - saves[-1]["time"]), 3) if saves and is_over else None

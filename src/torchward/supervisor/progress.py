@@ -43,8 +43,10 @@ class ProgressRecorder:
             case events.SaveStarted(path):
                 self._step_of_save[peer, path] = step
             case events.SaveFailed(path):
-                self._step_of_save.pop((peer, path), None)
-                record.note("save-failed", path=path, rank=peer.rank)
+                from torchward.storage.full_disk.rescue import has_copy
+
+                saved = self._step_of_save.pop((peer, path), step)
+                record.note("save-failed", path=path, rank=peer.rank, step=saved, rescued=has_copy(path))
             case events.SaveFinished(path, size, seconds):
                 saved = self._step_of_save.pop((peer, path), step)
                 record.note("checkpoint", path=path, bytes=size, seconds=seconds, rank=peer.rank, step=saved)
