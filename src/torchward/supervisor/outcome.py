@@ -86,21 +86,18 @@ def _diagnose(
     from torchward.diagnosis.reader import diagnose
 
     platforms, seen = current_platforms(), attempt.seen
-    logs, stop, hang = [], None, None
+    logs, stop = [], None
     with context.console.optional("reading the job's log"):
         logs.append(attempt.log.close())
     if stop_signal is not None:
         name = signals.name_of(stop_signal)
         stop = StopSignal(name, "run" if attempt.stopped_by else "job" if attempt.died_of else "exit-code")
-    if attempt.stacks is not None:
-        from torchward.supervisor.watch.stacks import hang_finding
-
-        hang = hang_finding(attempt.stacks, context.options.hang_timeout or 0, causes.Situation(platforms))
     observed = RunObservations(
         attempt.exit_code,
         stop=stop,
         interrupted=stop_signal in signals.FROM_THE_KEYBOARD,
-        hang=hang,
+        hang=attempt.hang,
+        verdict=attempt.verdict,
         reports=tuple(GuardReport(f.finding, f.peer.rank, f.path, f.outlived) for f in seen.faults if f.finding),
         fork_hazards=tuple(seen.forks),
         memory=memory,
