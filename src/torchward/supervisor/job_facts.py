@@ -25,6 +25,9 @@ class JobFacts:
         describe_job_with(lambda: self.job)
 
     def on_event(self, event: events.JobEvent) -> None:
-        if isinstance(event, events.SaveFinished):
-            earlier = (path for path in self.job.saves[-_MOST_SAVES:] if path != event.path)
-            self.job = self.job._replace(saves=(*earlier, event.path))
+        match event:
+            case events.SaveFinished(path):
+                earlier = (other for other in self.job.saves[-_MOST_SAVES:] if other != path)
+                self.job = self.job._replace(saves=(*earlier, path))
+            case events.SavesOnRequest(True):
+                self.job = self.job._replace(saves_on_request=True)
