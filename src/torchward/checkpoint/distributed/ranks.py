@@ -62,19 +62,37 @@ class RankGroup:
 
         The action may take longer than the timeout, as a write to a slow disk does, but must not use this group.
         """
+        return action() if self.size == 1 else self._run(action, lambda result: 0)[0]
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give every rank its result or its error."""
         if self.size == 1:
             return action()
-        result, failure = None, None
+        pickled = bytearray()
+
+        def measure(result: T | None) -> int:
+            pickled.extend(b"" if result is None else pickle.dumps(result))
+            return len(pickled)
+
+        result, size = self._run(lambda: action() if self.rank == 0 else None, measure)
+        if size:  # `broadcast_object_list` would take a collective for the size, and another even for None.
+            pickled = pickled or bytearray(size)
+            dist.broadcast(torch.frombuffer(pickled, dtype=torch.uint8), src=0, group=self._group)
+        return cast(T, pickle.loads(pickled) if size and self.rank else result)
+
+    def _run(self, action: Callable[[], T], measure: Callable[[T], int]) -> tuple[T, int]:
+        """Return this rank's result, and the highest measure of any rank's."""
+        result, failure, size = None, None, 0
         with self._heartbeat():
             try:
-                result = action()
+                size = measure(result := action())
             except Exception as error:
                 failure = error
-        anyone_busy = worst = 1
+        anyone_busy = worst = largest = 1
         while anyone_busy:
-            anyone_busy, worst = self.max(False, 0 if failure is None else self.size - self.rank)
+            anyone_busy, worst, largest = self.max(False, 0 if failure is None else self.size - self.rank, size)
         if not worst:
-            return cast(T, result)
+            return cast(T, result), largest
         source = self.size - worst
         shared = self._broadcast(_picklable(failure) if self.rank == source else None, source)
         if failure is not None and self.rank == source:
@@ -83,10 +101,12 @@ class RankGroup:
             shared.add_note(f"This happened on rank {source}.")
         raise shared
 
-    def on_first(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0, and give every rank its result or its error."""
-        result = self.on_all(lambda: action() if self.rank == 0 else None)
-        return cast(T, self._broadcast(result, 0))
+    def all_gather(self, value: T, /) -> list[T]:
+        """Return every rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value on rank 0, and an empty list on the others."""
@@ -106,8 +126,7 @@ class RankGroup:
 
     def _broadcast(self, value: Any, source: int) -> Any:
         box = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(box, src=source, group=self._group)
+        dist.broadcast_object_list(box, src=source, group=self._group)
         return box[0]
 
     @contextmanager
@@ -120,7 +139,7 @@ class RankGroup:
             try:
                 interval = self.timeout.total_seconds() / _HEARTBEATS_PER_TIMEOUT
                 while not done.wait(interval) and time.monotonic() < deadline:
-                    self.max(True, 0)
+                    self.max(True, 0, 0)
             except RuntimeError as error:
                 errors.append(error)
 
