@@ -12,13 +12,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_SETTINGS = ("TORCHWARD_", "SLURM_", "SUBMITIT_", "KUBERNETES_SERVICE_HOST")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_state_folder(tmp_path_factory):
-    """Keep the records of test runs out of the user's state folder, and the user's settings out of the tests."""
+    """Keep the records of test runs out of the user's state folder, and settings and schedulers out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
-        for name in [name for name in os.environ if name.startswith("TORCHWARD_")]:
+        for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
             patch.delenv(name)
         yield
 
