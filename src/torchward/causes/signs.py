@@ -67,6 +67,9 @@ COMMUNICATING = in_frames(
     innermost=True,
 )
 
+NOT_AN_EVENT = (WARNED, "may", "might", "can cause", "could", "avoid", "prevent", "if you", "known", "lead to", "fix")
+"""For `unless`, with a sign that is only a crash's name: the text speaks of a crash that has not happened."""
+
 HALF_BUILT_OBJECT = r"'(?-i:(?!Namespace|Tensor)[A-Z])\w+' object has no attribute"
 """For `Cause.later_errors`: the program uses an object whose setup was cut short by the caught error."""
 

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.environment import failed_package
-from torchward.causes.signs import IN_WORKER, Priority, likely, signal
+from torchward.causes.signs import IN_WORKER, NOT_AN_EVENT, Priority, likely, signal
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -56,6 +56,9 @@ CAUSE = Cause(
             "malloc(): unaligned",
             "malloc(): unsorted",
             "malloc_consolidate():",
+            "malloc: Heap corruption detected",
+            "Incorrect checksum for freed object",
+            "sysmalloc: Assertion",
             "realloc(): invalid",
             "munmap_chunk(): invalid pointer",
             "corrupted double-linked list",
@@ -80,6 +83,12 @@ CAUSE = Cause(
             given=("exitcode", "process # terminated", "SIGABRT) received by PID"),
             unless=(IN_WORKER,),
             or_else=("collective-timeout",),
+            priority=Priority.LAST_RESORT,
+        ),
+        likely(
+            "Segmentation fault",
+            "Fatal Python error:",
+            unless=(*NOT_AN_EVENT, IN_WORKER, "in worker", "error: init_", "Py_Initialize", "error: Bus error"),
             priority=Priority.LAST_RESORT,
         ),
     ),

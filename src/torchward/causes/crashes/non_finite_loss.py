@@ -9,6 +9,7 @@ from torchward.causes.signs import (
     Priority,
     asserting,
     certain,
+    in_frames,
     likely,
     possible,
 )
@@ -66,7 +67,7 @@ CAUSE = Cause(
         likely("non-finite loss, ending training", "Monitored metric * is not finite", "NaN loss, exiting"),
         likely(
             NAMES_NAN,
-            given=("loss", "gradient", "grad_norm", "grad norm", *_BAD_OUTPUT),
+            given=("FloatingPointError", "loss", "gradient", "grad_norm", "grad norm", *_BAD_OUTPUT),
             unless=(WARNED, "NameError", "AttributeError", "TypeError", "KeyError", "ImportError", "NotFoundError"),
             priority=Priority.SIDE_EFFECT,
         ),
@@ -86,6 +87,18 @@ CAUSE = Cause(
         likely("matrix contains invalid numeric entries", "cost matrix is infeasible", priority=Priority.SIDE_EFFECT),
         likely(LOSS_STAYS_NAN, priority=Priority.LAST_RESORT),
         possible("Input contains NaN", "cannot convert float NaN to integer"),
+        likely(
+            "loss is NaN",
+            "NaN loss",
+            "NaN in loss",
+            given=("stop", "exit", "abort", "terminat"),
+            unless=("skip", "if the", "if loss", "_on_"),
+        ),
+        # A scaler that has come down this far has skipped every step for a long time.
+        likely("reducing loss scale to 0.0", "reducing loss scale to #e-", priority=Priority.LAST_RESORT),
+        likely(
+            "ZeroDivisionError", during=(in_frames("in apex's loss scaler", r"apex/amp/scaler\.py", innermost=True),)
+        ),
     ),
     fixes=_fixes,
 )

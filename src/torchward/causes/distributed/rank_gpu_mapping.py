@@ -35,6 +35,8 @@ CAUSE = Cause(
         likely(
             "invalid device ordinal",
             "Invalid device id",
+            "is out of range. It must be in [0,",
+            "Error: Not enough GPUs",
             "device >= 0 && device < num_gpus",
             "But your machine only has: [0",
             "devices but this machine only has",

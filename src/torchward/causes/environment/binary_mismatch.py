@@ -115,6 +115,7 @@ CAUSE = Cause(
             unless=(
                 *OPTIONAL,
                 "RM_VERSION",
+                "symbol: cadam32bit_g",  # bitsandbytes prints this on any machine without a GPU.
                 "/ld: ",
                 "ld.lld",
                 "symbol: nvml",

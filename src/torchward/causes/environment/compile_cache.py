@@ -23,6 +23,7 @@ _USING_A_CACHE = in_frames(
     r"|autograd_cache\.py|file_baton\.py|triton/matmul_ext\.py|compilation/(backends|compiler_interface)\.py:\S*(load|cache)",
     innermost=True,
 )
+_IMPORTING_A_BUILD = in_frames("while importing an extension that it built", ":_import_module_from_library")
 _FOLDER = (
     r"((?:[A-Za-z]:\\|/)[^\s'\"]{0,300}?[/\\]"
     r"(?:\.triton|torchinductor_[\w.-]+|torch_extensions|torch_compile_cache))[/\\]"
@@ -58,7 +59,7 @@ CAUSE = Cause(
     share. On a network file system, or after a job was killed, one process finds another's unfinished files. After an
     upgrade, it finds files that were built for the old versions.""",
     signs=(
-        certain(errno(116), errno(39), errno(26), given=(*_FOLDERS, _USING_A_CACHE), unless=(WARNED,)),
+        certain(errno(116), errno(39), errno(37), errno(26), given=(*_FOLDERS, _USING_A_CACHE), unless=(WARNED,)),
         certain(
             "file too short",
             "invalid ELF header",
@@ -81,6 +82,7 @@ CAUSE = Cause(
             "Device or resource busy",
             "source code string cannot contain null bytes",
             "could not get source code",
+            "could not be acquired",
             "Failed to import */torchinductor",
             winerror(183),
             given=(*_FOLDERS, _USING_A_CACHE),
@@ -91,10 +93,14 @@ CAUSE = Cause(
             "module torch._inductor.runtime.compile_tasks.* has no attribute",
             "module torch._inductor.codecache.* has no attribute",
             *(f"{wrapper} {error}" for wrapper in ("inductor raised:", "InductorError:") for error in _UNREADABLE),
+            "Bytes object is corrupted, checksum does not match",
+            "KeyError: cubin",
             "MIOpen Error: *sqlite_db",
             "MIOpen Error: *database is locked",
             unless=(WARNED,),
         ),
+        certain(winerror(126), "DLL load failed", given=("importing __triton_launcher", "importing cuda_utils")),
+        likely("No module named", during=(_IMPORTING_A_BUILD,), unless=(WARNED,)),
     ),
     fixes=_fixes,
     restart_helps=True,

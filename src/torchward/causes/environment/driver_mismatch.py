@@ -83,6 +83,7 @@ CAUSE = Cause(
             "NVMLError_LibRmVersionMismatch",
             "NVML_ERROR_LIB_RM_VERSION_MISMATCH",
             "cudaErrorInsufficientDriver",
+            "cudaErrorCallRequiresNewerDriver",
             "cudaErrorSystemDriverMismatch",
             "hipErrorInsufficientDriver",
             "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",

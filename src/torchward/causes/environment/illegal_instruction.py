@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.environment import failed_package
-from torchward.causes.signs import WARNED, certain, likely, signal
+from torchward.causes.signs import NOT_AN_EVENT, WARNED, Priority, certain, likely, signal
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -55,6 +55,12 @@ CAUSE = Cause(
             "CPU ISA level is lower than required",
             "This system does not meet the minimum requirements for use of the Intel",
             unless=(WARNED,),
+        ),
+        likely(
+            "Illegal instruction",
+            unless=(*NOT_AN_EVENT, "was encountered", "CUDA", "Xid", "Warp", "HSA_"),
+            or_else=("native-crash",),
+            priority=Priority.LAST_RESORT,
         ),
     ),
     fixes=_fixes,

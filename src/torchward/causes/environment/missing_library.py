@@ -3,13 +3,14 @@ from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.environment import OPTIONAL, failed_package, install_torch
-from torchward.causes.signs import certain, likely, winerror
+from torchward.causes.signs import certain, in_frames, likely, winerror
 
 _LIBRARY = (
     r"([\w.+-]{1,80}\.so[\d.]{0,12}): cannot open"
     r"|(?:not loaded|Error loading|find module):? ['\"]?(?:[^'\"]{0,300}?[/\\])?"
     r"([\w.+-]{1,80}\.(?:dylib|dll|so[\d.]{0,12}))|\b((?:lib|cu|zlib)[\w+-]{1,60}\.(?:so(?:\.\d{1,3})?|dll))"
 )
+_LOOKING_FOR_FFMPEG = in_frames("while torchaudio tries each version of FFmpeg", r":_find_\w*ffmpeg_extension")
 _DRIVER = r"libcuda\.so|libnvidia-|libnvcuvid|nvcuda"
 _CUDA = r"(?:lib)?(?:cu(?:dnn|blas|dart|fft|rand|solver|sparse|pti|file)|nccl|nv(?:rtc|JitLink|ToolsExt|shmem))"
 _DEBIAN_PACKAGES = {
@@ -104,13 +105,15 @@ CAUSE = Cause(
                 "NET/Plugin",
                 "ibverbs.so[",
                 "NCCL WARN",
+                _LOOKING_FOR_FFMPEG,
             ),
         ),
         likely(
             "DLL load failed",
             "(or one of its dependencies)",
             "Error loading *.dll or one of its dependencies",
-            "Could not load library *cu",
+            "Could not load library libcu",
+            "Could not load library cu",
             "Unable to load any of {libcudnn",
             "Invalid handle. Cannot load symbol cu",
             "CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED",
@@ -131,7 +134,7 @@ CAUSE = Cause(
             "Microsoft Visual C++ Redistributable is not installed",
             "exit code -1073741515",
             "exit code 3221225781",
-            unless=(*OPTIONAL, winerror(1455), "Access is denied"),
+            unless=(*OPTIONAL, winerror(1455), _LOOKING_FOR_FFMPEG, "Access is denied"),
             or_else=("binary-mismatch",),
         ),
     ),

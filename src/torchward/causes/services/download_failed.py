@@ -7,7 +7,20 @@ _DOWNLOADING = in_frames(
     "while downloading",
     r"torch/hub\.py|[dD]ownload|urllib/request\.py|:http_get|:get_from_cache|/hf_api\.py|botocore/|gcsfs/",
 )
-_SURVIVED = (WARNED, "thrown while requesting", "Trying to resume download", "trying next", "fetching version info")
+_SURVIVED = (
+    WARNED,
+    "thrown while requesting",
+    "Trying to resume download",
+    "trying next",
+    "fetching version info",
+    "Couldn't connect to the Hub",
+    "load from local cache",
+    "Backing off",
+    "posthog",
+    "sentry",
+    "telemetry",
+    "analytics",
+)
 # A server on this machine is a part of the job.
 _NOT_A_DOWNLOAD = (
     COMMUNICATING,
@@ -94,9 +107,15 @@ CAUSE = Cause(
         ),
         likely(
             *(f"HTTP Error {status}" for status in (404, 410, *_STATUSES)),
-            "Server Error: * for url",
+            *(f"{status} Server Error" for status in _STATUSES[2:]),
             "Server error 5* for url",
             "Too Many Requests",
+            "We had to rate limit your",
+            "Max retries exceeded with url",
+            "Read timed out. (read timeout",
+            "Missing dependencies for SOCKS support",
+            "Unknown scheme for proxy URL",
+            "CommError: *timed out",
             "HTTPSConnectionPool(host",
             "HTTPConnectionPool(host",
             "HTTPSConnection object at * Failed to",

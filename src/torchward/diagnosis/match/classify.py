@@ -127,7 +127,7 @@ def classify(event: FailureEvent, following: Sequence[str] = (), before: str = "
     context = normalize(f"|{before[-_LONGEST_CONTEXT:]}|" + (f"<file {event.path}>" if event.path else ""))
     if event.frames and event.frames[-1].source.startswith("assert "):
         context += normalize(f"<{event.frames[-1].source}>")
-    event.match = signs.best_match(words + context, limit, frozenset(facts))
+    event.match = signs.best_match(words + context, limit, frozenset(facts), event.frames)
     own = words[:limit]
     event.is_interrupt = signal("INT") in facts or any(keyword(word) in own for word in _INTERRUPTS)
     is_native = not event.is_exception and any(keyword(word) in own for word in _NATIVE_ERRORS)

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
 
-from torchward import causes
 from torchward.causes import signs
 from torchward.causes.signs import Fact, FrameFact
 from torchward.diagnosis.events import Frame
@@ -29,21 +27,18 @@ _WRITE_CALL = lazy_compile(r"""open\(.*["'][wax][bt+]{0,2}["']|(?:\bsave|\.to_cs
 _READ_CALL = lazy_compile(r"(?:open|load|read|remove|unlink|rmtree|listdir|stat|getsize|rename)\w*\(")
 
 
-@cache
-def _declared_facts() -> dict[FrameFact, re.Pattern[str]]:
-    """Return the frame facts that any sign in the catalogue uses, with their compiled patterns."""
-    all_signs = (sign for cause in causes.catalogue().values() for sign in cause.signs)
-    terms = (term for sign in all_signs for term in (*sign.terms, *sign.given, *sign.during, *sign.unless))
-    return {term: re.compile(term.pattern) for term in terms if isinstance(term, FrameFact)}
+def shows(frames: Sequence[Frame], fact: FrameFact) -> bool:
+    """Test a fact that a cause has defined. Few are asked for in any log, so their patterns are compiled only then."""
+    searched = frames[-_INNERMOST:] if fact.innermost else frames
+    return bool(frames and re.search(fact.pattern, "\n".join(frame.location for frame in searched)))
 
 
 def frame_facts(frames: Sequence[Frame]) -> Iterator[Fact]:
-    """Yield the facts that hold for a traceback with at least one frame."""
+    """Yield what a traceback with at least one frame was doing."""
     inner = frames[-_INNERMOST:]
     everywhere, innermost = ("\n".join(frame.location for frame in part) for part in (frames, inner))
-    for fact, pattern in _declared_facts().items():
-        if pattern.search(innermost if fact.innermost else everywhere):
-            yield fact
+    if shows(frames, signs.SAMPLING):
+        yield signs.SAMPLING
     if _UNPICKLER.search(inner[-1].location):
         yield signs.UNPICKLING
     if "__getitem__" in innermost and (user := user_frame(frames)) and user.function.endswith("__getitem__"):

@@ -5,8 +5,9 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from torchward import causes
-from torchward.causes.signs import Fact, Priority, Sign
-from torchward.diagnosis.events import SignMatch
+from torchward.causes.signs import Fact, FrameFact, Priority, Sign
+from torchward.diagnosis.events import Frame, SignMatch
+from torchward.diagnosis.match.frame_facts import shows
 from torchward.diagnosis.phrases import KeywordIndex, find_phrase, keyword
 
 
@@ -39,16 +40,22 @@ def _keyword_index() -> KeywordIndex:
 
 
 @lru_cache(maxsize=64)  # Each rank of a job often prints the same error.
-def best_match(words: str, limit: int, facts: frozenset[Fact]) -> SignMatch | None:
+def best_match(words: str, limit: int, facts: frozenset[Fact], frames: tuple[Frame, ...] = ()) -> SignMatch | None:
     """Return the best sign that matches one of `facts`, or a phrase that starts before `limit` in normalized text."""
     by_keyword, by_fact = _index()
+    facts |= {fact for fact in by_fact if isinstance(fact, FrameFact) and shows(frames, fact)}
     seen = [(entry, 0) for fact in sorted(facts) for entry in by_fact.get(fact, ())]
     for found in _keyword_index().found_in(words):
         starts = ((entry, find_phrase(entry.term, words)) for entry in by_keyword[found])
         seen += [(entry, start) for entry, start in starts if start is not None and start < limit]
 
+    def is_true(term: str) -> bool:
+        if isinstance(term, Fact):
+            return term in facts or (isinstance(term, FrameFact) and shows(frames, term))
+        return find_phrase(term, words) is not None
+
     def holds(terms: Iterable[str]) -> bool:
-        return any(term in facts if isinstance(term, Fact) else find_phrase(term, words) is not None for term in terms)
+        return any(map(is_true, terms))
 
     def applies(sign: Sign) -> bool:
         return all(holds(terms) for terms in (sign.given, sign.during) if terms) and not holds(sign.unless)

@@ -14,6 +14,7 @@ _LOSS = lazy_compile(
     r"(?:(?P<nan>-?(?:nan|inf)\b|0\.0, 'grad_norm': nan)|-?\d)",
     re.IGNORECASE,
 )
+_YOLO_ROW = lazy_compile(r"(?P<name>)\d+/\d+ +[\d.]+G +(?:(?P<nan>nan)|\d)")
 _NOT_TRAINING = lazy_compile(r"val|test|best|min|prev", re.IGNORECASE)
 _SKIPPED = lazy_compile(r"skip|ignor|\bif\b", re.IGNORECASE)
 
@@ -29,9 +30,9 @@ class LossTracker:
 
     def take(self, text: str, make_event: Callable[[], FailureEvent] | None = None) -> None:
         """Read a line. Without `make_event`, only a finite loss counts."""
-        if "oss" not in text and "OSS" not in text:
+        if not (pattern := _LOSS if "oss" in text or "OSS" in text else _YOLO_ROW if "G  " in text else None):
             return
-        losses = (found for found in _LOSS.finditer(text, 0, _START) if not _NOT_TRAINING.search(found["name"]))
+        losses = (found for found in pattern.finditer(text, 0, _START) if not _NOT_TRAINING.search(found["name"]))
         if (loss := next(losses, None)) is None:
             return
         if not loss["nan"]:

@@ -112,6 +112,7 @@ class LogParser:
     def finish(self, lines: int, complete: bool) -> Log:
         self._close_all()
         if diverged := self._losses.event:
+            diverged.position = diverged.position._replace(progress=self._progress)  # No later step was a real one.
             self._finish_event(_PendingEvent(diverged))
         events = sorted([*self._first, *self._last], key=lambda event: event.position)
         _number_ranks_globally(events)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchward.causes import Trait
-from torchward.causes.signs import Priority
+from torchward.causes.signs import LOSS_STAYS_NAN, Priority
 from torchward.diagnosis.events import FailureEvent, Log, LogPosition
 from torchward.diagnosis.parse.frames import user_frame
 from torchward.diagnosis.parse.line_kinds import is_survivable_notice
@@ -116,7 +116,9 @@ class _LogEnding:
         is_last = not failed_later or (self._last is not None and self._last.chain is event.chain)
         if event.is_handled and is_last and _training_continued(event, progress):
             return True
-        is_vague = not event.is_exception and event.priority is Priority.LAST_RESORT
+        is_vague = (
+            not event.is_exception and event.priority is Priority.LAST_RESORT and LOSS_STAYS_NAN not in event.facts
+        )
         return is_vague and not failed_later and (progress > 0 or log.lines - event.line > _NEARBY_LINES)
 
     def _did_without(self, report: FailureEvent, progress: int) -> bool:
