@@ -7,12 +7,12 @@ import difflib
 import hashlib
 import json
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 
 from torchward.record.masking import MASK, Masker, command_line
+from torchward.record.placement import without_placement
 from torchward.storage import buckets, locations, remote
 from torchward.storage.files.commit import commit
 
@@ -21,14 +21,6 @@ VERSION = 1
 
 _DIGEST_ROUNDS = 200_000
 _LARGEST_FILE = 16 << 20
-
-# These say where a job runs. They differ between its nodes, and from one allocation to the next.
-_PLACEMENT = re.compile(
-    r"((?:--(?:(?:node|machine)[-_]rank|(?:master|local)[-_](?:addr|address|port)|rdzv[-_](?:id|endpoint)"
-    r"|main[-_]process[-_](?:ip|port)|dist[-_]url)(?:=|[ \0]+)"
-    r"|\b(?:NODE_RANK|MASTER_ADDR|MASTER_PORT|CUDA_VISIBLE_DEVICES)=))[^\s\0]+"
-)
-_RANK_OPTION = re.compile(r"(--rank[= \0])\d+")  # Beside --dist-url it is the node's. Elsewhere it may be LoRA's.
 
 
 @dataclass(frozen=True)
@@ -48,12 +40,12 @@ class RunManifest:
 
     @classmethod
     def of(cls, command: Sequence[str], hash_seed: str) -> "RunManifest":
-        words = _without_placement(command)
+        words = without_placement(command)
         masked = Masker(words, os.environ).command
         return cls(masked, None if masked == words else _digest(words, os.urandom(16).hex()), hash_seed)
 
     def is_for(self, command: Sequence[str]) -> bool:
-        words = _without_placement(command)
+        words = without_placement(command)
         return self.digest == _digest(words, self.digest.partition(":")[0]) if self.digest else self.command == words
 
     def differences(self, new: "RunManifest") -> list[str]:
@@ -102,11 +94,6 @@ def write_manifest(folder: str, manifest: RunManifest) -> None:
             file.write(json.dumps({"version": VERSION, **vars(manifest)}, indent=2).encode() + b"\n")
 
     buckets.write_version(locations.join(folder, NAME), write)
-
-
-def _without_placement(command: Sequence[str]) -> list[str]:
-    text = _PLACEMENT.sub(r"\1...", "\0".join(command))
-    return (_RANK_OPTION.sub(r"\1...", text) if re.search("--dist[-_]url", text) else text).split("\0")
 
 
 def _digest(words: Sequence[str], salt: str) -> str:
