@@ -33,23 +33,23 @@ import torchward
 MIB = 1 << 20
 LAYERS, WIDTH = 85, 1024  # With Adam's moments, 1 GiB in 680 tensors.
 
-# `--resume` works between the steps of a loop. Gaps alternate: a snapshot, and the digests that end its proof.
+# `--resume` works between the steps of a loop: it takes a snapshot, and three steps later the digests of its proof.
 RESUMED_JOB = """
-import json, sys, time, torch
+import json, os, sys, time, torch
 layers, width, snapshots, device = json.loads(sys.argv[1])
 model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers))).to(device)
 optimizer = torch.optim.Adam(model.parameters(), fused=True)
-ended = time.perf_counter()
-for step in range(1000):
-    if step and (gap := time.perf_counter() - ended) > 0.01:
-        print(gap, flush=True)
-        snapshots -= 0.5
-    if not snapshots:
-        break
-    (loss := model(torch.ones(1, width, device=device)).square().mean()).backward()
+ended, gaps = time.perf_counter(), []
+while snapshots:
+    assert len(gaps) < 10_000, "no snapshots are taken"
+    gaps.append(time.perf_counter() - ended)
+    if os.path.exists(f"state/resume-{len(gaps) - 4:08}.json"):
+        print(json.dumps([gaps[-4], gaps[-1]]))
+        snapshots -= 1
+    model(torch.ones(1, width, device=device)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
-    float(next(model.parameters()).detach()[0, 0])  # Waits for a GPU.
+    model[-1].bias[0].item()  # Waits for a GPU.
     ended = time.perf_counter()
 """
 
@@ -212,8 +212,8 @@ def held_by_resume(options, device):
         Path(folder, "job.py").write_text(RESUMED_JOB)
         run = [sys.executable, "-m", "torchward", "run", "--record=record", "--resume=state", "--save-every=1s", "--"]
         job = [sys.executable, "job.py", json.dumps([LAYERS, WIDTH, options.rounds + 1, device])]
-        gaps = list(map(float, subprocess.check_output(run + job, cwd=folder).split()))
-    return statistics.median(gaps[2::2]), statistics.median(gaps[3::2])
+        lines = subprocess.check_output(run + job, cwd=folder).splitlines()
+    return map(statistics.median, zip(*map(json.loads, lines[1:]), strict=True))
 
 
 def hold(options, device="cpu"):

@@ -4,6 +4,8 @@ A file that will be synced goes past the page cache (`O_DIRECT`). That saves a c
 and does not push the job's data set out of memory.
 """
 
+from __future__ import annotations
+
 import ctypes
 import errno
 import mmap
@@ -13,10 +15,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from torchward.storage import syscalls
-from torchward.storage.files.commit import TempFile
 from torchward.storage.files.thread_pool import ThreadPool
+
+if TYPE_CHECKING:  # Every guarded job imports this module for its loads.
+    from torchward.storage.files.commit import TempFile
 
 Write = Callable[[bytes | memoryview], object]
 """Takes all of the bytes, and is done with them when it returns."""
