@@ -30,7 +30,12 @@ class LogReader:
         self._platforms = platforms
         self._decoder = webencodings.IncrementalDecoder("utf-8")
         self._parser = LogParser(source, classify)
-        self._skimmer = Skimmer(self._parser, is_notable)
+        self._skimmer = Skimmer(self._parser, self._is_notable)
+
+    def _is_notable(self, raw: str) -> bool:
+        """A line that only shows the platform is not parsed, since a log may repeat it a million times."""
+        self._parser.note_platforms(raw)
+        return is_notable(raw)
 
     def feed(self, data: bytes) -> None:
         self._skimmer.feed(self._decoder.decode(data).encode())

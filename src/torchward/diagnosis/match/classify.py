@@ -22,7 +22,7 @@ from torchward.diagnosis.events import FailureEvent, LogPosition
 from torchward.diagnosis.match import signs
 from torchward.diagnosis.match.frame_facts import frame_facts
 from torchward.diagnosis.parse import codes, line_kinds
-from torchward.diagnosis.parse.context import checkpoint_being_loaded, failed_path, platforms_in
+from torchward.diagnosis.parse.context import checkpoint_being_loaded, failed_path
 from torchward.diagnosis.parse.frames import is_waiting_on_pipe
 from torchward.diagnosis.parse.parser import is_structural
 from torchward.diagnosis.phrases import KeywordIndex, find_phrase, keyword, normalize
@@ -96,7 +96,7 @@ def _is_secondary(words: str) -> bool:
 
 def is_notable(raw: str) -> bool:
     """Return whether the skimmer should pass this line of a long log to the parser."""
-    if any(platforms_in(raw)) or checkpoint_being_loaded(raw) or "exitcode" in raw or "Traceback" in raw:
+    if checkpoint_being_loaded(raw) or "exitcode" in raw or "Traceback" in raw:
         return True
     return any(
         is_structural(line) or classify(FailureEvent("", 0, LogPosition(), line.text)) for line in clean_line(raw)

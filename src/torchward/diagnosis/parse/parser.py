@@ -89,7 +89,7 @@ class LogParser:
                 self._current.exception.after_blank = True
             return
         self._number = number
-        self._platforms.update(platforms_in(raw))
+        self.note_platforms(raw)
         for line in clean_line(raw):
             self._time = line.time or self._time
             if line.process not in self._processes:
@@ -100,6 +100,9 @@ class LogParser:
             if line.process or not (current and current.exception and _is_wrapped(line)):
                 current = self._current = self._processes[line.process]
             self._read(current, line)
+
+    def note_platforms(self, raw: str) -> None:
+        self._platforms.update(platforms_in(raw))
 
     def skip(self, sample: Iterable[str]) -> None:
         """Note that lines were skipped. `sample` is a few of them, and shows whether training continued."""
