@@ -12,7 +12,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if is_limited or not situation.is_here:
         yield from situation.raise_limit("Lift the file size limit, which `ulimit -f` sets.", "f", "FSIZE")
         if situation.hard_limit_too_low or (limit and limit[1] is not None):
-            yield Fix("The hard limit is low too. Start from a shell without it, or remove it from limits.conf.")
+            yield Fix("Start from a shell that has no hard `ulimit -f`, or remove `fsize` from limits.conf.")
         if situation.on("slurm"):
             yield Fix("Keep the login node's limits out of the job.", "#SBATCH --propagate=NONE")
     if not is_limited or situation.on("windows"):
