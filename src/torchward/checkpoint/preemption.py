@@ -14,13 +14,19 @@ from types import FrameType
 from typing import Any
 
 from torchward.checkpoint import dead_workers, internals
+from torchward.checkpoint.distributed.ranks import world_size
+from torchward.record import channel, events
 
 STOP_SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT") if hasattr(signal, name)
 )
 
-_SIGNAL_DELAY_SECONDS = 1.0  # Slurm signals a job's processes one by one, so a worker may die before the job is told.
+_SIGNAL_DELAY_SECONDS = (
+    1.0  # Where a job's processes are signalled one by one, a worker may die before the job is told.
+)
 _READER_EXIT_MILLISECONDS = 100
+_WARM_UP_STEPS = 2  # The first ones compile and fill caches.
+_HEADROOM, _SHORTEST_WAIT_SECONDS = 1.25, 1.0  # With these, `run` is told only a few times.
 _FIRST_CTRL_C = b"\ntorchward: finishing this step to save it. Press Ctrl-C again to stop at once.\n"
 
 _Handler = Callable[[int, FrameType | None], Any] | int
@@ -45,14 +51,38 @@ class SignalHolder:
 
     Attributes:
         on_signal: Called first for each signal. It returns False if it has dealt with the signal itself.
-        received: The first signal since `start`, if any.
+        held: The different signals since `start`, in order.
         ctrl_c_count: How often Ctrl-C was pressed since `start`. The second one is not held.
     """
 
     def __init__(self, on_signal: Callable[[int], bool] = lambda _: True) -> None:
         self.on_signal = on_signal
-        self.received: int | None = None
+        self.held: list[int] = []
         self.ctrl_c_count = 0
+        self._is_polled = self._has_let_go = False
+        self._steps, self._stepped_at, self._longest_wait = 0, 0.0, 0.0
+
+    @property
+    def received(self) -> int | None:
+        """The signal that the job is stopping for: the first, unless the ranks have agreed on another."""
+        return self.held[0] if self.held else None
+
+    @received.setter
+    def received(self, number: int) -> None:
+        if not self.held:
+            channel.send(events.StopSignalSeen(number))
+        self.held = [number, *(other for other in self.held if other != number)]
+
+    def note_step(self, patience: float = float("inf")) -> None:
+        """Measure how long a signal may wait, so that `run` asks in time. It waits no longer than `patience`."""
+        now = time.monotonic()
+        wait, self._stepped_at, self._steps = min(now - self._stepped_at, patience), now, self._steps + 1
+        if self._has_let_go and self._steps > _WARM_UP_STEPS:
+            self._has_let_go = False
+            channel.send(events.StopSignalOutlived())
+        if self._steps > _WARM_UP_STEPS and wait > self._longest_wait:
+            self._longest_wait = max(wait * _HEADROOM, _SHORTEST_WAIT_SECONDS)
+            self._tell_run()
 
     def start(self, *, polled: bool = True) -> None:
         """Start holding signals. A signal that is ignored, as SIGHUP is under `nohup`, stays ignored.
@@ -74,18 +104,30 @@ class SignalHolder:
             ):
                 _original_handlers[number] = handler
                 _set_handler(number, _hold)
+        if polled and not self._is_polled:
+            self._is_polled, self._steps = True, 0
+            self._tell_run()
 
     def stop(self, *, call_handler: bool = True) -> int | None:
-        """Put the job's handlers back, call its own handler for a signal that was held, and return that signal."""
-        received, self.received, self.ctrl_c_count = self.received, None, 0
+        """Put the job's handlers back, call its own handlers for the signals that were held, and return the first."""
+        received, held, self.held, self.ctrl_c_count = self.received, self.held, [], 0
         if self in _holders and threading.current_thread() is threading.main_thread():
             _holders.remove(self)
+            self._is_polled, self._has_let_go, self._steps = False, bool(held), 0
+            self._tell_run()
             if not _holders:
-                handler = _original_handlers.get(received or 0)
+                handlers = {number: _original_handlers.get(number) for number in held}
                 _restore_handlers()
-                if call_handler and received and callable(handler) and handler is not signal.default_int_handler:
-                    handler(received, None)
+                for number, handler in handlers.items():
+                    if call_handler and callable(handler) and handler is not signal.default_int_handler:
+                        handler(number, None)
         return received
+
+    def _tell_run(self) -> None:
+        active = any(holder._is_polled for holder in _holders)
+        ranks = world_size() if active else 1  # At exit, torch may be gone.
+        rank = channel.current_rank() if ranks > 1 else 0
+        channel.send(events.SavesOnRequest(active, self._longest_wait, rank or 0, ranks))
 
 
 @functools.cache
@@ -125,6 +167,8 @@ def _hold(number: int, frame: FrameType | None) -> None:
         return
     for holder in _holders:
         holder.received = holder.received or number
+        if number not in holder.held:  # submitit ignores the SIGTERM of a preemption, and acts on the SIGUSR2 after it.
+            holder.held.append(number)
         holder.ctrl_c_count += number == signal.SIGINT
     dead_workers.prevent_hangs()
     if number == signal.SIGINT and any(holder.ctrl_c_count > 1 for holder in _holders):
@@ -143,15 +187,15 @@ def _discard_output_if_closed() -> None:
         outputs = select.poll()
         for fd in (1, 2):
             outputs.register(fd, 0)
-        for fd, events in outputs.poll(_READER_EXIT_MILLISECONDS):
-            if events & (select.POLLERR | select.POLLHUP):
+        for fd, flags in outputs.poll(_READER_EXIT_MILLISECONDS):
+            if flags & (select.POLLERR | select.POLLHUP):
                 with suppress(OSError), open(os.devnull, "wb") as null:
                     os.dup2(null.fileno(), fd)
 
 
 @functools.cache
 def _tolerate_dead_workers() -> None:
-    """torchrun and Slurm signal a loader's workers too, and torch's SIGCHLD handler then raises wherever the job is.
+    """torchrun signals a loader's workers too, and torch's SIGCHLD handler then raises wherever the job is.
 
     That handler can run before `_hold` or at any line of it, so it has to be wrapped before the signal arrives.
     """

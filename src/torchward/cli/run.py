@@ -87,6 +87,8 @@ DISPLAY = Display(style, progress, _describe_bug)
 )
 @click.option("--save-every", type=TIME, help="How often --resume saves.  [default: 1m to 30m, so that it costs 1%]")
 @click.option("--accept-changes", is_flag=True, help="Resume although the command, the code or the replay differ.")
+@click.option("--requeue", is_flag=True, help="Under Slurm, requeue the job once saved for a time limit or preemption.")
+@click.option("--stop-before", type=TIME, help="Save and stop so long before Slurm's time limit.  [default: measured]")
 @click.option(
     "--checkpoint-dir", metavar="DIR", callback=_folder, help="Before each start, set aside damaged checkpoints there."
 )
@@ -128,6 +130,7 @@ def command(ctx: click.Context, /, job: tuple[str, ...], without: tuple[str, ...
     \b
     Examples:
       torchward run --resume state -- python train.py
+      torchward run --resume state --requeue -- python train.py
       torchward run --checkpoint-dir ckpt --restarts 3 -- python train.py
     """
     if not job:

@@ -117,6 +117,7 @@ class ResumeSession:
         seconds, self._last_step_at = now - (self._last_step_at or now), now
         # The shorter of the last two, since one of them may have included an evaluation.
         self._step_seconds, self._previous_seconds = min(seconds, self._previous_seconds or seconds), seconds
+        self._signals.note_step(_SECONDS_FOR_DEFAULT_ACTION + 2 * self._step_seconds)
         if self._recorder is not None:
             if len(self._recorder.proof.steps) < (self._catch_up.steps_to_replay if self._catch_up else proof.STEPS):
                 return

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 
 from torchward.checkpoint import preemption
-from torchward.record import channel, events
 from torchward.resume import frameworks, refusal
 
 _QUIET_SECONDS = 60.0
@@ -27,6 +26,7 @@ class StopSignals:
 
     def __init__(self, on_signal: Callable[[], None], before_death: Callable[[], None]) -> None:
         self._holder = preemption.SignalHolder(self._on_held)
+        self.note_step = self._holder.note_step
         self._on_signal, self._before_death = on_signal, before_death
         self._timer: threading.Timer | None = None
         self._is_overdue = False
@@ -68,7 +68,6 @@ class StopSignals:
         """Hold a signal that this process or another rank has received."""
         if self.received is None:
             self._holder.received = number
-            channel.send(events.StopSignalSeen(number))
             self._on_signal()
 
     def set_deadline(self, seconds: float | None, before: Callable[[], None] = lambda: None) -> None:
@@ -88,21 +87,22 @@ class StopSignals:
             self._timer.start()
 
     def release(self, *, can_raise: bool = True) -> None:
-        """Stop holding signals, and pass on the one that was held. A finalizer cannot raise a handler's exception."""
+        """Stop holding signals, and pass on those that were held. A finalizer cannot raise a handler's exception."""
         self.set_deadline(None)
-        is_cancelled, is_own = self.is_cancelled, self.has_own_handler
+        is_cancelled, is_own, held = self.is_cancelled, self.has_own_handler, self._holder.held
         number, self._is_holding, self._is_overdue = self._holder.stop(call_handler=False), False, False
         if number is None or is_cancelled:
             return
         self._quiet_until = time.monotonic() + (_QUIET_SECONDS if is_own else 0)
         refusal.flush_output()
         frameworks.prevent_hang_on_sigterm(signal.getsignal(signal.SIGTERM))
-        if is_fatal := signal.getsignal(number) == signal.SIG_DFL:
-            self._before_death()
-        if can_raise or is_fatal:
-            signal.raise_signal(number)
-        else:
-            threading.Timer(_PASS_ON_SECONDS, os.kill, (os.getpid(), number)).start()
+        for number in held:
+            if is_fatal := signal.getsignal(number) == signal.SIG_DFL:
+                self._before_death()
+            if can_raise or is_fatal:
+                signal.raise_signal(number)
+            else:
+                threading.Timer(_PASS_ON_SECONDS, os.kill, (os.getpid(), number)).start()
 
     def _on_held(self, number: int) -> bool:
         if self._is_overdue:

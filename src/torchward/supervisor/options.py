@@ -24,6 +24,8 @@ class RunOptions:
     save_every: float | None = None
     accept_changes: bool = False
     drill_steps: int | None = None
+    requeue: bool = False
+    stop_before: float | None = None
     checkpoint_dir: str | None = None
     restarts: int = 0
     spill_dir: str | None = None

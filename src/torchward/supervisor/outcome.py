@@ -11,6 +11,7 @@ from torchward.host.platforms import current_platforms
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.process import signals
 from torchward.supervisor.process.attempt import Attempt
+from torchward.supervisor.stopping import Stop
 
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis
@@ -27,6 +28,7 @@ class AttemptOutcome:
     diagnosis: "Diagnosis | None" = None
     stopped: bool = False
     interrupted: bool = False
+    stop: Stop | None = None
 
     @property
     def ordinary_bug(self) -> bool:
@@ -43,12 +45,14 @@ class AttemptOutcome:
         }
 
 
-def outcome_of(attempt: Attempt, context: RunContext) -> AttemptOutcome:
+def outcome_of(attempt: Attempt, context: RunContext, stop: Stop | None) -> AttemptOutcome:
     """Return the outcome of an attempt that has ended."""
-    outcome = AttemptOutcome(attempt.started, attempt.seconds, attempt.exit_code)
+    outcome = AttemptOutcome(attempt.started, attempt.seconds, attempt.exit_code, stop=stop)
     if context.resume and context.resume.is_refused:
         return outcome
-    stop_signal = _stop_signal(attempt)
+    stop_signal = stop.number if stop else None
+    if stop and stop.is_unfinished:
+        outcome.exit_code = outcome.exit_code or 128 + stop.number
     outcome.interrupted = stop_signal in signals.FROM_THE_KEYBOARD
     outcome.stopped = stop_signal is not None or any(r.number not in signals.ADVANCE_WARNINGS for r in attempt.received)
     failed_saves = attempt.seen.failed_saves
@@ -57,11 +61,11 @@ def outcome_of(attempt: Attempt, context: RunContext) -> AttemptOutcome:
     is_troubled = attempt.exit_code or stop_signal or failed_saves or (memory and memory.kill)
     if is_troubled or attempt.log.mentions_sigterm:  # Else skip the imports.
         with context.console.optional("the diagnosis"):
-            outcome.diagnosis = _diagnose(attempt, context, stop_signal, memory)
+            outcome.diagnosis = _diagnose(attempt, context, outcome, memory)
             outcome.findings = list(outcome.diagnosis.findings)
             outcome.interrupted |= outcome.diagnosis.interrupted
             outcome.stopped |= outcome.interrupted
-    if not attempt.exit_code and failed_saves and not any(save.finding for save in failed_saves):
+    if not outcome.exit_code and failed_saves and not any(save.finding for save in failed_saves):
         failed = count(len({save.path for save in failed_saves}), "save")
         context.console.say(
             f"warning: The job exited 0, but {failed} had failed. {failed_saves[-1].path} was not written."
@@ -72,16 +76,8 @@ def outcome_of(attempt: Attempt, context: RunContext) -> AttemptOutcome:
     return outcome
 
 
-def _stop_signal(attempt: Attempt) -> int | None:
-    """Return the signal that asked the job to stop, whether it was sent to `run` or only to the job."""
-    if attempt.stopped_by:
-        return attempt.stopped_by.number
-    number = attempt.exit_code - 128
-    return number if number in signals.STOP_REQUESTS and attempt.stacks is None else None
-
-
 def _diagnose(
-    attempt: Attempt, context: RunContext, stop_signal: int | None, memory: MemoryFacts | None
+    attempt: Attempt, context: RunContext, outcome: AttemptOutcome, memory: MemoryFacts | None
 ) -> "Diagnosis":
     from torchward.diagnosis.reader import diagnose
 
@@ -89,13 +85,12 @@ def _diagnose(
     logs, stop = [], None
     with context.console.optional("reading the job's log"):
         logs.append(attempt.log.close())
-    if stop_signal is not None:
-        name = signals.name_of(stop_signal)
-        stop = StopSignal(name, "run" if attempt.stopped_by else "job" if attempt.died_of else "exit-code")
+    if request := outcome.stop:
+        stop = StopSignal(signals.name_of(request.number), request.seen_by, request.reason)
     observed = RunObservations(
-        attempt.exit_code,
+        outcome.exit_code,
         stop=stop,
-        interrupted=stop_signal in signals.FROM_THE_KEYBOARD,
+        interrupted=outcome.interrupted,
         hang=attempt.hang,
         verdict=attempt.verdict,
         reports=tuple(GuardReport(f.finding, f.peer.rank, f.path, f.outlived) for f in seen.faults if f.finding),

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import signal
 import time
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchward.findings import Finding, root_cause
 from torchward.findings.finding import as_warning
@@ -22,6 +23,8 @@ from torchward.supervisor.process.attempt import Attempt
 from torchward.supervisor.process.output import lost_output
 from torchward.supervisor.process.signals import interrupt_the_shell, name_of
 from torchward.supervisor.restarts import FailedAttempt, pause_before_restart, reason_not_to_restart
+from torchward.supervisor.schedulers import Scheduler, scheduler_for
+from torchward.supervisor.stopping import stop_of
 
 if TYPE_CHECKING:
     from torchward.supervisor.checkpoint_dir import CheckpointFolder
@@ -35,6 +38,7 @@ def supervise(options: RunOptions, display: Display) -> int:
     os.close(spare)
     run = _Run(RunContext(options, display))
     exit_code = run.to_end()
+    run.leave()
     if run.ended_by == signal.SIGINT:
         interrupt_the_shell()
     return exit_code
@@ -48,6 +52,16 @@ class _Run:
         self._outcomes: list[AttemptOutcome] = []
         self._saved: list[str] = []
         self._failures: list[FailedAttempt] = []
+        self._scheduler = Scheduler(context)
+        with self._with_scheduler():
+            self._scheduler = scheduler_for(context)
+
+    def leave(self) -> None:
+        with self._with_scheduler():
+            self._scheduler.leave()
+
+    def _with_scheduler(self) -> AbstractContextManager[None]:
+        return self._console.optional("working with the scheduler")
 
     def to_end(self) -> int:
         try:
@@ -90,6 +104,8 @@ class _Run:
                 self._console.say(sentence)
             warnings = quick_checks(options.checkpoint_dir, options.spill_dir, options.command, options.without)
             self._context.warn(warnings, notify=False)
+        with self._with_scheduler():
+            self._scheduler.start()
 
     def _prepare_folder(self) -> object:
         """Returns what tells the newest checkpoint from any later one."""
@@ -106,14 +122,21 @@ class _Run:
         attempt = Attempt(context, number)
         from torchward.supervisor.outcome import outcome_of  # Not before the job has started.
 
-        attempt.wait()
+        def poll() -> None:
+            with self._with_scheduler():
+                self._scheduler.poll(attempt)
+
+        attempt.wait(on_poll=poll)
+        stop = stop_of(attempt)
+        with self._with_scheduler():
+            stop = self._scheduler.explain(attempt, stop)
         context.record.note("attempt-ended", attempt=number, exit_code=attempt.exit_code)
         recover_files(context, first=False)
         resume = context.resume
         self._saved += [save.path for save in attempt.seen.finished if not (resume and resume.holds(save.path))]
         if context.earlier_work is not None:
             context.earlier_work.conclude(saved=bool(attempt.seen.finished))
-        self._outcomes.append(outcome := outcome_of(attempt, context))
+        self._outcomes.append(outcome := outcome_of(attempt, context, stop))
         if resume:
             resume.after_attempt(outcome, signalled=bool(attempt.received))
         if outcome.exit_code:
@@ -175,14 +198,23 @@ class _Run:
         from torchward.supervisor.outcome import add_resume_step
 
         add_resume_step(attempt, self._context, outcome)
-        trouble = bool(outcome.exit_code or outcome.findings) and not outcome.interrupted
+        with self._with_scheduler():
+            self._scheduler.decide(attempt, outcome)
+        goes_on = self._scheduler.requeues
+        trouble = bool(outcome.exit_code or outcome.findings) and not (outcome.interrupted or goes_on)
         exit_code = outcome.exit_code
         with self._console.optional("the report"):
             exit_code = self._finish(exit_code, outcome.findings, notify=trouble)
-            if outcome.findings and not self._stopped_cleanly(outcome) and (folder := self._context.record.folder):
+            if (
+                outcome.findings
+                and not self._stopped_cleanly(attempt, outcome)
+                and (folder := self._context.record.folder)
+            ):
                 self._console.say(f"for the whole run: torchward report {shell_path(folder)}")
             self._explain(attempt, outcome)
-            if self._context.resume:
+            if self._scheduler.last_word:
+                self._console.say(self._scheduler.last_word)
+            if self._context.resume and not goes_on:
                 self._context.resume.say_how_to_continue(outcome)
         return exit_code
 
@@ -195,7 +227,12 @@ class _Run:
         attempts = [{"attempt": number, **outcome.to_dict()} for number, outcome in enumerate(self._outcomes, start=1)]
         earlier = [w for w in self._context.warnings.values() if all(w.cause != f.cause for f in findings)]
         exception = attempts[-1]["exception"] if attempts else None
-        resume = {"resume": self._context.resume.report} if self._context.resume else {}
+        more: dict[str, Any] = {"resume": self._context.resume.report} if self._context.resume else {}
+        last = self._outcomes[-1] if self._outcomes else None
+        if last and last.stop and last.stop.reason:
+            more["stopped"] = {"reason": last.stop.reason, "requeued": self._scheduler.requeues}
+        with self._with_scheduler():
+            self._scheduler.report(findings, exception and exception["text"])
         self._context.record.finish(
             {
                 "schema": SCHEMA,
@@ -203,19 +240,21 @@ class _Run:
                 "exception": exception,
                 "exit_code": exit_code,
                 "attempts": attempts,
-                **resume,
+                **more,
             }
         )
         self._show(lost)
         if notify or (self._options.notify_on == "end" and attempts and not exit_code):
-            self._context.notify(findings, exception=exception, exit_code=exit_code, restarting=False, **resume)
+            self._context.notify(findings, exception=exception, exit_code=exit_code, restarting=False, **more)
         while self._context.notifier.busy() and not self._context.pause(0.05):
             pass
         return exit_code
 
-    def _stopped_cleanly(self, outcome: AttemptOutcome) -> bool:
-        """Whether the job answered a request to stop with a snapshot, so that nothing needs to be explained."""
-        if not (self._context.resume and (saved := self._context.resume.saved) and saved.signal):
+    def _stopped_cleanly(self, attempt: Attempt, outcome: AttemptOutcome) -> bool:
+        """Whether the job answered a request to stop with a save, so that no more than the reason needs to be said."""
+        saved = self._context.resume and self._context.resume.saved
+        has_reason = outcome.stop and outcome.stop.reason
+        if not (saved.signal if saved else has_reason and attempt.seen.stopping.has_saved_since_signal):
             return False
         from torchward import causes
 
@@ -223,7 +262,11 @@ class _Run:
         return outcome.stopped and all(causes.has(cause, causes.Trait.STOP_REQUEST) for cause in found)
 
     def _explain(self, attempt: Attempt, outcome: AttemptOutcome) -> None:
-        if self._stopped_cleanly(outcome) or (self._context.resume and self._context.resume.is_refused):
+        if self._context.resume and self._context.resume.is_refused:
+            return
+        if self._stopped_cleanly(attempt, outcome):
+            if outcome.stop and outcome.stop.reason and outcome.findings:
+                self._console.say(outcome.findings[0].summary)
             return
         if attempt.stacks is not None:
             from torchward.supervisor.watch import stacks

@@ -97,7 +97,7 @@ def test_job_that_exits_0_on_a_signal_of_its_own_has_not_finished(jobs):
     command = job(jobs, "start() if step else wait_for_signal(code=0); print('done')")
     process = jobs.start(command, *RESUME)
     os.kill(int(process.ready), signal.SIGTERM)
-    assert finish(process).returncode == 0
+    assert finish(process).returncode == 128 + signal.SIGTERM
     assert jobs.run(command, *RESUME).stdout == "done\n"
 
 
@@ -234,7 +234,7 @@ def test_verdict_on_a_stopped_job_recommends_resume_with_its_own_command(jobs):
     process = jobs.start([*jobs.script("print(flush=True); time.sleep(200)"), "a b", "--token", TOKEN])
     process.terminate()
     stderr = finish(process).stderr
-    assert "torchward run --resume state --record " in stderr
+    assert f"torchward run --record {jobs.folder}/record --resume state -- " in stderr
     assert "job.py 'a b' --token ***\n" in stderr
 
 

@@ -1,50 +1,62 @@
 from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
-from torchward.causes.cause import RESUME_BY_HAND, USE_RESUME
 from torchward.causes.signs import IN_WORKER, STOPPING_WORKERS, Priority, certain, likely, signal
+from torchward.causes.situation import STOP_REASONS, StopReason, resume_by_hand, use_resume
+from torchward.findings.patterns import lazy_compile
 
 _AFTER_A_FAILURE = "DUE TO TASK FAILURE"
 _WATCHERS = ("nvidia-smi", "tensorboard", "nohup nvidia-smi", "nohup tensorboard", "watch")
 _RANK_REPORTS = ("failed (exitcode", "process # terminated with")
+_WORDS: dict[StopReason, tuple[str, ...]] = {
+    "terminal closed": ("SIGHUP", "Hangup", "signal: 1 ", "Received 1 ", "signal 1 "),
+    "time limit": (
+        *("TIME LIMIT", "time limit", "TIMEOUT", "timed-out", "timed out and", "RUNLIMIT", "walltime", "h_rt"),
+        *("DeadlineExceeded", "specified deadline", "MaxRuntimeExceeded", "maximum execution time"),
+    ),
+    "node failure": ("NODE FAILURE", "NODE_FAIL", "Node failure"),
+    "preempted": ("PREEMPT", "Preempt", "preempted"),
+    "requeued": ("JOB REQUEUE", "TERM_REQUEUE"),
+    "cancelled": ("TERM_OWNER", "TERM_ADMIN"),
+}
+# Slurm writes the same of a step when `srun` ends it after a failure.
+_JOB_CANCELLED = lazy_compile(r"JOB \d+ (?:ON \S+ )?CANCELLED AT")
 
 
-def _hung_up(situation: Situation) -> bool:
-    return any(word in f"{situation.message} " for word in ("SIGHUP", "Hangup", "signal: 1 ", "Received 1 "))
-
-
-def _timed_out(situation: Situation) -> bool:
-    return any(
-        word in situation.message
-        for word in ("TIME LIMIT", "RUNLIMIT", "walltime", "DeadlineExceeded", "TIMEOUT", "time limit", "timed-out")
-    )
+def _reason(situation: Situation) -> StopReason | None:
+    text = f"{situation.message} ".replace("\n", " ")
+    logged = next((reason for reason, words in _WORDS.items() if any(word in text for word in words)), None)
+    return situation.stop_reason or logged or ("cancelled" if _JOB_CANCELLED.search(text) else None)
 
 
 def _details(situation: Situation) -> Iterator[str]:
-    if _hung_up(situation):
-        yield "The signal was SIGHUP: the job's terminal or SSH session closed."
-    elif _timed_out(situation):
-        yield "It reached its time limit."
-    elif any(word in situation.message for word in ("NODE FAILURE", "NODE_FAIL", "Node failure")):
-        yield "One of its nodes failed."
+    if situation.stop_reason is None and (reason := _reason(situation)):
+        yield STOP_REASONS[reason]
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    if _hung_up(situation):
-        yield Fix("Start it inside tmux. nohup is not enough, since torchrun handles that signal itself.", "tmux new")
-    elif situation.on("slurm"):
-        if _timed_out(situation):
-            yield Fix("Ask for more time. For example:", "#SBATCH --time=2-00:00:00")
+    reason, saves = _reason(situation), situation.job.saves_on_request
+    if reason == "terminal closed":
+        why = "nohup is not enough for torchrun, which handles SIGHUP itself and passes it on to its ranks."
+        yield Fix(f"Start it inside tmux. {why}", "tmux new")
+    elif situation.on("slurm") and reason != "cancelled" and not situation.uses("--requeue"):
+        options = ("--requeue",) if saves else ("--resume", "state", "--requeue")
+        how = "this:" if situation.under_run else f"`torchward run {' '.join(options)} --` before its command."
         yield Fix(
-            "Have Slurm warn the job in time to save. It must run under srun and handle SIGUSR1.",
-            "#SBATCH --signal=USR1@120 --requeue",
+            "To have the job saved and requeued at its time limit or a preemption, add `#SBATCH --requeue "
+            f"--open-mode=append` to the batch script, and start the job with {how}",
+            situation.rerun(*options),
         )
-    elif situation.on("lsf"):
-        yield Fix("Ask for more time, and for a warning before the end.", "#BSUB -W 48:00 -wa USR1 -wt 2")
-    elif situation.on("kubernetes"):
+        saves = True
+    elif situation.on("kubernetes") and reason != "time limit":
         yield Fix("Give the pod time to save when it is told to stop.", "terminationGracePeriodSeconds: 120")
-    yield Fix(RESUME_BY_HAND, f"torchward latest {situation.checkpoints}")
-    yield USE_RESUME
+    if reason == "time limit" and situation.on("slurm"):
+        yield Fix("Ask for more time, if the partition allows it.", "#SBATCH --time=2-00:00:00")
+    elif reason in (None, "time limit") and situation.on("lsf"):
+        yield Fix("Ask for more time, and for a warning before the end.", "#BSUB -W 48:00 -wa USR1 -wt 2")
+    yield from resume_by_hand(situation)
+    if not saves:
+        yield from use_resume(situation)
 
 
 CAUSE = Cause(

@@ -15,6 +15,7 @@ _CACHES = tuple(
         *("datasets.arrow_writer", "datasets.builder", "datasets.download", "datasets.load", "datasets.utils"),
         *("filelock", "huggingface_hub._local_folder", "huggingface_hub.file_download", "huggingface_hub.utils"),
         *("matplotlib.font_manager", "numba", "tiktoken", "transformers.dynamic_module_utils", "triton", "wandb"),
+        "submitit.core",  # It rewrites its job's pickle after the last snapshot, for the next start to read.
         *("torch._functorch", "torch._inductor", "torch.distributed.elastic", "torch.hub"),
         *("torch.utils.cpp_extension", "torch.utils.file_baton", "torchaudio.datasets", "torchvision.datasets"),
         *(

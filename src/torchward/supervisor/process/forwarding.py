@@ -110,7 +110,7 @@ class SignalForwarder:
             received = self._on_their_way.popleft()[0]
             missed = {
                 peer.pid
-                for peer in seen.training
+                for peer in seen.training | seen.stopping.ready
                 if seen.signalled_at.get(peer, float("-inf")) < received.at - _WRAPPER_SECONDS
                 and peer.pid != self._job.pid
                 and not (received.shared and process_tree.in_our_group(peer.pid))

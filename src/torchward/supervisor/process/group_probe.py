@@ -12,7 +12,7 @@ from torchward.findings.debug import debug
 from torchward.supervisor.process import signals
 from torchward.supervisor.process.process_tree import ProcessTree, is_suspended
 
-_SPREAD_SECONDS = 0.03  # Slurm and systemd signal the processes of a job one after another.
+_SPREAD_SECONDS = 0.03  # systemd and some schedulers signal the processes of a job one after another.
 
 # Prints the number of each signal that it gets, and answers each line with an empty one. Its input ends only if `run`
 # is killed. It then sends the job SIGTERM, so that the job saves and stops rather than run on unsupervised.

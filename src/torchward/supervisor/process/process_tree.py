@@ -1,6 +1,7 @@
 """The job's processes, including those whose parents have died."""
 
 import os
+import signal
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -89,6 +90,15 @@ def send(processes: Iterable["Process"], number: int | None) -> None:
                 process.send_signal(number)
 
 
+def kill_groups(leaders: Iterable["Process"]) -> None:
+    """Kill processes with the groups that they lead, as torchrun does its ranks."""
+    for process in leaders:
+        with suppress(OSError):
+            if sys.platform != "win32":
+                os.killpg(process.pid, signal.SIGKILL)
+        send([process], None)
+
+
 def is_suspended(pid: int) -> bool:
     import psutil
 
@@ -99,7 +109,16 @@ def is_suspended(pid: int) -> bool:
 
 def ignores(pid: int, number: int) -> bool:
     """Whether a process ignores a signal. Only Linux tells."""
-    _, found, rest = read_text(f"/proc/{pid}/status").partition("\nSigIgn:")
+    return _in_mask(pid, "SigIgn", number)
+
+
+def survives(pid: int, number: int) -> bool:
+    """Whether a process ignores a signal or has a handler for it."""
+    return ignores(pid, number) or _in_mask(pid, "SigCgt", number)
+
+
+def _in_mask(pid: int, mask: str, number: int) -> bool:
+    _, found, rest = read_text(f"/proc/{pid}/status").partition(f"\n{mask}:")
     return bool(found and int(rest.split()[0], 16) >> (number - 1) & 1)
 
 
