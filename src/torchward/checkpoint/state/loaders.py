@@ -17,7 +17,7 @@ import torch
 from torchward.checkpoint import dead_workers, internals, preemption
 from torchward.checkpoint.state import rng, samplers, workers
 
-_MAX_RESTARTS = 3  # Slurm signals every process, and then torchrun signals them again.
+_MAX_RESTARTS = 3  # A scheduler may signal every process, and then torchrun signals them again.
 _WORKER_EXIT_SECONDS = 1.0  # A worker's connections break before it is seen to be dead.
 
 _with_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
