@@ -403,6 +403,7 @@ class Checkpoints:
 
     def _poll_ranks(self, *, save_is_due: bool) -> tuple[int, bool]:
         """Return the signal that any rank has received, or 0, and whether any rank's clock says to save."""
+        self._signals.note_step()
         number, due, failed = self._store.ranks.max(self._signals.received or 0, save_is_due, self._store.has_failed())
         if number:
             self._signals.received = number
