@@ -9,7 +9,7 @@ _AFTER_A_FAILURE = "DUE TO TASK FAILURE"
 _WATCHERS = ("nvidia-smi", "tensorboard", "nohup nvidia-smi", "nohup tensorboard", "watch")
 _RANK_REPORTS = ("failed (exitcode", "process # terminated with")
 _WORDS: dict[StopReason, tuple[str, ...]] = {
-    "terminal closed": ("SIGHUP", "Hangup", "signal: 1 ", "Received 1 ", "signal 1 "),
+    "terminal closed": ("SIGHUP", "Hangup", "signal: 1 ", "Received 1 ", "signal 1 ", "via 1,"),
     "time limit": (
         *("TIME LIMIT", "time limit", "TIMEOUT", "timed-out", "timed out and", "RUNLIMIT", "walltime", "h_rt"),
         *("DeadlineExceeded", "specified deadline", "MaxRuntimeExceeded", "maximum execution time"),
@@ -108,6 +108,12 @@ CAUSE = Cause(
             signal("USR1"),
             signal("USR2"),
             signal("XCPU"),
+            # torchrun passes on the signal that it got. It sends SIGTERM after a rank's failure too, but never these.
+            "closing signal SIGHUP",
+            "closing signal SIGUSR",
+            "got signal: Signals.SIGHUP",
+            "Unable to shutdown process # via 1,",
+            "Unable to shutdown process # via Signals.SIGHUP",
             "JOB # ON * CANCELLED AT",
             "JOB # CANCELLED AT",
             "TERM_OWNER",
