@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ class ObjectKind:
     is_data = False
     is_opaque = False
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The name in a snapshot. Renaming a kind's class changes the stored format."""
         return type(self).__name__.removesuffix("Kind")
