@@ -25,7 +25,7 @@ _CODE = lazy_compile(
     r"|(?!errno)\w[\w.\[\], ]{0,80} [+|]?= \S*[(\[\"'])"
 )
 _SETTING = lazy_compile(
-    r"\s*(?:[-{]\s?)?[\"']?(?P<key>[\w.-]{1,60})[\"']?\s?(?::\s?[\"'\[{]|=\S)"
+    r"\s*(?:[-{]\s?)?[\"']?(?P<key>[\w.-]{1,60})[\"']?\s?(?::\s?[\"'\[{](?!(?:WARNING|ERROR|CRITICAL)\])|=\S)"
     r"|.*\bNamespace\(|.{0,200}?\{['\"]\w+['\"]: "
 )
 _REPORT = lazy_compile(
