@@ -25,6 +25,8 @@ _PLATFORM_WORDS: dict[Platform, tuple[str, ...]] = {
     "windows": (
         "\\site-packages\\",
         "WinError",
+        "Windows fatal exception",
+        "libiomp5md.dll",
         'File "C:',
         'File "D:',
         "C:\\Users",
