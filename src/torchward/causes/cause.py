@@ -14,13 +14,6 @@ Resource = Literal["disk", "inodes", "shm", "descriptors", "cgroup-memory", "mac
 Inspection = Literal["file", "checkpoint", "disk", "folder", "shared-memory", "memory", "descriptors", "threads"]
 """`checkpoint` is the file in the error, or its folder if that file is missing."""
 
-# `run` looks for these two in a finding, to fit them to the job at hand.
-RESUME_BY_HAND = "Resume from the newest checkpoint that is intact."
-USE_RESUME = Fix(
-    "To lose no steps next time, add --resume. It saves the job when the signal comes, and the same command continues.",
-    "torchward run --resume state -- python train.py",
-)
-
 
 class Trait(Flag):
     """How a cause behaves. The ranker uses traits to tell a root cause from its consequences."""

@@ -198,26 +198,6 @@ class Situation:
         paths = {"file": path, "folder": folder, "checkpoints": folder, "disk": self.mount or folder}
         return {**paths, "elsewhere": self.elsewhere}[name] or None
 
-    @property
-    def file(self) -> str:
-        """To be removed: use `shell`."""
-        return self.quoted(self._path("file") or "FILE")
-
-    @property
-    def folder(self) -> str:
-        """To be removed: use `shell`."""
-        return self.quoted(self._path("folder") or ".")
-
-    @property
-    def checkpoints(self) -> str:
-        """To be removed: use `shell`."""
-        return self.quoted(self._path("checkpoints") or "FOLDER")
-
-    @property
-    def disk(self) -> str:
-        """To be removed: use `shell`."""
-        return self.quoted(self._path("disk") or ".")
-
 
 def _as_string(text: str) -> str:
     """PowerShell would run an unquoted value."""
