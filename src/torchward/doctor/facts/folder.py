@@ -68,7 +68,7 @@ def read_folder(path: str) -> FolderFacts:
 def situation_at(job: Job, folder: FolderFacts, needed: int | None = None, available: int | None = None) -> Situation:
     """Describe `folder` to the catalogue of causes, where a folder's path ends in a separator."""
     path = os.path.join(folder.path, "")
-    return Situation(job.platforms, path=path, mount=folder.space.mount, needed=needed, available=available)
+    return Situation(job.platforms, path, folder.space.mount, needed, available, capacity=folder.space.total or None)
 
 
 def _blocking_file(path: str) -> str | None:
