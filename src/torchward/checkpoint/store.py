@@ -2,9 +2,11 @@
 
 import errno
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -42,6 +44,7 @@ class StepStore:
         self._is_locked = False
         self._lock: Lock | None = None  # Only on rank 0.
         self._pending: Future[None] | None = None
+        self._newest_before: int | None = None  # The folder's highest step before the first save.
 
     @cached_property
     def _groups(self) -> tuple[RankGroup, RankGroup]:
@@ -78,6 +81,7 @@ class StepStore:
         self.wait()
         self.lock()
         ranks, writers = self._groups
+        began = time.monotonic()
         highest, lowest, not_finite = ranks.max(step, -step, not state.finite)
         if highest != -lowest:
             raise ValueError(f"Rank {ranks.rank} is saving step {step}, and another rank is saving another.")
@@ -85,7 +89,14 @@ class StepStore:
         summary = StepSummary(dict(metrics), finite=not not_finite)
         header = {"version": layout.VERSION, "step": step, "ranks": ranks.size, **vars(summary)}
         data = state.data | {layout.HEADER: header | state.data.get(layout.HEADER, {})}
-        prune = partial(self._pruner.prune, path, step, summary, writers)
+        if self._newest_before is None:
+            self._newest_before = ranks.on_first(self._highest_step)
+        is_progress = step > self._newest_before
+
+        def prune() -> None:
+            channel.send(events.StepSaved(step, time.monotonic() - began, is_progress))
+            self._pruner.prune(path, step, summary, writers)
+
         if not path.endswith(".pt"):
             self._pending = self._save_folder(path, data, state, prune, background=background)
         elif background:
@@ -149,6 +160,11 @@ class StepStore:
         """Return the newest checkpoint that was saved with finite parameters. One rank may call this alone."""
         steps = layout.list_steps(self.folder)
         return next((stored for stored in steps if (summary := read_summary(stored)) and summary.finite), None)
+
+    def _highest_step(self) -> int:
+        with suppress(OSError):
+            return max((stored.step for stored in layout.list_steps(self.folder)), default=0)
+        return 0
 
     def _lock_on_rank_0(self) -> None:
         try:
