@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from torchward.checkpoint import layout
 from torchward.checkpoint.distributed.ranks import RankGroup
@@ -18,8 +17,6 @@ from torchward.storage.failure import save_error
 from torchward.storage.folders.transaction import FolderTransaction, OtherRankError
 
 _NOT_SHARED = "The ranks do not see the same folder. Save to a shared file system, or to object storage"
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -70,10 +67,6 @@ def _upload(url: str, ranks: RankGroup) -> Iterator[ShardFolder]:
 
 @contextmanager
 def _transaction(path: str, ranks: RankGroup) -> Iterator[ShardFolder]:
-    def all_gather(value: T, /) -> list[T]:
-        values = ranks.gather(value)
-        return ranks.on_first(lambda: values)
-
     def require_shared() -> None:
         if target != save.path or (first is not None and not os.path.isdir(first)):
             raise SaveError(errno.ENOENT, _NOT_SHARED, path)
@@ -93,7 +86,7 @@ def _transaction(path: str, ranks: RankGroup) -> Iterator[ShardFolder]:
             yield ShardFolder(save.folder, path)
         try:
             with suppress(OtherRankError):
-                save.commit(all_gather)
+                save.commit(ranks.all_gather)
         except OSError as error:
             failure = error
     finally:
