@@ -13,15 +13,24 @@ TICK_SECONDS = 0.01
 _BY_NAME: dict[str, type["JobEvent"]] = {}
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class JobEvent:
-    """One line of JSON on the channel: `event` is the type's name, and the other keys are its fields."""
+    """One line of JSON on the channel: `event` is the type's name, and the other keys are its fields.
+
+    Events inherit `__eq__` and `__repr__`. Generating them for each would add to the start of `run` and of its job.
+    """
 
     name: ClassVar[str]
 
     def __init_subclass__(cls, name: str) -> None:
         cls.name = name
         _BY_NAME[name] = cls
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(**{vars(self)})"
 
     def encode(self) -> bytes:
         return json.dumps({"event": self.name, **vars(self)}, default=Finding.to_dict).encode() + b"\n"
@@ -40,7 +49,7 @@ def decode(line: bytes) -> JobEvent | None:
     return None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Hello(JobEvent, name="hello"):
     """The first event of each connection."""
 
@@ -49,26 +58,26 @@ class Hello(JobEvent, name="hello"):
     rank: int | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Disconnected(JobEvent, name="closed"):
     """The process has ended. The listener makes this event itself."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StackSignal(JobEvent, name="stacks"):
     """This signal makes the process write its stacks to the channel."""
 
     signal: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StackLine(JobEvent, name="text"):
     """A line that `faulthandler` wrote. It travels as plain text."""
 
     text: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Steps(JobEvent, name="steps"):
     """How far training has come. It is sent at the first step, then about once a second, before a save, and at exit.
 
@@ -89,7 +98,7 @@ class Steps(JobEvent, name="steps"):
     rank: int | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Position(JobEvent, name="position"):
     """Where the main thread is. It is sent once a second while no step is taken.
 
@@ -105,7 +114,7 @@ class Position(JobEvent, name="position"):
     threads: list[int]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Joined(JobEvent, name="joined"):
     """The process is a rank. It is sent again when its process groups change.
 
@@ -138,7 +147,7 @@ class RankSample(NamedTuple):
     counts: dict[str, int]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RankSamples(JobEvent, name="rank-samples"):
     """A second's samples, and the shares of it in which the main thread ran, and in which it waited for a core."""
 
@@ -147,14 +156,14 @@ class RankSamples(JobEvent, name="rank-samples"):
     delayed: float
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Collectives(JobEvent, name="collectives"):
     """The last entries of torch's flight recorder. They hold until the rank enters another collective."""
 
     entries: list[dict[str, Any]]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Left(JobEvent, name="left"):
     """At this Unix time the rank began to exit or destroyed its process group, maybe because of an exception."""
 
@@ -162,35 +171,35 @@ class Left(JobEvent, name="left"):
     failed: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Printed(JobEvent, name="printed"):
     """Lines that the job wrote to `sys.stdout`."""
 
     text: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LoadFinished(JobEvent, name="load-finished"):
     """`torch.load` has read this file, or an unnamed stream."""
 
     path: str | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SaveStarted(JobEvent, name="save-started"):
     """The job is not hung, and a signal should let it finish."""
 
     path: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SaveWaiting(JobEvent, name="save-waiting"):
     """While a save waits for space, a signal need not wait for the save."""
 
     waiting: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SaveFinished(JobEvent, name="save-finished"):
     """A checkpoint is complete. The files of a folder are reported as one."""
 
@@ -199,7 +208,7 @@ class SaveFinished(JobEvent, name="save-finished"):
     seconds: float
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SaveFailed(JobEvent, name="save-failed"):
     """If the job now fails, this may be why."""
 
@@ -207,38 +216,38 @@ class SaveFailed(JobEvent, name="save-failed"):
     finding: Finding | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Trouble(JobEvent, name="trouble"):
     """The job goes on, or waits, but its owner should be notified."""
 
     finding: Finding
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class FaultSeen(JobEvent, name="finding"):
     """A damaged file or a bad sample. It counts if the job fails."""
 
     finding: Finding
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LoadRecovered(JobEvent, name="load-recovered"):
     """A load has succeeded after an earlier one of this process failed."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class UnsafeFork(JobEvent, name="fork"):
     """It counts only if a worker then dies."""
 
     finding: Finding
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class EarlierCheckpointRead(JobEvent, name="checkpoint-read"):
     """A restarted job has opened a checkpoint of an earlier attempt."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class EarlierCheckpointKept(JobEvent, name="checkpoint-kept"):
     """A restarted job was about to destroy the earlier checkpoint `path`, which is now also at `copy`."""
 
@@ -246,47 +255,47 @@ class EarlierCheckpointKept(JobEvent, name="checkpoint-kept"):
     copy: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Notice(JobEvent, name="notice"):
     """`run` prints it once, however many processes send it."""
 
     text: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LoopFound(JobEvent, name="loop-found"):
     """Under `--resume`, this process now answers a stop signal with a snapshot. `where` is `FILE:LINE`."""
 
     where: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SnapshotsUnavailable(JobEvent, name="snapshots-unavailable"):
     """The job goes on without snapshots. `reason` is a clause, such as "the loop is not in the main thread"."""
 
     reason: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class UnsavedState(JobEvent, name="unsaved-state"):
     """The loop changes these values, and a snapshot cannot hold them. Each is like `env (a gym.Env, train.py)`."""
 
     values: list[str]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StopSignalSeen(JobEvent, name="stop-signal"):
     """The job was asked to stop, perhaps without `run` being told. If it now exits 0, it has not finished."""
 
     signal: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StopSignalOutlived(JobEvent, name="stop-signal-outlived"):
     """The script's own handler has had the signal, and the training has gone on."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SavesOnRequest(JobEvent, name="saves-on-request"):
     """Whether a stop signal would now make this process save, as it does in the loop of `--resume` or `Checkpoints`.
 
@@ -301,7 +310,7 @@ class SavesOnRequest(JobEvent, name="saves-on-request"):
     ranks: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StepSaved(JobEvent, name="step-saved"):
     """`--resume` or `Checkpoints` has made a step durable. `is_progress` if no earlier start had got as far."""
 
@@ -310,7 +319,7 @@ class StepSaved(JobEvent, name="step-saved"):
     is_progress: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LauncherWaiting(JobEvent, name="launcher-waiting"):
     """torchrun has passed a signal on to the ranks `pids`. Without the guard it would kill them after `seconds`."""
 
@@ -318,7 +327,7 @@ class LauncherWaiting(JobEvent, name="launcher-waiting"):
     seconds: float
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SnapshotSaved(JobEvent, name="snapshot-saved"):
     """A snapshot is complete on every rank.
 
@@ -338,7 +347,7 @@ class SnapshotSaved(JobEvent, name="snapshot-saved"):
     signal: int | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Resumed(JobEvent, name="resumed"):
     """The job continues from a snapshot.
 
@@ -356,7 +365,7 @@ class Resumed(JobEvent, name="resumed"):
     notes: list[str]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ResumeRefused(JobEvent, name="resume-refused"):
     """The job has changed nothing, and exits with 125.
 
