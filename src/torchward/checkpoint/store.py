@@ -142,7 +142,8 @@ class StepStore:
             except DamagedCheckpoint as error:
                 damaged.append((stored, error))
                 continue
-            ranks.on_first(lambda: [reading.set_aside(each, error.findings) for each, error in damaged])
+            for each, damage in damaged:
+                ranks.on_first(partial(reading.set_aside, each, damage.findings))
             ranks.on_first(partial(self._pruner.mark_verified, stored))
             return stored, data
         if not damaged:

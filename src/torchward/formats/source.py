@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -169,6 +170,8 @@ def open_source(path: str, read_pass: ReadPass | None = None) -> Iterator[Source
 
 def _crc_at(fd: int, offset: int, length: int, buffer: memoryview) -> int:
     """Read with `preadv`. mmap is faster, but raises SIGBUS if a job overwrites the file meanwhile."""
+    if sys.platform == "win32":
+        raise NotImplementedError
     crc, end = 0, offset + length
     while offset < end and (count := os.preadv(fd, [buffer[: end - offset]], offset)):
         crc = crc32(buffer[:count], crc)

@@ -161,7 +161,8 @@ def close_old(old: io.FileIO) -> None:
     info, left_open = os.fstat(old.fileno()), thread.left_open
     left_open[info.st_dev, info.st_ino] = old
     for key, file in list(left_open.items()):
-        if not is_locked(file) and left_open.pop(key, None):
+        if not is_locked(file):
+            left_open.pop(key, None)
             file.close()
 
 

@@ -22,7 +22,7 @@ def writing(folder: str) -> Iterator[None]:
     The mark is a shared lock on the folder itself: any number of ranks may hold it, it follows a rename, and it leaves
     no file. Where such a lock is not possible (Windows, a full disk, some network mounts), the block runs without one.
     """
-    fd = None
+    fd = -1
     if sys.platform != "win32":
         import fcntl
 
@@ -116,7 +116,8 @@ def _descriptors() -> Iterator[str]:
 
 def _lock(fd: int, kind: int) -> bool:
     """Try several times, because `is_marked` in another process also holds the lock for an instant."""
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        return False
     import fcntl
 
     for _ in range(_LOCK_TRIES):

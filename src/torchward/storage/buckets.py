@@ -1,5 +1,6 @@
 """What a mounted bucket allows. Mountpoint for S3 has no rename, and by default no overwrite or delete either."""
 
+import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -112,8 +113,8 @@ def write_version(path: str, write: Callable[[str], object]) -> None:
     count = _count_versions(path)
     try:
         write(_version(path, count))
-    except PermissionError:
-        if not (os.path.exists(path) and lacks_rename(os.path.dirname(path))):
+    except OSError as error:
+        if error.errno != errno.EPERM or not (os.path.exists(path) and lacks_rename(os.path.dirname(path))):
             raise
         write(_version(path, count + 1))
 

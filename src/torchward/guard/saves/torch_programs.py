@@ -56,7 +56,8 @@ def prepare_script(
 
 def _size_is_limited() -> bool:
     """`ulimit -f` holds for memory files too."""
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        return False
     import resource
 
     return resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY

@@ -30,7 +30,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchward.record.messages import notice
-from torchward.resume.files import scope
+from torchward.resume.files import posix, scope
 from torchward.storage import places, syscalls
 
 LARGEST_COPY = 64 << 20
@@ -60,7 +60,7 @@ def fingerprint(path: str, size: int | None = None) -> Fingerprint:
             return [0, 0]
         with open(path, "rb", 0) as file:
             sample = min(size, _SAMPLE_BYTES)
-            return [size, zlib.crc32(file.read(sample) + os.pread(file.fileno(), sample, size - sample))]
+            return [size, zlib.crc32(file.read(sample) + posix.pread(file.fileno(), sample, size - sample))]
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError:

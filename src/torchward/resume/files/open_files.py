@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from torchward.findings.debug import debug
-from torchward.resume.files import scope
+from torchward.resume.files import posix, scope
 
 _ARCHIVERS = frozenset({"bz2", "lzma", "tarfile", "zipfile"})
 
@@ -29,7 +29,7 @@ class OpenFile:
         self.path, self.fd, self.phase = path, fd, phase
         self.appends = bool(flags & os.O_APPEND)
         self.is_changing = self.is_archive = False
-        self._flags = flags & (os.O_ACCMODE | os.O_APPEND)
+        self._flags = flags & (posix.O_ACCMODE | os.O_APPEND)
         self._identity = os.fstat(fd)
         self._object: Callable[[], Any] = lambda: None
         self._gzip: Callable[[], Any] = lambda: None
@@ -109,9 +109,7 @@ def all_open() -> list[OpenFile]:
 
 
 def _is_writable(fd: int) -> bool:
-    import fcntl
-
-    return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    return bool(posix.fcntl(fd, posix.F_GETFL) & posix.O_ACCMODE != os.O_RDONLY)
 
 
 def shared_mappings() -> list[tuple[int, int, int, str]]:
@@ -138,7 +136,7 @@ def map_again(start: int, end: int, offset: int, path: str) -> None:
     with open(path, "a+b") as file:
         if os.fstat(file.fileno()).st_size <= offset + end - start - mmap.PAGESIZE:  # Else a write gets SIGBUS.
             file.truncate(offset + end - start)
-        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | map_fixed
+        protection, flags = posix.PROT_READ | posix.PROT_WRITE, posix.MAP_SHARED | map_fixed
         if call(start, end - start, protection, flags, file.fileno(), offset) != start:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
     debug("the memory map at %x now writes to %s", start, path)

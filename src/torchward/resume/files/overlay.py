@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Any
 
-from torchward.resume.files import scope
+from torchward.resume.files import posix, scope
 from torchward.resume.files.rollback import Ranges, cut_ranges
 from torchward.storage import syscalls
 
@@ -67,7 +67,7 @@ class Overlay:
         self._fd = syscalls.open(os.path.join(folder, "log"), os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         self._read = 0
         self._after_fork()
-        os.register_at_fork(after_in_child=self._after_fork)
+        posix.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock, self._depth = threading.RLock(), 0
@@ -75,26 +75,24 @@ class Overlay:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep out other threads and processes, and learn what those have changed."""
-        import fcntl
-
         with self._lock:
             self._depth += 1
             try:
                 if self._depth == 1:
                     with suppress(OSError):  # A file system without locks.
-                        fcntl.lockf(self._fd, fcntl.LOCK_EX)
+                        posix.lockf(self._fd, posix.LOCK_EX)
                 self.refresh()
                 yield
             finally:
                 self._depth -= 1
                 if not self._depth:
                     with suppress(OSError):
-                        fcntl.lockf(self._fd, fcntl.LOCK_UN)
+                        posix.lockf(self._fd, posix.LOCK_UN)
 
     def refresh(self) -> None:
         with self._lock:
             if (unread := os.fstat(self._fd).st_size - self._read) > 0:
-                for line in os.pread(self._fd, unread, self._read).split(b"\n")[:-1]:
+                for line in posix.pread(self._fd, unread, self._read).split(b"\n")[:-1]:
                     self._read += len(line) + 1
                     self._apply(*json.loads(line))
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from torchward.findings.text import shell_path
 from torchward.record.messages import notice
-from torchward.resume.files import open_files, scope, scratch, wandb_runs
+from torchward.resume.files import open_files, posix, scope, scratch, wandb_runs
 from torchward.resume.files.hooks.install import install_hooks
 from torchward.resume.files.hooks.state import changing, current_overlay, state
 from torchward.resume.files.hooks.writes import end_change, follow_phase, intercept_open, is_held_back
@@ -325,7 +325,7 @@ def _redo(path: str, source: str, records: list[Record]) -> None:
     if source not in ("", FOLDER, path) and only_appends and os.path.isfile(path):
         with open(source, "rb") as held, open(path, "ab", 0) as file:
             for _, _, offset, length, *_ in (record for record in records if record[0] == "append"):
-                data = memoryview(os.pread(held.fileno(), length, offset))
+                data = memoryview(posix.pread(held.fileno(), length, offset))
                 journal.append(path, os.fstat(file.fileno()).st_size, data)
                 write_all(file.fileno(), data)
     elif source != path:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torchward.findings.debug import debug
+from torchward.resume.files import posix
 from torchward.resume.files.journal import FOLDER, FileJournal, Record, fingerprint
 from torchward.storage import places, syscalls
 from torchward.storage.files.commit import copy_file
@@ -67,7 +68,7 @@ class RealFiles:
         with open(path, "rb") as file, open(kept := self._keeping(path, "rows"), "wb") as removed:
             for start, end in ranges:
                 for offset in range(start, end, COPY_CHUNK):
-                    removed.write(os.pread(file.fileno(), min(COPY_CHUNK, end - offset), offset))
+                    removed.write(posix.pread(file.fileno(), min(COPY_CHUNK, end - offset), offset))
             if os.fstat(file.fileno()).st_size - ranges[0][0] > removed.tell():  # Other jobs' rows are about to move.
                 shutil.copyfile(path, self._keeping(path, "shared"))
         sync_tree(os.path.dirname(kept))
@@ -90,16 +91,14 @@ def install(source: str, path: str) -> None:
 
 def cut_ranges(path: str, ranges: Ranges) -> None:
     """Remove byte ranges in place, since other jobs may hold the file open to append to it."""
-    import fcntl
-
     with open(path, "r+b", 0) as file:
         fd = file.fileno()
         with suppress(OSError):  # Jobs that share a file may take turns by this lock. It may also be this job's own.
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            posix.flock(fd, posix.LOCK_EX | posix.LOCK_NB)
         end = ranges[0][0]
         for (_, offset), stop in zip(ranges, [*(start for start, _ in ranges[1:]), None], strict=True):
             # The last stretch is read until there is no more, which picks up rows that arrive in the meantime.
-            while data := os.pread(fd, COPY_CHUNK if stop is None else min(COPY_CHUNK, stop - offset), offset):
+            while data := posix.pread(fd, COPY_CHUNK if stop is None else min(COPY_CHUNK, stop - offset), offset):
                 written = syscalls.pwrite(fd, data, end)
                 offset, end = offset + written, end + written
         syscalls.ftruncate(fd, end)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from torchward.resume.files import open_files, scope
+from torchward.resume.files import open_files, posix, scope
 from torchward.resume.files.hooks.state import (
     call_at,
     changing,
@@ -81,8 +81,8 @@ def _raw(file: Any) -> Any:
 
 
 def os_open(original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
-    is_unnamed = flags & os.O_DIRECTORY  # `O_TMPFILE` includes this flag.
-    if is_unnamed or not flags & (os.O_ACCMODE | os.O_CREAT):
+    is_unnamed = flags & posix.O_DIRECTORY  # `O_TMPFILE` includes this flag.
+    if is_unnamed or not flags & (posix.O_ACCMODE | os.O_CREAT):
         location = path if dir_fd is not None else readable(path, follow=True, see_hidden=True)
         return call_at(original, path, location, flags, mode, dir_fd=dir_fd)
     if (absolute := job_path(path, dir_fd, follow=True)) is None or is_scratch(absolute):
