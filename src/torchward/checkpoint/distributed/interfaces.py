@@ -70,7 +70,8 @@ def _address_towards(host: str) -> str | None:
 
 
 def _interface_with(address: str) -> str | None:
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        return None
     import fcntl
 
     wanted = ipaddress.ip_address(address)
