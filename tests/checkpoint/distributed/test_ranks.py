@@ -51,8 +51,8 @@ def test_two_ranks_killed_at_random_moments_end_on_the_same_weights(tmp_path):
 
 @pytest.fixture(scope="module")
 def fsdp_run(tmp_path_factory):
-    if torch.__version__ < "2.6":
-        pytest.skip("FSDP2 needs a GPU in this torch")
+    if torch.__version__ < "2.9":
+        pytest.skip("FSDP2 needs a GPU in older torch")
     folder = tmp_path_factory.mktemp("fsdp")
     return folder, {total: results(2, training.train, folder, total, job=FSDP)[0][1] for total in (3, 6)}
 
