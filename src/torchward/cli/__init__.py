@@ -35,6 +35,7 @@ def torchward(ctx: click.Context) -> None:
 
 def main() -> None:
     """Run the command line. Bad usage and unreadable paths end in one line, never a traceback."""
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage. The default has them collected 25 times.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
