@@ -1,6 +1,7 @@
 """`explain --inspect`: confirm a diagnosis by examining this machine and the file that the log names."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -126,7 +127,7 @@ def _folder(situation: Situation) -> _Observation:
     folder = os.path.dirname(situation.path or "") or "."
     if not os.path.isdir(folder):
         return _Observation(f"Now, {folder} does not exist; {nearest_existing(folder)} does.", "missing-directory")
-    if hasattr(os, "statvfs") and os.statvfs(folder).f_flag & os.ST_RDONLY:
+    if sys.platform != "win32" and os.statvfs(folder).f_flag & os.ST_RDONLY:
         return _Observation(f"Now, {space_at(folder).mount} is mounted read-only.", "read-only-filesystem")
     if not os.access(folder, os.W_OK):
         return _Observation(f"Now, {folder} exists, and you may not write to it.", "permission-denied")

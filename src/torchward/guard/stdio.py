@@ -86,6 +86,8 @@ def _borrow_file(name: str) -> tuple[int, int]:
     """Return a descriptor that shares its offset with the relay's, and the errno that holds back output, or 0."""
     import socket
 
+    if sys.platform != "linux":
+        raise NotImplementedError
     with socket.socket(socket.AF_UNIX) as link:
         link.settimeout(None)
         link.connect(f"\0{name}")

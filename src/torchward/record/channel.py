@@ -39,7 +39,10 @@ class _Connection:
         return self.socket
 
     def _connect(self, token: str, address: str) -> None:
-        link = socket.socket(socket.AF_UNIX if sys.platform == "linux" else socket.AF_INET)
+        family = socket.AF_INET
+        if sys.platform == "linux":
+            family = socket.AF_UNIX
+        link = socket.socket(family)
         try:
             link.settimeout(_TIMEOUT_SECONDS)
             link.connect(f"\0{address}" if sys.platform == "linux" else ("127.0.0.1", int(address)))

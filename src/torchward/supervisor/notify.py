@@ -71,7 +71,10 @@ class Notifier:
             problem = f"failed with exit code {process.returncode}"
         except subprocess.TimeoutExpired:
             with suppress(OSError):
-                process.kill() if sys.platform == "win32" else os.killpg(process.pid, signal.SIGKILL)
+                if sys.platform == "win32":
+                    process.kill()
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             problem = f"was stopped after {format_time(TIMEOUT_SECONDS)}"
         if process.returncode and to_url:
