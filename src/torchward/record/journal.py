@@ -42,12 +42,16 @@ class Journal:
             self._append(self._unwritten)
         self._unwritten = []
 
-    def close(self, folder: str) -> None:
-        """Write as many entries as fit, newest first and samples last. Start over if the file is not in `folder`."""
+    def move(self, folder: str) -> None:
+        """Start over in `folder` at the next flush, unless the file is already there."""
         path = os.path.join(folder, os.path.basename(self.path))
         if path != self.path or not os.path.exists(path):
             self._close_file()
             self.path, self._size, self._unwritten = path, 0, apply_limits(self._entries)
+
+    def close(self, folder: str) -> None:
+        """Write as many entries as fit, newest first and samples last. Start over if the file is not in `folder`."""
+        self.move(folder)
         with suppress(OSError):
             self.flush()
         for entry in sorted(self._unwritten, key=lambda entry: (entry["kind"] == "sample", -entry["time"])):

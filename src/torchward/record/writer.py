@@ -23,6 +23,7 @@ from torchward.storage.failure import NO_SPACE
 # These kinds are frequent, so they are written in batches. The interval grows with the age of the run.
 _BATCHED = frozenset({"sample", "checkpoint", "progress"})
 _SHORTEST_BATCH, _LONGEST_BATCH, _BATCHES_PER_AGE = 0.5, 5.0, 100
+_MOST_TRIED = 10  # Folders that the job saves in.
 _NEVER_MASKED = frozenset({"kind", "cause", "confidence", "severity", "verdict", "gauges"})  # Fixed words.
 
 
@@ -84,6 +85,7 @@ class RecordWriter:
         self._command = self._masker.command[-len(command) :]
         self._tails = {"log": OutputTail(), "stdout": OutputTail(), "printed": OutputTail()}
         self._pending: list[Entry] = []
+        self._tried: set[str] = set()
         self._next_batch = 0.0
         self._lock = threading.RLock()
 
@@ -109,6 +111,22 @@ class RecordWriter:
         with self._locked_and_never_raising():
             if self._journal is not None and time.monotonic() >= self._next_batch:
                 self._flush(self._journal)
+
+    def move_to_volume(self, saved_in: str) -> None:
+        """If the record would be lost with the container, move it to the volume of a folder that the job saves in."""
+        with self._locked_and_never_raising():
+            if self._journal is None or self.common_folder != folders.default_root():
+                return
+            if saved_in in self._tried or len(self._tried) >= _MOST_TRIED:
+                return
+            self._tried.add(saved_in)
+            if root := folders.lasting_root(["", saved_in]):
+                old, folder = self._journal.path, self._new_default_folder(root)
+                self._reserve, self.folder, self.common_folder = ReservedReport(folder), folder, root
+                self._journal.move(folder)
+                self._flush(self._journal)
+                self._add_to_index(self._journal)
+                syscalls.unlink(old)
 
     def finish(self, report: Mapping[str, Any]) -> str | None:
         """End the record, and return the path of its report. If `folder` has no room, the record moves elsewhere."""

@@ -9,6 +9,7 @@ from torchward.findings import Finding
 from torchward.findings.shell import command_line, shell_path
 from torchward.guard.launch import job_environment
 from torchward.guard.settings import Settings
+from torchward.host.oom_counters import OomCounters, read_oom_counters
 from torchward.record import SCHEMA, channel, events
 from torchward.supervisor.display import Display
 from torchward.supervisor.job_facts import JobFacts
@@ -49,6 +50,7 @@ class RunContext:
         self.earlier_work: EarlierWork | None = None
         self.resume: ResumableRun | None = None
         self.warnings: dict[str, Finding] = {}
+        self._oom_counters: OomCounters | None = None
         self.searches: dict[str, tuple[object, Search]] = {}
         self.facts = JobFacts(options, self.masker.command)
         self.environment = self._environment() | self.facts.job.to_environment()
@@ -85,18 +87,28 @@ class RunContext:
         self.record.note("attempt-started", attempt=number, pid=pid)
         self.progress.start_attempt(number)
 
-    def watch(self, pid: int) -> None:
-        """Start to sample an attempt. That is imported only now, while the job is busy importing torch."""
+    def before_start(self) -> None:
+        """Note the kernel's kill counters. Where a kill would take `run` too, record them now: it may come at once."""
         with self.console.optional("sampling"):
+            self._oom_counters = read_oom_counters()
+            if self._oom_counters.takes_all:
+                self.warn(self._started_monitor().sample())
+
+    def watch(self, pid: int) -> None:
+        """Start to sample an attempt."""
+        with self.console.optional("sampling"):
+            self._started_monitor().watch(pid, self._oom_counters)
+
+    def _started_monitor(self) -> "Monitor":
+        """These are usually imported only once the job has started, while it is busy importing torch."""
+        if self.monitor is None:
+            from torchward.supervisor.previous_run import previous_run_findings
             from torchward.supervisor.watch.monitor import Monitor
 
-            is_first = self.monitor is None
-            self.monitor = self.monitor or Monitor(self.record, self.options.checkpoint_dir)
-            self.monitor.watch(pid)
-            if is_first:
-                from torchward.supervisor.previous_run import previous_run_findings
-
+            self.monitor = Monitor(self.record, self.options.checkpoint_dir)
+            with self.console.optional("reading the previous run's record"):
                 self.warn(previous_run_findings(self.record))
+        return self.monitor
 
     def on_event(self, peer: Peer, event: events.JobEvent) -> None:
         self.facts.on_event(event)
@@ -114,6 +126,7 @@ class RunContext:
                 self.record.log(text.encode(errors="replace"), "printed")
             case events.SaveFinished(path, size, seconds) if self.monitor is not None:
                 self.monitor.saved(path, size, seconds)
+                self.record.move_to_volume(os.path.dirname(path))
 
     def warn(self, findings: Iterable[Finding], *, notify: bool = True) -> None:
         """Show what a job that goes on should know of."""
