@@ -183,7 +183,7 @@ def _hold(number: int, frame: FrameType | None) -> None:
 
 def _discard_output_if_closed() -> None:
     """Keep `print` from failing the step once the terminal has closed, or Ctrl-C has ended `| tee`."""
-    if hasattr(select, "poll"):
+    if sys.platform != "win32" and hasattr(select, "poll"):
         outputs = select.poll()
         for fd in (1, 2):
             outputs.register(fd, 0)

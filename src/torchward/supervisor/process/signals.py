@@ -67,7 +67,9 @@ def catch(wake_fd: int) -> deque[int]:
 
 
 def _await_blocked(numbers: Iterable[int], wake_fd: int) -> None:
-    while sys.platform == "linux":
+    if sys.platform != "linux":
+        return
+    while True:
         info = signal.sigwaitinfo(numbers)
         # A positive code means that the kernel sent it: for SIGCHLD, on behalf of one of our own children.
         if info.si_pid != os.getpid() and not (info.si_signo == signal.SIGCHLD and info.si_code > 0):

@@ -7,10 +7,6 @@ from contextlib import suppress
 
 from torchward.findings.debug import debug
 
-if sys.platform != "win32":
-    import fcntl
-    import termios
-
 _OUTPUT_MODES, _LOCAL_MODES = 1, 3  # Positions in the list that `termios.tcgetattr` returns.
 
 
@@ -18,6 +14,8 @@ def open_pty(terminal: int) -> tuple[int, int] | None:
     """Return the master and the job's end of a new pty, or None if `terminal` is not a terminal."""
     if sys.platform == "win32" or not os.isatty(terminal):
         return None
+    import termios
+
     try:
         master, job_end = os.openpty()
     except OSError as error:
@@ -32,6 +30,9 @@ def open_pty(terminal: int) -> tuple[int, int] | None:
 
 def copy_size(terminal: int, master: int) -> None:
     if sys.platform != "win32":
+        import fcntl
+        import termios
+
         with suppress(OSError):
             fcntl.ioctl(master, termios.TIOCSWINSZ, fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8)))
 
@@ -43,6 +44,8 @@ def forward_keys(terminal: int, master: int) -> None:
     """
     if sys.platform == "win32":
         return
+    import termios
+
     with suppress(OSError, termios.error):
         if not termios.tcgetattr(master)[_LOCAL_MODES] & termios.ICANON and os.tcgetpgrp(terminal) == os.getpgrp():
             keyboard = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)

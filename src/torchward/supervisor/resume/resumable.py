@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -68,6 +69,8 @@ class ResumableRun:
         Raises:
             CannotStart: The folder cannot be used, or another job is using it.
         """
+        if sys.platform == "win32":
+            raise CannotStart("--resume needs Linux or macOS. On Windows, use WSL, or `torchward.Checkpoints`")
         if sentence := unprotected(self._options.command):
             raise CannotStart(f"not starting, since no snapshot could be taken. {sentence}")
         try:
