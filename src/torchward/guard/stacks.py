@@ -46,6 +46,8 @@ def guard_workers(signal_handling: Any) -> None:
 
 def _register_dump_signal(number: int) -> bool:
     """Make this signal dump the stacks to `run`, and tell `run` its number. Return False if there is no `run`."""
+    if sys.platform == "win32":
+        return False
     if (descriptor := channel.descriptor()) is None:
         return False
     faulthandler.register(number, descriptor)

@@ -39,7 +39,10 @@ class Listener:
     def listen(self) -> str:
         """Start to accept processes, and return the value of `channel.ADDRESS_VARIABLE` for them."""
         address = f"torchward-{os.urandom(8).hex()}"
-        server = socket.socket(socket.AF_UNIX if sys.platform == "linux" else socket.AF_INET)
+        family = socket.AF_INET
+        if sys.platform == "linux":
+            family = socket.AF_UNIX
+        server = socket.socket(family)
         server.bind(f"\0{address}" if sys.platform == "linux" else ("127.0.0.1", 0))
         server.listen(socket.SOMAXCONN)
         server.setblocking(False)

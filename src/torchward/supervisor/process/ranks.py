@@ -110,7 +110,9 @@ def _is_python(process: psutil.Process) -> bool:
 
 
 def _session(pid: int) -> int:
-    return 0 if sys.platform == "win32" else os.getsid(pid)
+    if sys.platform == "win32":
+        return 0
+    return os.getsid(pid)
 
 
 def _ignores_sighup(pid: int) -> bool:
