@@ -119,7 +119,7 @@ def _direct_reader(file: BinaryIO | None) -> _ReadInto | None:
             return size
 
         return copy_into
-    if file is None or not hasattr(os, "preadv"):
+    if sys.platform == "win32" or file is None or not hasattr(os, "preadv"):
         return None
     fd = file.fileno()
     return lambda buffer, offset: os.preadv(fd, [buffer], offset)
