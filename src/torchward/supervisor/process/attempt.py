@@ -61,6 +61,7 @@ class Attempt:
         self._exited = threading.Event()
         if context.options.record:  # It may be on the job's disk, so reserve the report's space before the job starts.
             context.record.tick()
+        context.before_start()
         self._output = JobOutput(context)
         with ExitStack() as cleanup:
             self._job_signals: deque[int] = cleanup.enter_context(signals.catch_for_job())
@@ -116,7 +117,7 @@ class Attempt:
                 self.verdict = self._stalls.finish(failed=bool(self.exit_code), stopped=is_stopped)
 
     def _watch(self, on_poll: Callable[[], None]) -> None:
-        if not self._exited.is_set():
+        if not self._exited.is_set() or self._process.returncode:
             self._context.watch(self.pid)
         while not self._exited.is_set():
             self._poll()
