@@ -6,7 +6,7 @@ import shlex
 import pytest
 from click.testing import CliRunner
 
-from tests.record.runs import DISK_FULL, Night, resumed, saved, snapshot, trained, under_slurm
+from tests.record.runs import DISK_FULL, START, Night, resumed, saved, snapshot, trained, under_slurm
 from torchward.cli import torchward
 from torchward.findings import Finding
 
@@ -127,6 +127,12 @@ def test_a_requeued_job_says_so_and_is_found_by_its_id(night):
     shown = show(night, "report", "4711")
     assert shown.startswith("Requeued after 10 seconds (time limit)") and "Slurm has requeued job 4711" in shown
     assert "requeued time limit 9 job 4711 n0:/app python train.py" in show(night, "runs")
+
+
+@pytest.mark.parametrize(("limit", "stopped"), [(10, {"reason": "time limit", "requeued": False}), (3600, None)])
+def test_a_record_that_stops_at_the_time_limit_is_put_down_to_that(night, limit, stopped):
+    night.run(0, (0, "time-limit", {"at": START + limit}), trained(9, 1, 9), scheduled=under_slurm())
+    assert report(night, "outcome", "stopped") == ("cut off", stopped)
 
 
 def test_the_page_has_the_work_and_the_command_as_text(night, tmp_path):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _STDIN = "-"
 _END_BYTES = 48_000
+_RECENT_RUNS = 200
 
 
 @click.command()
@@ -68,11 +69,14 @@ def _recorded_job(ends: dict[str, bytes]) -> "Job | None":
 
     record = os.path.expanduser(os.environ.get("TORCHWARD_RECORD", ""))
     with suppress(OSError):
-        if ends and (record or index.all_journals()):
-            from torchward.record.logs import job_that_wrote
-            from torchward.render.job import join
+        if ends and (journals := index.all_journals(_RECENT_RUNS) + (index.journals_under(record) if record else [])):
+            from torchward.record.logs import journal_of_log
 
-            return join(job) if (job := job_that_wrote(ends, record)) else None
+            if journal := journal_of_log(ends, journals):
+                from torchward.record.lookup import find_job
+                from torchward.render.job import join
+
+                return join(find_job(journal))
     return None
 
 

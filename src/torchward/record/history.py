@@ -47,11 +47,11 @@ class RecordedJob:
 
 
 def read_jobs(journals: Iterable[str]) -> list[RecordedJob]:
-    """Group the runs in `journals`, the job that started last first. Unreadable files and most samples are skipped."""
+    """Group the runs in `journals`, the job that started last first. Unreadable ones are skipped."""
     runs = []
     for path in {os.path.basename(journal): journal for journal in filter(os.path.isfile, journals)}.values():
         with suppress(OSError, UnreadableRecord):
-            runs.append(read_run(path, with_samples=False))
+            runs.append(read_run(path, brief=True))
     jobs: list[RecordedJob] = []
     latest: dict[object, RecordedJob] = {}
     for start in _starts(runs):
@@ -84,38 +84,29 @@ def previous_run(record: "RecordWriter") -> RecordedRun | None:
 
 def _starts(runs: list[RecordedRun]) -> list[Start]:
     starts: list[Start] = []
-    recent: list[Start] = []
+    latest: dict[object, Start] = {}
     for run in sorted(runs, key=attrgetter("started")):
-        recent = [start for start in recent if _step(start[0]) or any(run.started <= node.ended for node in start)]
-        if start := next((start for start in reversed(recent) if _is_node_of(start, run)), None):
+        trainings = filter(None, [_group(run), (_command(run), run.invocation.get("resume"))])
+        keys = [(_scheduler_key(run), _step(run), training) for training in trainings]
+        if start := next((latest[key] for key in keys if key in latest and _is_node_of(latest[key], run)), None):
             start.append(run)
         else:
             starts.append(start := [run])
-            recent.append(start)
+        latest |= dict.fromkeys(keys, start)
     return starts
 
 
 def _is_node_of(start: Start, run: RecordedRun) -> bool:
-    first = start[0]
-    if _step(run) or _step(first):
-        # The tasks of one `srun` may also be independent jobs, each with a command of its own.
-        tasks = (node.scheduled["task"] for node in start)
-        return _step(run) == _step(first) and run.scheduled["task"] not in tasks and _is_same_training(first, run)
-    return (
-        _scheduler_key(first) == _scheduler_key(run)
-        and _is_same_training(first, run)
-        and (
-            bool(_group(run))
-            or (_has_several_nodes(run) and all(_place(node) != _place(run) for node in start))
-            or (bool(run.invocation.get("resume")) and all(node.host != run.host for node in start))
-        )
+    """Decide for a run that has the same command or process group as `start`, in the same `srun` or in none."""
+    if _group(run) and _group(start[0]) and _group(run) != _group(start[0]):
+        return False
+    if _step(run):
+        return all(node.scheduled["task"] != run.scheduled["task"] for node in start)
+    return any(run.started <= node.ended for node in start) and (
+        bool(_group(run))
+        or (_has_several_nodes(run) and all(_place(node) != _place(run) for node in start))
+        or (bool(run.invocation.get("resume")) and all(node.host != run.host for node in start))
     )
-
-
-def _is_same_training(one: RecordedRun, other: RecordedRun) -> bool:
-    if _group(one) and _group(other):
-        return _group(one) == _group(other)
-    return _command(one) == _command(other) and one.invocation.get("resume") == other.invocation.get("resume")
 
 
 def _continues(job: RecordedJob, start: Start) -> bool:

@@ -1,13 +1,11 @@
-"""Finds the recorded job that wrote a log: by the file's path, or for a copy by its last lines."""
+"""Finds the recorded run that wrote a log: by the file's path, or for a copy by its last lines."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from torchward.record import index
-from torchward.record.history import RecordedJob, read_jobs
 from torchward.record.masking import mask_text
-from torchward.record.reader import RecordedRun
+from torchward.record.reader import RecordedRun, UnreadableRecord, read_run
 from torchward.record.tail import OutputTail
 
 _COMPARED_LINES = 3
@@ -15,17 +13,19 @@ _FEWEST_CHARACTERS = 30  # Less than this occurs in any log.
 _SLACK_SECONDS = 300  # A batch script may print more after `run`, and a file server has its own clock.
 
 
-def job_that_wrote(logs: Mapping[str, bytes], record: str | None) -> RecordedJob | None:
-    """Return the newest such job. `logs` has the end of each file, by its path. `record` is another folder to try."""
-    jobs = read_jobs([*index.all_journals(), *(index.journals_under(record) if record else [])])
-    written: dict[str, float] = {}
+def journal_of_log(logs: Mapping[str, bytes], journals: Iterable[str]) -> str | None:
+    """Return the newest of `journals` whose run wrote one of the logs. `logs` has each one's end, by its path."""
+    runs, written = [], {}
+    for journal in sorted(journals, key=os.path.basename, reverse=True):
+        with suppress(OSError, UnreadableRecord):
+            runs.append(read_run(journal, brief=True))
     for path in logs:
         with suppress(OSError):
             written[os.path.realpath(path)] = os.path.getmtime(path)
-    if job := next((job for job in jobs if any(_wrote_to(run, written) for run in job.runs)), None):
-        return job
-    ends = [_last_lines(data) for data in logs.values()] if jobs else []
-    return next((job for job in jobs if any(_ends_alike(run, end) for run in job.runs for end in ends)), None)
+    if run := next((run for run in runs if _wrote_to(run, written)), None):
+        return run.path
+    ends = list(map(_last_lines, logs.values()))
+    return next((run.path for run in runs if any(_ends_alike(run, end) for end in ends)), None)
 
 
 def _wrote_to(run: RecordedRun, written: dict[str, float]) -> bool:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,6 +21,9 @@ from torchward.record.validation import is_valid, is_valid_invocation
 
 LARGEST_RECORD = 64_000_000
 _LONGEST_HEADER = 4_000_000
+_PROGRESS = re.compile(rb'{"kind":"progress","time":[\d.]+,"attempt":(\d+)')
+_BEFORE_LIMIT, _AFTER_LIMIT = 15, 300  # The last entry is some seconds old, and Slurm kills a job a little late.
+_SILENT_SECONDS = 30
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 
 State = Literal["running", "finished", "abandoned"]
@@ -66,8 +71,14 @@ class RecordedRun:
     @property
     def stopped(self) -> dict[str, Any]:
         """The report's `reason` and `requeued`, if it knows who stopped the job."""
+        if self.state == "abandoned" and self.ends_at_time_limit:
+            return {"reason": "time limit", "requeued": False}
         stopped = self.report and self.report.get("stopped")
         return stopped if isinstance(stopped, dict) else {}
+
+    @property
+    def ends_at_time_limit(self) -> bool:
+        return any(-_BEFORE_LIMIT < self.ended - e["at"] < _AFTER_LIMIT for e in self.of_kind("time-limit")[-1:])
 
     @property
     def was_stopped(self) -> bool:
@@ -140,10 +151,10 @@ def read_header(path: str) -> RecordedRun:
         return _started(path, file.readline(_LONGEST_HEADER))
 
 
-def read_run(path: str, *, with_samples: bool = True) -> RecordedRun:
+def read_run(path: str, *, brief: bool = False) -> RecordedRun:
     """Read a journal, skipping lines that are damaged or of a kind that this release does not know.
 
-    Samples are most of a record. A run without a report always has them, since they show how it ended.
+    `brief` skips most of the lines: superseded progress, and the samples unless they must show how the run ended.
     """
     with open(path, "rb") as file:
         run = _started(path, file.readline(_LONGEST_HEADER))
@@ -151,12 +162,22 @@ def read_run(path: str, *, with_samples: bool = True) -> RecordedRun:
     if len(data) > LARGEST_RECORD:
         raise UnreadableRecord(f"{path} is over {LARGEST_RECORD // 1_000_000} MB, too large for a record")
     lines = data.splitlines()
-    if not with_samples and b'\n{"kind":"finished"' in data:
-        lines = [line for line in lines if not line.startswith(b'{"kind":"sample"')]
+    if brief:
+        lines = list(_in_brief(lines, with_samples=b'\n{"kind":"finished"' not in data))
     entries = sorted((e for e in _entries(lines) if e["time"] >= run.started), key=itemgetter("time"))
     report = next((entry["report"] for entry in entries if entry["kind"] == "finished"), None)
     run = replace(run, ended=entries[-1]["time"] if entries else run.started, report=report, entries=tuple(entries))
     return replace(run, state="finished" if report else "running" if _is_live(run) else "abandoned")
+
+
+def _in_brief(lines: list[bytes], *, with_samples: bool) -> Iterator[bytes]:
+    progress: dict[bytes, bytes] = {}
+    for line in lines:
+        if match := _PROGRESS.match(line):
+            progress[match[1] + line[-1:]] = line  # A line that is cut short must not replace a whole one.
+        elif with_samples or not line.startswith(b'{"kind":"sample"'):
+            yield line
+    yield from progress.values()
 
 
 def _journal_of_report(path: str) -> str | None:
@@ -176,9 +197,9 @@ def _started(path: str, line: bytes) -> RecordedRun:
             raise UnreadableRecord(f"{path} was written by a later torchward (format {schema}): upgrade to read it")
         if is_valid(header):
             invocation = header["invocation"] if is_valid_invocation(header.get("invocation")) else {}
-            command, time = tuple(header["command"]), header["time"]
+            command, at = tuple(header["command"]), header["time"]
             return RecordedRun(
-                path, command, header["directory"], header["host"], time, time, "running", None, (), invocation
+                path, command, header["directory"], header["host"], at, at, "running", None, (), invocation
             )
     raise UnreadableRecord(f"{path} is not a record of `torchward run`: give its folder, or its run-*.jsonl file")
 
@@ -202,4 +223,4 @@ def _is_live(run: RecordedRun) -> bool:
     is_here = run.host == socket.gethostname() or any(e["boot"] == boot_id() != "" for e in run.of_kind("memory"))
     if locked or (locked is False and is_here):
         return locked
-    return not folders.is_stale(run.path)
+    return not folders.is_stale(run.path) and not (run.ends_at_time_limit and time.time() - run.ended > _SILENT_SECONDS)

@@ -41,6 +41,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "loaded": {"path": _OPTIONAL_TEXT},
     "group": {"key": str},
     "requeued": {"job": str, "reason": str},
+    "time-limit": {"at": _NUMBER},
     "submitted": {"command": [str], "directory": _OPTIONAL_TEXT},
     "one-output": {},
     "printed": {"text": str},

@@ -44,6 +44,11 @@ class Job(RecordedRun):
         return self.last.has_finished
 
     @property
+    def stopped(self) -> dict[str, Any]:
+        """Only one of the nodes requeues a job."""
+        return next((run.stopped for run in self.starts[-1] if run.stopped.get("requeued")), self.last.stopped)
+
+    @property
     def was_stopped(self) -> bool:
         return self.last.was_stopped
 
@@ -54,7 +59,7 @@ class Job(RecordedRun):
 
 def findings_of(run: RecordedRun) -> list[Finding]:
     """Return a run's findings. For one that was cut off, what its record shows of the cause comes first."""
-    deduced = cut_off_findings(run) if run.state == "abandoned" else []
+    deduced = cut_off_findings(run) if run.state == "abandoned" and not run.stopped else []
     return [*deduced, *(finding for finding in run.findings if all(finding.cause != own.cause for own in deduced))]
 
 
@@ -100,7 +105,8 @@ def _entries_of(start: Start, deciding: RecordedRun, gap: float) -> Iterator[Ent
                 yield entry | node
     if deciding.state == "abandoned":
         root = root_cause(findings_of(deciding))
-        yield {"kind": "cut-off", "time": deciding.ended, "cause": root and root.cause} | (
+        cause = root.cause if root else deciding.stopped.get("reason")
+        yield {"kind": "cut-off", "time": deciding.ended, "cause": cause} | (
             {"node": deciding.node} if len(start) > 1 else {}
         )
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,6 +27,7 @@ Tone = Literal["ok", "warning", "error", "plain"]
 
 _MAX_RESOURCES = 64
 _MAX_NAMES = 4
+_LONG_SILENCE_SECONDS = 120
 _WARNING_SHARE, _FULL_SHARE = 0.8, 0.95  # Fractions of a limit.
 
 _TITLES = {
@@ -172,10 +174,14 @@ def nodes(run: Job) -> list[tuple[str, Tone, str]]:
 
 def explanation(run: Job) -> str | None:
     """Describe a failed run that has no root cause."""
+    if run.state == "running" and (silence := time.time() - run.last.ended) > _LONG_SILENCE_SECONDS:
+        return f"Nothing has been recorded for {format_time(silence)}. The job may be suspended, or its machine down."
     if run.state == "abandoned":
         last = f"The last entry is from {local_time(run.last.ended)}."
         if root_cause(run.findings):
             return f"The record has no end. {last}"
+        if run.stopped:
+            return f"The record ends at the job's time limit, where Slurm kills a job. {last}"
         if signals := [e for e in run.last.of_kind("signal") if run.last.was_stopped]:
             return f"The record has no end: torchward was killed after it had received {signals[-1]['name']}. {last}"
         return f"The record has no end: torchward itself was killed, or the machine went down. {last}"
