@@ -129,6 +129,19 @@ def test_two_nodes_save_together_and_requeue_once(job, expected):
 
 
 @overlapped
+def test_ranks_are_reached_behind_an_srun_inside_run(job, expected):
+    ranks = (
+        "MASTER_ADDR=127.0.0.1 MASTER_PORT=29501 WORLD_SIZE=2 RANK=$SLURM_PROCID exec python train.py ddp checkpoints"
+    )
+    job.submit(f"torchward run --requeue -- srun bash -c '{ranks}'", "--nodes=2")
+    job.wait_for_text("training\n", times=2)
+    job.end_in(60)
+    job.cancel_after_requeue()
+    assert "Start it with `srun torchward run`" in job.output
+    assert "is saved; exiting on SIGTERM" in job.output
+
+
+@overlapped
 def test_only_the_task_of_an_array_that_ran_out_of_time_is_requeued(job, expected):
     """The last task has the id of the whole array."""
     job.submit("torchward run --requeue -- python train.py checkpoints", "--array=0-1")

@@ -14,7 +14,7 @@ from torchward.findings.finding import as_warning
 from torchward.findings.text import shell_path
 from torchward.findings.units import format_time
 from torchward.guard.launch import unprotected
-from torchward.record import SCHEMA
+from torchward.record import SCHEMA, events
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.display import Display
 from torchward.supervisor.interrupted_writes import job_folders, recover_files
@@ -90,7 +90,7 @@ class _Run:
             self.ended_by = stop.number
             return self._finish(128 + stop.number, self._outcomes[-1].findings if self._outcomes else [])
         except CannotStart as refusal:
-            self._finish(refusal.exit_code, refusal.findings, notify=True)
+            self._finish(refusal.exit_code, refusal.findings, notify=True, error=str(refusal))
             self._console.say(str(refusal))
             self._show(refusal.findings[:1])
             return refusal.exit_code
@@ -218,7 +218,7 @@ class _Run:
                 self._context.resume.say_how_to_continue(outcome)
         return exit_code
 
-    def _finish(self, exit_code: int, findings: list[Finding], *, notify: bool = False) -> int:
+    def _finish(self, exit_code: int, findings: list[Finding], *, notify: bool = False, error: str = "") -> int:
         """Write the report before the last word is printed: that frees its reserve, and the log may be on that disk."""
         lost = lost_output(self._context, job_failed=bool(exit_code))
         if lost:
@@ -232,7 +232,9 @@ class _Run:
         if last and last.stop and last.stop.reason:
             more["stopped"] = {"reason": last.stop.reason, "requeued": self._scheduler.requeues}
         with self._with_scheduler():
-            self._scheduler.report(findings, exception and exception["text"])
+            if self._context.resume and isinstance(refused := self._context.resume.verdict, events.ResumeRefused):
+                error = f"refused to resume: {refused.reason}"
+            self._scheduler.report(findings, error or (exception and exception["text"]))
         self._context.record.finish(
             {
                 "schema": SCHEMA,

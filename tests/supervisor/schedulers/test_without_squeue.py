@@ -3,6 +3,8 @@
 import os
 import time
 
+import pytest
+
 READY = """
 from torchward.record import channel, events
 
@@ -33,8 +35,9 @@ def test_a_job_that_cannot_save_is_not_stopped_early(jobs):
     assert run_in_container(jobs, "time.sleep(1)", "--stop-before", "1m", left=0).returncode == 0
 
 
-def test_an_unknown_deadline_is_a_warning_and_the_job_runs(jobs):
-    done = run_in_container(jobs, READY.format(seconds=2))
+@pytest.mark.parametrize("left", [None, -86400])
+def test_an_unknown_or_stale_deadline_is_a_warning_and_the_job_runs(jobs, left):
+    done = run_in_container(jobs, READY.format(seconds=1), left=left)
     assert done.returncode == 0
     assert "cannot be saved ahead of a time limit" in done.stderr
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -12,17 +11,20 @@ from torchward.supervisor.process import process_tree
 _SHELLS = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "busybox"})
 
 
-def shell_that_keeps_signals(is_signalled: Callable[[psutil.Process], bool]) -> str | None:
-    """Name a shell between `run` and the process that the scheduler signals, inclusive, that has no trap for SIGTERM.
+def shell_that_keeps_signals(signalled_pid: str) -> str | None:
+    """Name a shell with no trap for SIGTERM, from `run`'s parent up to the process that the scheduler signals.
 
     On a terminal there is none to name: the user is there, and Ctrl-C reaches the job.
     """
     with suppress(psutil.Error):
-        own = psutil.Process()
-        chain = [own, *own.parents()]
-        top = next((index for index, process in enumerate(chain) if is_signalled(process)), 0)
-        for process in () if own.terminal() else chain[1 : top + 1]:
+        process, shells = psutil.Process(), []
+        if process.terminal():
+            return None
+        while str(process.pid) != signalled_pid:
+            if (process := process.parent()) is None:
+                return None
             name = os.path.basename(process.exe())  # `name()` would be the script's.
             if name in _SHELLS and not process_tree.survives(process.pid, signal.SIGTERM):
-                return name
+                shells.append(name)
+        return next(iter(shells), None)
     return None

@@ -20,18 +20,18 @@ class Kubernetes(Scheduler):
 
     def start(self) -> None:
         super().start()
-        if shell := shell_that_keeps_signals(lambda process: process.pid == 1):
+        if shell := shell_that_keeps_signals("1"):
             self._console.say(
                 f"warning: the pod's SIGTERM cannot reach this job, because {shell} does not pass it on. "
                 "Start it with `exec torchward run`, or without a shell"
             )
 
-    def report(self, findings: Sequence[Finding], exception: str | None) -> None:
+    def report(self, findings: Sequence[Finding], error: str | None) -> None:
         path = next((mount.point for mount in read_mounts() if _KUBELETS_FILE.search(mount.root)), _USUAL_PATH)
         if not os.access(path, os.R_OK | os.W_OK):
             return
-        finding = root_cause(findings) or (None if exception else next(iter(findings), None))
-        text = self._context.masker.mask(as_text(finding) if finding else printable(exception or ""))
+        finding = root_cause(findings) or (None if error else next(iter(findings), None))
+        text = self._context.masker.mask(as_text(finding) if finding else printable(error or ""))
         with open(path, "r+b") as log:
             if log.read(len(_PREFIX)) in (b"", _PREFIX):  # Otherwise it is the job's own, which a controller may parse.
                 message = _PREFIX + text.encode(errors="replace") if text else b""

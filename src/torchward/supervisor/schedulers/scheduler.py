@@ -56,8 +56,8 @@ class Scheduler:
     def decide(self, attempt: Attempt, outcome: "AttemptOutcome") -> None:
         """Set `requeues` and `last_word`, after the last attempt."""
 
-    def report(self, findings: Sequence[Finding], exception: str | None) -> None:
-        """Tell the scheduler how the run ended."""
+    def report(self, findings: Sequence[Finding], error: str | None) -> None:
+        """Tell the scheduler how the run ended. `error` is a bug's exception, or why the job was not started."""
 
     def leave(self) -> None:
         """Act when all is written and said, since this may end `run`."""

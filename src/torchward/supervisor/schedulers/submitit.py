@@ -60,7 +60,7 @@ class BelowSubmitit(Slurm):
     def _left(self) -> float:
         if self._allocation.reason or self._facts.ready_since is None:
             return super()._left()
-        return super()._left() - (self._warning_seconds or _USUAL_WARNING_SECONDS) - _EARLY_WARNING_SECONDS
+        return super()._left() - (self._slurm.warning_seconds or _USUAL_WARNING_SECONDS) - _EARLY_WARNING_SECONDS
 
     def _is_last_call(self) -> bool:
         return False  # submitit's warning comes first.
