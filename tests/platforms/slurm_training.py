@@ -1,6 +1,6 @@
 """A training job for the Slurm tests. It runs slowly until a file named `hurry` appears, and then finishes at once.
 
-Its arguments are words that change it: `checkpoints`, `ddp`, `bug`, `hang` and `slow-steps`.
+Its arguments are words that change it: `checkpoints`, `ddp`, `own-checkpoints`, `bug`, `hang` and `slow-steps`.
 """
 
 import os
@@ -21,6 +21,8 @@ def train_step(model, step, words):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter -= 0.001 * parameter.grad
+    if step == 5 and "own-checkpoints" in words and dist.get_rank() == 0:
+        torch.save(model.state_dict(), "model.pt")
     if step == 8:
         print("training", flush=True)
     if step == 20 and "bug" in words:
@@ -38,6 +40,8 @@ def main(*words):
     if "ddp" in words:
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model)
+    if "own-checkpoints" in words and os.path.exists("model.pt"):
+        raise SystemExit("The set-up must find what it found the first time, on every node.")
     if "checkpoints" in words:
         import torchward
 

@@ -116,7 +116,7 @@ def test_a_plain_batch_script_outlives_its_time_limit(job, expected):
 @overlapped
 def test_two_nodes_save_together_and_requeue_once(job, expected):
     torchrun = "python -m torch.distributed.run --nnodes=2 --node-rank=$SLURM_NODEID --master-addr=127.0.0.1"
-    line = f"exec torchward run --resume state --requeue -- {torchrun} train.py ddp"
+    line = f"exec torchward run --resume state --requeue -- {torchrun} train.py ddp own-checkpoints"
     job.submit(f"srun --kill-on-bad-exit bash -c '{line}'", "--nodes=2")
     job.wait_for_text("training\n", times=2)
     job.end_in(75)
