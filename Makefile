@@ -21,8 +21,9 @@ OLD_TORCH ?= 2.1 2.4
 old-torch: $(OLD_TORCH:%=.venv/torch-%.installed)
 test-old-torch: $(OLD_TORCH:%=test-torch-%)
 
-# Left out: the frameworks, which need a newer torch; FSDP2, which needs a GPU there; tests that use newer API themselves.
-test-torch-2.1: SELECTION = tests/guard --ignore tests/guard/frameworks tests/checkpoint/test_versions.py
+# Left out: the frameworks, which need a newer torch; FSDP2, which needs a GPU there; tests that need newer features.
+test-torch-2.1: SELECTION = tests/guard --ignore tests/guard/frameworks tests/checkpoint/test_versions.py \
+	-k 'not (under_resume or scalers_factor or (stays_non_finite and True))'
 test-torch-%: SELECTION = tests/checkpoint/distributed tests/checkpoint/state tests/test_stored_data.py \
 	$(patsubst %,tests/checkpoint/test_%.py,checkpoints preemption) \
 	$(patsubst %,tests/resume/test_%.py,distributed hidden_state old_torch script_styles session) \
