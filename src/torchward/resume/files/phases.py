@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import glob
 import hashlib
 import itertools
 import os
@@ -218,7 +219,8 @@ def _advance(phase: CatchUpPhase, captured: Captured | None) -> None:
             if phase < CatchUpPhase.REPLAY:
                 is_set_up = phase == CatchUpPhase.SET_UP
                 hidden, sites = (_outputs(history), _unique_sites(history)) if is_set_up else ([], {})
-                overlay.log("history", hidden, list(history.created), sites)
+                elsewhere = sorted(_outputs_of_other_nodes()) if is_set_up else []
+                overlay.log("history", hidden + elsewhere, [*history.created, *elsewhere], sites)
         state.already_gone = overlay.gone
         for file in open_files.all_open():
             follow_phase(file)
@@ -243,6 +245,18 @@ def _outputs(history: FileHistory) -> list[str]:
         if (parent in outputs or parent not in history.created) and os.path.isdir(folder):
             small.update(_small_tree(folder, history.created))
     return sorted(outputs | small)
+
+
+def _outputs_of_other_nodes() -> Iterator[str]:
+    """Yield what their training loops created. If only some ranks found a checkpoint, they would wait for the rest.
+
+    What their set-up created stays in view, since this node would not see them create it again.
+    """
+    own = _launch.journal.folder
+    first = own if node_name() == "0" else os.path.dirname(own)
+    for folder in {first, *glob.glob(os.path.join(glob.escape(first), "node-*"))} - {own}:
+        history = FileJournal(folder).read()
+        yield from (path for path in history.outputs if history.created.get(path, 0) is None)
 
 
 def _small_tree(folder: str, created: Collection[str]) -> list[str]:
