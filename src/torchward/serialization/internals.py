@@ -22,6 +22,7 @@ from torch import _weights_only_unpickler, serialization
 
 from torchward.findings.debug import debug
 from torchward.record.save_report import is_saving
+from torchward.serialization.memory import CPU
 from torchward.serialization.plain_unpickler import NotPlainError, unpickle_plain
 
 
@@ -246,8 +247,23 @@ def _plain_globals() -> tuple[dict[bytes, object], dict[int, Callable[..., Any]]
     rebuild: Any = allowed.get(_PLAIN_FUNCTIONS[0])
     is_torchs = getattr(rebuild, "__globals__", None) is vars(torch._utils)
     if is_torchs and "_restore_device_fake_mode" in rebuild.__code__.co_names and not torch._guards.detect_fake_mode():
-        functions[id(rebuild)] = _with_globals(rebuild, _restore_device_fake_mode=lambda tensor: tensor)
+        quicker = {"_restore_device_fake_mode": lambda tensor: tensor, "_rebuild_tensor": _tensor_rebuilder()}
+        functions[id(rebuild)] = _with_globals(rebuild, **quicker)
     return names, functions
+
+
+def _tensor_rebuilder() -> Callable[..., torch.Tensor]:
+    """Return torch's `_rebuild_tensor` for one load. `new` takes a fifth of the time of its `torch.empty`."""
+    original: Any = torch._utils._rebuild_tensor
+    if getattr(original, "__globals__", None) is not vars(torch._utils):  # A library has replaced it.
+        return cast(Callable[..., torch.Tensor], original)
+    empty = functools.cache(lambda dtype: torch.empty(0, dtype=dtype, device=CPU))
+
+    def rebuild(typed: Any, *view: Any) -> Any:
+        storage = typed._untyped_storage
+        return empty(typed.dtype).new().set_(storage, *view) if storage.device == CPU else original(typed, *view)
+
+    return rebuild
 
 
 @functools.cache
