@@ -21,7 +21,7 @@ from torchward.resume import internals
 from torchward.resume.state import generators, workers
 
 _EPOCH = "_torchward_position"
-_MAX_RESTARTS = 3  # Slurm signals every process, and then torchrun signals them again.
+_MAX_RESTARTS = 3  # A scheduler may signal every process, and then torchrun signals them again.
 _MAX_STAND_INS_PER_ITEM = 10_000  # A generator that filters batches might reject the stand-in for ever.
 
 
