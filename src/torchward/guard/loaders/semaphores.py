@@ -9,6 +9,7 @@ import ctypes
 import errno
 import mmap
 import os
+import sys
 from multiprocessing import reduction
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +37,8 @@ class _SemaphoreArena:
         _arenas.append(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if sys.platform == "win32":
+            raise NotImplementedError
         return _attach, (reduction.DupFd(self.fd),)
 
 

@@ -54,7 +54,7 @@ def install(torch: Any) -> None:
                 if allocator.needs_segment(storage):
                     storage = allocator.move_or_copy(storage)
                 fd = allocator.descriptor_to_keep(storage)
-        if fd is None:
+        if sys.platform != "linux" or fd is None:
             return original_reduce(storage)
         reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
         return reductions.rebuild_storage_fd, (type(storage), reduction.DupFd(fd), storage.nbytes())
@@ -147,6 +147,8 @@ def _with_fallback(allocator: _SegmentAllocator, original: Callable[..., Any]) -
 
 
 def _has_room(size: int) -> bool:
+    if sys.platform != "linux":
+        return True
     try:
         room = os.statvfs(SHM)
     except OSError:
@@ -163,7 +165,7 @@ def _is_writable() -> bool:
 
 def _reserved_in_shm(size: int) -> int | None:
     with suppress(OSError):
-        if _has_room(size):
+        if sys.platform == "linux" and _has_room(size):
             return _reserved(os.open(SHM, os.O_RDWR | os.O_TMPFILE, 0o600), size)
     return None
 
@@ -176,7 +178,8 @@ def _reserved_in_memory(size: int) -> int:
 
 def _reserved(fd: int, size: int) -> int:
     try:
-        os.posix_fallocate(fd, 0, size)
+        if sys.platform == "linux":
+            os.posix_fallocate(fd, 0, size)
     except BaseException:
         os.close(fd)
         raise

@@ -157,6 +157,8 @@ def keep_reads_from_hanging(results: Any, has_dead_worker: Callable[[], object])
     receive, get = weakref.WeakMethod(getattr(reader, "_recv", reader.recv)), weakref.WeakMethod(results.get)
 
     def read(descriptor: int, size: int) -> bytes:
+        if sys.platform == "win32":
+            raise NotImplementedError
         waiting = select.poll()
         waiting.register(descriptor, select.POLLIN)
         while not waiting.poll(_CHECK_MILLISECONDS):
