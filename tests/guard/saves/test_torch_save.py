@@ -373,7 +373,7 @@ def test_the_death_of_a_worker_does_not_interrupt_a_save(tmp_path):
         os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
         signal.raise_signal(signal.SIGCHLD)
 
-    protect()
+    protect(without=["workers"])
     batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
     torch.save([Acts(kill_worker), 7], tmp_path / "a.pt")
     assert torch.load(tmp_path / "a.pt", weights_only=False) == [0, 7]
