@@ -9,6 +9,8 @@ from torchward.supervisor.stopping import StopFacts
 LAST_CALL_SECONDS = 3.0
 """With so little time left, a job is requeued even if it has not stopped: the limit would end it the same way."""
 
+REQUEUED_FOR: tuple[StopReason, ...] = ("time limit", "preempted")
+
 _FIXED_MARGIN_SECONDS = 30.0  # For the steps that prove a snapshot, for the job to exit, and for the requeue.
 _SAVES_IN_MARGIN = 3  # One may be in progress, and other jobs make a shared disk slower.
 _GUESSED_SAVE_SECONDS, _GUESSED_SAVE_SHARE = 100.0, 1 / 40
@@ -34,6 +36,10 @@ class Allocation:
     ends_at: float = math.inf
     nodes: int = 1
     no_requeue: str | None = None
+
+    @property
+    def is_in_grace_time(self) -> bool:
+        return self.is_running and self.reason is not None
 
 
 def stop_margin(facts: StopFacts, available: float, stop_before: float | None) -> float:
@@ -75,7 +81,7 @@ def reason_not_to_requeue(
         return "the job was cancelled"
     if has_failed:
         return "the job or its last save failed"
-    if reason not in ("time limit", "preempted"):
+    if reason not in REQUEUED_FOR:
         return "it was neither a time limit nor a preemption that stopped the job"
     if not can_save:
         return "the job cannot save on request, which takes --resume or torchward.Checkpoints"

@@ -112,7 +112,7 @@ class Slurm(Scheduler):
             self.requeues = True
         elif self._options.requeue:
             self._decide(reason, has_failed=has_failed or outcome.stop is None)
-        elif reason in ("time limit", "preempted") and self._leads and not self._refusal(reason, has_failed):
+        elif reason in allocation.REQUEUED_FOR and self._leads and not self._refusal(reason, has_failed):
             self.last_word = "to have Slurm start the job again by itself next time, add --requeue"
 
     def leave(self) -> None:
@@ -175,9 +175,7 @@ class Slurm(Scheduler):
         return allocation.stop_margin(self._facts, max(trained + self._left(), 1), self._options.stop_before)
 
     def _is_time_to_stop(self) -> bool:
-        return self._allocation.reason == "preempted" or (
-            self._options.stop_before != 0 and self._left() <= self._margin()
-        )
+        return self._allocation.is_in_grace_time or (self._options.stop_before != 0 and self._left() <= self._margin())
 
     def _is_last_call(self) -> bool:
         return self._left() <= LAST_CALL_SECONDS
