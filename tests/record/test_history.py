@@ -34,7 +34,7 @@ def test_the_runs_of_a_resume_folder_are_one_job_until_the_folder_is_emptied(nig
     night.run(50, exit_code=0, command=["echo"])
     night.run(100, resumed(2, 8), trained(9, 9, 15), resume=STATE, host="node2", command=["python", "train.py", "-v"])
     assert shape(night) == [[1, 1], [1]]
-    night.run(200, trained(9, 1, 9), resume=STATE, command=["python", "train.py", "-v"])
+    night.run(200, snapshot(3, 3), trained(9, 1, 9), resume=STATE, command=["python", "train.py", "-v"])
     assert shape(night) == [[1], [1, 1], [1]]
 
 

@@ -51,6 +51,14 @@ def test_a_restart_keeps_the_earlier_work_only_if_it_loads_it(night, loaded, ste
     assert report(night, "step", "lost_steps", "continue_command") == (step, lost, None)
 
 
+def test_a_backward_pass_while_catching_up_is_no_start_from_the_beginning(night):
+    night.run(0, snapshot(50, 40), trained(50, 1, 42), resume=STATE)
+    night.run(100, trained(5, 1, 1), resume=STATE)
+    assert report(night, "step", "lost_steps") == (42, 2)
+    night.run(200, resumed(5, 40), trained(20, 1, 50), exit_code=0, resume=STATE)
+    assert report(night, "step", "lost_steps") == (50, 2)
+
+
 def test_a_save_that_was_rescued_from_a_full_disk_is_not_lost_work(night):
     failed = 9, "save-failed", {"path": "/app/ckpt/b.pt", "step": 9, "rescued": True}
     night.run(0, saved(5, 5), trained(9, 1, 9), failed, exit_code=1, findings=[DISK_FULL])
@@ -67,6 +75,8 @@ def test_a_job_that_exits_0_when_it_is_stopped_has_not_finished(night):
     night.run(0, saved(5, 5), trained(9, 1, 9), (9, "signal", {"name": "SIGTERM"}), exit_code=0)
     assert report(night, "outcome", "lost_steps") == ("stopped", 4)
     assert "continues if the script loads ckpt/last.pt" in report(night, "continue_note")[0]
+    night.run(100, (9, "signal", {"name": "SIGINT"}), trained(5000, 1, 5000), exit_code=0)
+    assert report(night, "outcome") == ("finished",)
 
 
 @pytest.mark.parametrize(

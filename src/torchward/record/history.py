@@ -122,7 +122,7 @@ def _continues(job: RecordedJob, start: Start) -> bool:
     if run.invocation.get("resume"):
         if verdicts or (not _entries(start, "attempt-started") and run.exit_code == 0):
             return True
-        has_started_over = _entries(start, "progress") and _entries(job.runs, "snapshot")  # The folder was emptied.
+        has_started_over = _entries(start, "snapshot") and _entries(job.runs, "snapshot")  # The folder was emptied.
         is_live = last[0].state == "running" and last[0].ended > run.started - 10
         return is_same and not (has_finished or has_started_over or is_live)
     saved = [save["path"] for save in _entries(job.runs, "checkpoint")]

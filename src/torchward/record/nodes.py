@@ -9,7 +9,11 @@ from torchward.record.reader import RecordedRun, has_trait
 
 def deciding_node(nodes: Sequence[RecordedRun]) -> RecordedRun:
     """Return the first node to fail on its own account. The others only lose their peer, or are stopped."""
-    return min(nodes, key=lambda node: (_distance_from_cause(node), node.ended))
+    return min(nodes, key=lambda node: (_distance_from_cause(node), _order(node)))
+
+
+def _order(node: RecordedRun) -> list[object]:
+    return [node.command, node.node] if node.has_finished or node.state == "running" else [node.ended]
 
 
 def _distance_from_cause(node: RecordedRun) -> int:

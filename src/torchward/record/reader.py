@@ -24,6 +24,7 @@ _LONGEST_HEADER = 4_000_000
 _PROGRESS = re.compile(rb'{"kind":"progress","time":[\d.]+,"attempt":(\d+)')
 _BEFORE_LIMIT, _AFTER_LIMIT = 15, 300  # The last entry is some seconds old, and Slurm kills a job a little late.
 _SILENT_SECONDS = 30
+_LONGEST_STOP_SECONDS = 600
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 
 State = Literal["running", "finished", "abandoned"]
@@ -84,6 +85,7 @@ class RecordedRun:
     def was_stopped(self) -> bool:
         """Whether a person or a scheduler ended the last attempt."""
         since = max((entry["time"] for entry in self.of_kind("attempt-started")), default=0)
+        since = max(since, self.ended - _LONGEST_STOP_SECONDS)  # A job may also handle a signal, and go on.
         signalled = any(e["name"] in _STOP_SIGNALS and e["time"] >= since for e in self.of_kind("signal"))
         errors = [finding for finding in self.findings if finding.severity == "error" or not self.exit_code]
         return bool(self.stopped) or signalled or any(has_trait(f, causes.Trait.STOP_REQUEST) for f in errors[:1])

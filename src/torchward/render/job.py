@@ -78,6 +78,8 @@ def join(job: RecordedJob) -> Job:
             entries = [entry for entry in entries if entry["kind"] not in _OUTPUT]
         entries += (_renumbered(entry, earlier_attempts) | {"time": entry["time"] - waited} for entry in own)
         attempts += (_renumbered(attempt, earlier_attempts) for attempt in _attempts_of(last))
+        if attempts and any(run.stopped.get("requeued") for run in start):
+            attempts[-1] = attempts[-1] | {"requeued": True}
         earlier_attempts += max((e["attempt"] for e in own if e["kind"] == "attempt-started"), default=0)
         ended = max(ended, *(run.ended - waited for run in start))
     merged: dict[str, Any] = {"started": started, "ended": ended, "entries": tuple(entries)}

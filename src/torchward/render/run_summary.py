@@ -214,6 +214,8 @@ def earlier_failures(run: Job) -> list[tuple[int, Finding]]:
     shown = {finding.cause for finding in run.findings if finding.severity == "error"}
     failures = []
     for attempt in run.attempts if run.state == "running" else run.attempts[:-1]:
+        if attempt.get("requeued"):  # That went as planned.
+            continue
         if attempt["findings"] and (finding := Finding.from_dict(attempt["findings"][0])).cause not in shown:
             shown.add(finding.cause)
             failures.append((attempt["attempt"], finding))
@@ -234,7 +236,7 @@ def place(run: Job) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
+    names = sorted(set(names), key=natural_key)
     return ", ".join(names) if len(names) <= _MAX_NAMES else f"{names[0]} and {len(names) - 1} others"
 
 

@@ -60,9 +60,12 @@ def work_of(job: Job) -> Work:
     for entries in _by_attempt(job):
         resumed = [e["step"] for e in entries if e["kind"] == "resume" and e["verdict"] != "refused" and e["step"]]
         offset = 0 if has_snapshots else _loaded_step(entries, saves)
-        if progress := [entry for entry in entries if entry["kind"] == "progress"]:
-            attempts.append(_Attempt(offset, progress[-1]))
-            continued_from.append(offset + progress[-1]["first_step"] - 1)
+        progress = [entry for entry in entries if entry["kind"] == "progress"]
+        is_catching_up = has_snapshots and saves and not resumed and all(e["kind"] != "snapshot" for e in entries)
+        if progress and not is_catching_up:
+            first_step = max(progress[-1]["first_step"], resumed[-1] + 1 if resumed else 0)
+            attempts.append(_Attempt(offset, progress[-1] | {"first_step": first_step}))
+            continued_from.append(offset + first_step - 1)
         if resumed:
             saves = {path: step for path, step in saves.items() if step <= resumed[-1]}
             saves = saves or {job.invocation.get("resume") or "": resumed[-1]}

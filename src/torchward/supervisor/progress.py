@@ -1,5 +1,7 @@
 """Records how far each attempt has trained and how much of that is saved, so that `report` can say what was lost."""
 
+import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torchward.record import events
@@ -56,6 +58,9 @@ class ProgressRecorder:
             case events.SnapshotSaved():
                 self._saving_since_last_step += event.paused_seconds
                 record.note("snapshot", step=event.step, path=event.path)
+            case events.Resumed() if self._first and self._first.step <= event.step:
+                # A backward pass that was only part of catching up.
+                self._first = replace(self._first, step=event.step + 1, time=time.time())
             case events.LoadFinished(path) if self._last is None:
                 record.note("loaded", path=path)
             case events.EarlierCheckpointRead():
