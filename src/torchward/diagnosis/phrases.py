@@ -26,7 +26,9 @@ def offset_in(text: str, normalized_offset: int) -> int:
 @cache
 def keyword(phrase: str) -> str:
     """Return the longest part of a phrase that has no wildcard. It is much faster to search for than the phrase."""
-    return max(normalize(phrase).replace("#", "*").split("*"), key=len)
+    # This runs for the whole catalogue at each start, and most phrases need no regular expression.
+    is_plain = phrase.replace(" ", "").replace(":", "").replace("_", "").isalpha()
+    return phrase.replace(" ", "").lower() if is_plain else max(normalize(phrase).replace("#", "*").split("*"), key=len)
 
 
 @cache

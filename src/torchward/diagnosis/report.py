@@ -19,8 +19,6 @@ from torchward.findings import Evidence, Finding
 from torchward.findings.finding import as_warning
 from torchward.findings.job import Job, current_job
 from torchward.findings.units import count
-from torchward.host.platforms import current_platforms
-from torchward.host.room import with_disk_facts
 
 _MOST_EVIDENCE = 3
 _MOST_LOG_WARNINGS = 3
@@ -80,6 +78,8 @@ def to_diagnosis(ranking: Ranking, platforms: frozenset[Platform], *, complete: 
     """
     setting = Situation(platforms, job=current_job() if live else Job())
     if setting.is_here:  # Words in the job's own output say less than the machine does.
+        from torchward.host.platforms import current_platforms  # `explain` on a log starts faster without `host`.
+
         setting = replace(setting, platforms=current_platforms() | (platforms & LIBRARIES))
     logs, first = ranking.logs, next(iter(ranking.errors), None)
     findings: dict[str, Finding] = {}
@@ -121,7 +121,11 @@ def _situation(event: FailureEvent, setting: Situation, related: Sequence[Failur
     context = "\n".join(list(others)[:_MOST_CONTEXT])
     situation = replace(setting, path=path, message=" ".join(event.text.split()), context=context, trace=trace)
     is_write = event.has(Trait.FAILED_WRITE | Trait.REFUSED_WRITE)
-    return with_disk_facts(situation) if is_write and situation.is_here else situation
+    if is_write and situation.is_here:
+        from torchward.host.room import with_disk_facts
+
+        return with_disk_facts(situation)
+    return situation
 
 
 def _errors(

@@ -1,7 +1,6 @@
 """The ranker: choose the root cause from a job's logs and from what `run` observed."""
 
 from collections.abc import Sequence
-from signal import Signals
 from typing import TYPE_CHECKING
 
 from torchward import causes
@@ -34,6 +33,8 @@ def rank(logs: Sequence[Log], platforms: frozenset[Platform], observed: "RunObse
 
 def _from_exit_code(code: int) -> list[FailureEvent]:
     """A crash need not print anything, but its exit code tells of it as it would in a log."""
+    from signal import Signals
+
     name = "".join(f" ({known.name})" for known in Signals if code in (-known, 128 + known))
     event = FailureEvent("exit code", 0, LogPosition(), f"The job exited with code {code}{name}.", "fatal")
     is_crash = code and classify(event) and event.has(Trait.BREAKS_PROCESS | Trait.SETUP)
