@@ -4,6 +4,7 @@ To add a cause, add that module. It is found by its name, and `Cause` lists ever
 """
 
 import errno
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -57,10 +58,10 @@ def get(cause: str) -> Cause:
 
 def group(folder: str) -> list[Cause]:
     """Return the causes in one of `GROUPS`, sorted by id."""
-    from pkgutil import iter_modules
-
     package = import_module(f"{__name__}.{folder}")
-    return [import_module(f"{package.__name__}.{module.name}").CAUSE for module in iter_modules(package.__path__)]
+    files = (name for path in package.__path__ for name in sorted(os.listdir(path)))  # pkgutil takes longer to import.
+    modules = (name.removesuffix(".py") for name in files if name.endswith(".py") and name[0].isalpha())
+    return [import_module(f"{package.__name__}.{module}").CAUSE for module in modules]
 
 
 @cache

@@ -1,25 +1,24 @@
 """Quote an event as one short line of evidence, without secrets or the text that a person wrote around it."""
 
-import re
-
 from torchward.diagnosis.events import FailureEvent
 from torchward.diagnosis.parse.codes import errno_offset
 from torchward.diagnosis.phrases import normalize, offset_in
 from torchward.findings import Evidence
+from torchward.findings.patterns import lazy_compile
 
 _LONGEST = 240
 _HEAD = 50
 _WRAPPED_LENGTH = 60
 _MOST_MASKED = 4000
 
-_PERSONAL = re.compile(
+_PERSONAL = lazy_compile(
     r"(?<!\S)(?:(?:I|I'm|I've|I'd|[Mm]y|[Aa]ny(?:one|body)|[Ss]ome(?:one|body))[ ,][a-z]|[Tt]hank(?:s\b| you)"
     r"|[Aa]ny (?:idea|help|suggestion|advice|clue|thought|hint|pointer)|[Pp]lease (?:help|advise)"
     r"|(?:How|What|Why) (?:to|do|does|can|could|should|is|am|causes)\b[^.?]{0,200}\?)"
 )
-_SENTENCE_END = re.compile(r".*[.!?](?= )")
-_LACKS_ITS_MESSAGE = re.compile(r"(?!Assertion|Memory|EOF|NotImplemented)[\w.]+Error")
-_ERROR_WORDS = re.compile(r"\w(?:Error|Exception)\b|[Ee]rror:|cannot open|undefined symbol|DLL load|Errno")
+_SENTENCE_END = lazy_compile(r".*[.!?](?= )")
+_LACKS_ITS_MESSAGE = lazy_compile(r"(?!Assertion|Memory|EOF|NotImplemented)[\w.]+Error")
+_ERROR_WORDS = lazy_compile(r"\w(?:Error|Exception)\b|[Ee]rror:|cannot open|undefined symbol|DLL load|Errno")
 
 
 def is_personal(text: str) -> bool:

@@ -7,6 +7,8 @@ from itertools import chain, islice
 
 _LONGEST_GAP = 200
 _END = 4
+_HASH_TO_STAR = bytes.maketrans(b"#", b"*")
+WITHOUT_DIGITS = dict.fromkeys(map(ord, "0123456789;"))
 _IGNORED = re.compile(r"[\s\"'`\\]+")
 _KEPT = re.compile(r"[^\s\"'`\\]|(?<=\d)\s+(?=\d)")
 _BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=\d)")
@@ -26,9 +28,13 @@ def offset_in(text: str, normalized_offset: int) -> int:
 @cache
 def keyword(phrase: str) -> str:
     """Return the longest part of a phrase that has no wildcard. It is much faster to search for than the phrase."""
-    # This runs for the whole catalogue at each start, and most phrases need no regular expression.
-    is_plain = phrase.replace(" ", "").replace(":", "").replace("_", "").isalpha()
-    return phrase.replace(" ", "").lower() if is_plain else max(normalize(phrase).replace("#", "*").split("*"), key=len)
+    return max(normalize(phrase).replace("#", "*").split("*"), key=len)
+
+
+def letter_keywords(phrases: Iterable[str]) -> list[str]:
+    """Return each phrase's keyword without its digits. They are done in one pass, as the catalogue has thousands."""
+    lines = "\n".join(phrases).lower().encode().translate(_HASH_TO_STAR, b"0123456789; \"'`\\").decode().split("\n")
+    return [max(line.split("*"), key=len) if "*" in line else line for line in lines]
 
 
 @cache

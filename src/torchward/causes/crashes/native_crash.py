@@ -6,7 +6,9 @@ from torchward.causes.signs import IN_WORKER, NOT_AN_EVENT, Priority, likely, si
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    if package := failed_package(situation):
+    if (package := failed_package(situation)) == "torch":
+        yield Fix("It crashed in a call of torch. Try another release, in a new environment, with a current driver.")
+    elif package:
         yield Fix(f"It crashed in a call of {package}. Install a build of it that fits this torch, or another release.")
     if not situation.trace and not situation.under_run:
         yield from situation.set_variables(

@@ -28,13 +28,12 @@ def _details(situation: Situation) -> Iterator[str]:
 def _fixes(situation: Situation) -> Iterator[Fix]:
     toolkit, torch = _cuda_versions(situation)
     if toolkit and torch:
+        if backend := {"11": "11.8", "12": "12.6", "13": "13.0"}.get(toolkit.partition(".")[0]):
+            yield install_torch(situation, "Install torch for the toolkit's major version of CUDA.", backend=backend)
         yield Fix(
-            f"Install the CUDA {torch} toolkit, and point CUDA_HOME at it.",
+            f"To keep this torch, install the CUDA {torch} toolkit, and point CUDA_HOME at it.",
             situation.shell(f"conda install -c nvidia cuda-toolkit={torch}"),
         )
-        text = "Or install a build of torch for the toolkit's major version of CUDA."
-        if backend := {"11": "11.8", "12": "12.6", "13": "13.0"}.get(toolkit.partition(".")[0]):
-            yield install_torch(situation, text, backend=backend)
     elif situation.find(r"Python\.h|pyconfig\.h|python3\d*\.lib|-lpython"):
         if situation.on("windows"):
             yield Fix(
@@ -68,7 +67,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 
 
 def _compiler(situation: Situation) -> Iterator[Fix]:
-    if situation.says("non-zero exit", "Error building", "Error compiling", "compile error", "subcommand failed"):
+    if situation.find(r"-shared|ninja|Error (?:building|compiling)|compile error") and not situation.says("tcc.exe"):
         yield Fix("Find the compiler's own message, the first line with `error:`. It names what is missing.")
     if situation.says("tcc.exe"):
         yield Fix("An embedded Python lacks the folders include and libs. Copy them from a full one of its version.")

@@ -24,9 +24,10 @@ _USING_A_CACHE = in_frames(
     innermost=True,
 )
 _IMPORTING_A_BUILD = in_frames("while importing an extension that it built", ":_import_module_from_library")
+_USUAL = "The usual ones are ~/.triton/cache, ~/.cache/torch_extensions, and torchinductor_* in the temporary folder."
 _FOLDER = (
     r"((?:[A-Za-z]:\\|/)[^\s'\"]{0,300}?[/\\]"
-    r"(?:\.triton|torchinductor_[\w.-]+|torch_extensions|torch_compile_cache))[/\\]"
+    r"(?:\.triton[/\\]+cache|torchinductor_[\w.-]+|torch_extensions|torch_compile_cache))[/\\]"
 )
 
 
@@ -35,7 +36,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     folder = situation.find(_FOLDER)
     remove = "Remove-Item -Recurse {cache}" if situation.on("windows") else "rm -r {cache}"
     delete = Fix(
-        "When no job is using the cache, delete it. It is built again.",
+        "When no job is using the cache, delete it. It is built again." + ("" if folder else f" {_USUAL}"),
         situation.shell(remove, cache=folder and folder.replace("\\\\", "\\")),
     )
     if not is_race:
@@ -67,7 +68,7 @@ CAUSE = Cause(
             "cannot read file data",
             "version GLIBC_*not found",
             given=_FOLDERS,
-            unless=(WARNED, "Error building"),
+            unless=(WARNED, "Error building", "symbol: cuTensorMap"),
         ),
         certain(
             *(f"{folder}*.so: cannot open shared object file" for folder in _FOLDERS[:8]),

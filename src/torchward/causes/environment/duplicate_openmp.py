@@ -3,6 +3,8 @@ from collections.abc import Iterator
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.signs import certain, likely
 
+_NUMPY_VERSION = "python -c 'import numpy; print(numpy.__version__)'"
+
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.says("MKL_THREADING_LAYER", "MKL_SERVICE"):
@@ -12,7 +14,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     yield Fix(
         "Install torch, numpy and the other native packages from one source, pip or conda. Usually the second runtime "
         "comes with conda's numpy, so replace that:",
-        situation.shell("pip install --force-reinstall --no-deps numpy"),
+        situation.shell(f'pip install --force-reinstall --no-deps "numpy==$({_NUMPY_VERSION})"'),
     )
     yield from situation.set_variables(
         "As a stopgap, let both run. Intel warns that this can crash or give wrong results.",

@@ -55,7 +55,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix("If the processor has a GPU of its own, hide that one with HIP_VISIBLE_DEVICES.")
     elif not situation.find(r"(?i)(?:only|not) support|minimum capab") or situation.find("PyTorch|kernel image|ptxas"):
         yield from _another_build(situation)
-    yield Fix("Or run the job on a GPU that its builds and kernels support.")
+    yield Fix("If the job has no setting that avoids these kernels, run it on a GPU that they support.")
 
 
 def _another_build(situation: Situation) -> Iterator[Fix]:

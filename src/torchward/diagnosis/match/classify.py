@@ -25,13 +25,12 @@ from torchward.diagnosis.parse import codes, line_kinds
 from torchward.diagnosis.parse.context import checkpoint_being_loaded, failed_path
 from torchward.diagnosis.parse.frames import is_waiting_on_pipe
 from torchward.diagnosis.parse.parser import is_structural
-from torchward.diagnosis.phrases import KeywordIndex, find_phrase, keyword, normalize
+from torchward.diagnosis.phrases import WITHOUT_DIGITS, find_phrase, keyword, letter_keywords, normalize
 from torchward.diagnosis.read.lines import clean_line
 from torchward.findings.patterns import lazy_compile
 
 _LONGEST_TEXT = 32_000
 _LONGEST_CONTEXT = 200
-_WITHOUT_DIGITS = dict.fromkeys(map(ord, "0123456789;"))
 _CRASHES = frozenset(map(signal, ("SEGV", "ILL", "FPE")))
 _FAILED_IMPORTS = ("ModuleNotFoundError", "ImportError")
 _HARMLESS = "AttributeError: 'MessageFactory' object"  # Importing TensorFlow prints this and continues.
@@ -78,15 +77,16 @@ _SECONDARY_ERRORS = (
 
 
 @cache
-def _keywords() -> KeywordIndex:
-    keywords = {*signs.keywords(), *codes.KEYWORDS, *map(keyword, (*_SECONDARY_ERRORS, *_INTERRUPTS, *_NATIVE_ERRORS))}
-    return KeywordIndex("\n".join(keywords).translate(_WITHOUT_DIGITS).split())
+def _other_keywords() -> list[str]:
+    return letter_keywords((*_SECONDARY_ERRORS, *_INTERRUPTS, *_NATIVE_ERRORS)) + [
+        word.translate(WITHOUT_DIGITS) for word in codes.KEYWORDS
+    ]
 
 
 @lru_cache(maxsize=512)
 def _has_keyword(letters: str) -> bool:
     """A quick filter. The caller removes digits, so that lines that differ only in numbers hit the cache."""
-    return any(_keywords().found_in(letters))
+    return any(map(letters.__contains__, _other_keywords())) or any(signs.keywords().found_in(letters))
 
 
 @lru_cache(maxsize=64)
@@ -114,7 +114,7 @@ def classify(event: FailureEvent, following: Sequence[str] = (), before: str = "
     words = normalize(_NAMED_CLASS.sub(_blank, whole) if "Error'" in whole else whole)
     report = codes.signal_in_shell_report(event.text)
     is_known = event.is_exception or event.frames or report or LOSS_STAYS_NAN in event.facts
-    if not (is_known or _has_keyword(words.translate(_WITHOUT_DIGITS))):
+    if not (is_known or _has_keyword(words.translate(WITHOUT_DIGITS))):
         return False
     limit = len(words) if event.is_exception else len(normalize(event.text))
     facts = {*event.facts, *codes.facts_in(words, limit), *([report] if report else ())}

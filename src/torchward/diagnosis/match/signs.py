@@ -8,7 +8,7 @@ from torchward import causes
 from torchward.causes.signs import Fact, FrameFact, Priority, Sign
 from torchward.diagnosis.events import Frame, SignMatch
 from torchward.diagnosis.match.frame_facts import shows
-from torchward.diagnosis.phrases import KeywordIndex, find_phrase, keyword
+from torchward.diagnosis.phrases import WITHOUT_DIGITS, KeywordIndex, find_phrase, letter_keywords
 
 
 class _IndexedTerm(NamedTuple):
@@ -17,26 +17,25 @@ class _IndexedTerm(NamedTuple):
     term: str
 
 
+_Table = dict[str, list[_IndexedTerm]]
+
+
 @cache
-def _index() -> tuple[dict[str, list[_IndexedTerm]], dict[str, list[_IndexedTerm]]]:
+def _index() -> tuple[_Table, _Table]:
     """Index the catalogue's terms: phrases by their keyword, and facts by themselves."""
-    phrases: dict[str, list[_IndexedTerm]] = {}
-    facts: dict[str, list[_IndexedTerm]] = {}
-    for cause in causes.catalogue().values():
-        for sign in cause.signs:
-            for term in sign.terms:
-                table, key = (facts, term) if isinstance(term, Fact) else (phrases, keyword(term))
-                table.setdefault(key, []).append(_IndexedTerm(cause.id, sign, term))
+    phrases: _Table = {}
+    facts: _Table = {}
+    catalogue = causes.catalogue().values()
+    entries = [_IndexedTerm(cause.id, sign, term) for cause in catalogue for sign in cause.signs for term in sign.terms]
+    for entry, word in zip(entries, letter_keywords(entry.term for entry in entries), strict=True):
+        table, key = (facts, entry.term) if isinstance(entry.term, Fact) else (phrases, word)
+        table.setdefault(key, []).append(entry)
     return phrases, facts
 
 
-def keywords() -> Iterable[str]:
-    return _index()[0]
-
-
 @cache
-def _keyword_index() -> KeywordIndex:
-    return KeywordIndex(keywords())
+def keywords() -> KeywordIndex:
+    return KeywordIndex(_index()[0])
 
 
 @lru_cache(maxsize=64)  # Each rank of a job often prints the same error.
@@ -45,7 +44,7 @@ def best_match(words: str, limit: int, facts: frozenset[Fact], frames: tuple[Fra
     by_keyword, by_fact = _index()
     facts |= {fact for fact in by_fact if isinstance(fact, FrameFact) and shows(frames, fact)}
     seen = [(entry, 0) for fact in sorted(facts) for entry in by_fact.get(fact, ())]
-    for found in _keyword_index().found_in(words):
+    for found in keywords().found_in(words.translate(WITHOUT_DIGITS)):
         starts = ((entry, find_phrase(entry.term, words)) for entry in by_keyword[found])
         seen += [(entry, start) for entry, start in starts if start is not None and start < limit]
 

@@ -112,9 +112,10 @@ _WINDOWS_DEATHS = {
     for spelling in (hex(0xC0000000 + code), str(0xC0000000 + code), str(code - 0x40000000))
 }
 _DEATH_HINTS = ("sig", "exit", "code", "status", "fatalpython", "make:")
-_TEXTS = "|".join(re.escape(text) for _, *texts in _SIGNALS.values() for text in texts if text != "Interrupt")
+_SHELL_WORDS = [text for _, *texts in _SIGNALS.values() for text in texts if text != "Interrupt"]
+_TEXTS = "|".join(map(re.escape, _SHELL_WORDS))
 _LONGEST_REPORT = 2000
-_SHELL_HINT = lazy_compile(rf"{_TEXTS}|zsh: |\] +\d")
+_SHELL_HINT = lazy_compile(r"zsh: |\] +\d")
 _SHELL_REPORT = lazy_compile(
     rf"(?:^\W{{0,8}}|\d: +\d+ |\]\+? *|: tasks? [\d,-]+: |[\d.%|](?=Killed|Bus e)|(?<=[\d.]) +(?=Killed$))({_TEXTS})"
     r"(?:: \d+| ?\([^()]{4,20}\))?(?:'?$|\s{2}|\s(?:python|nohup|torchrun|CUDA_|\S*[/$]))"
@@ -171,5 +172,8 @@ def errno_offset(words: str) -> int:
 
 def signal_in_shell_report(line: str) -> Fact | None:
     """Return the signal in a line such as `run.sh: line 5: 12989 Killed  python train.py`."""
-    found = _SHELL_REPORT.search(line, 0, _LONGEST_REPORT) if _SHELL_HINT.search(line, 0, _LONGEST_REPORT) else None
+    line = line[:_LONGEST_REPORT]
+    found = (
+        _SHELL_REPORT.search(line) if any(map(line.__contains__, _SHELL_WORDS)) or _SHELL_HINT.search(line) else None
+    )
     return _SIGNAL_NAMED.get(normalize(found[1] or found[2])) if found else None

@@ -1,6 +1,5 @@
 """Group the lines of a log into events."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from torchward.diagnosis.parse.losses import LossTracker
 from torchward.diagnosis.parse.tracebacks import TracebackParser
 from torchward.diagnosis.read.lines import LogLine, clean_line, is_warning
 from torchward.findings import notes
+from torchward.findings.patterns import lazy_compile
 
 _EVENTS_KEPT_AT_EACH_END = 1500
 _MOST_PROCESSES = 1024
@@ -28,10 +28,10 @@ _WRAPPED_LINES = 3
 _LONGEST_CHAIN = 16
 _MOST_NOTES = 8
 
-_TABLE_RANK = re.compile(r"\brank +: (\d{1,6}) ")
-_TABLE_ROW = re.compile(r"\b(?:exitcode|traceback) +: ")
-_PID = re.compile(r"\(pid: (\d+)\)")
-_DIGITS = re.compile(r"\d")
+_TABLE_RANK = lazy_compile(r"\brank +: (\d{1,6}) ")
+_TABLE_ROW = lazy_compile(r"\b(?:exitcode|traceback) +: ")
+_PID = lazy_compile(r"\(pid: (\d+)\)")
+_DIGITS = lazy_compile(r"\d")
 
 
 @dataclass

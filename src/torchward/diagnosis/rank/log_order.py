@@ -1,6 +1,5 @@
 """Find the failure that a job's logs end in, by separating causes from their consequences."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,10 +10,11 @@ from torchward.causes.signs import Priority
 from torchward.diagnosis.events import FailureEvent, Log, SignMatch
 from torchward.diagnosis.rank.causality import abandoned_a_step, broke_the_file, led_to, refers_to
 from torchward.diagnosis.rank.survival import with_survival
+from torchward.findings.patterns import lazy_compile
 
 _LINES_PER_STEP = 2
 """After one rank abandons a step, the others may still report that step in one line and one progress bar."""
-_TASK_EXITED = re.compile(r"srun: error: .{0,200}: Exited with exit code \d\d?$")
+_TASK_EXITED = lazy_compile(r"srun: error: .{0,200}: Exited with exit code \d\d?$")
 _LAUNCHER_ERRORS = ("ChildFailed", "ProcessExited", "CalledProc")
 
 

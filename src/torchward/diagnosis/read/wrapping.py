@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from torchward.findings.patterns import lazy_compile
+
 _WIDTHS = range(40, 201)
 _FEWEST_BREAKS = 3
 _HARD_SHARE = 0.6
-_FRESH_START = re.compile(r"\s*(?:\[rank\d|\d{4}-\d\d-\d\d[ T]|File \"|Traceback \(|Killed$|[\u2500-\u257f])|$")
-_RULE = re.compile(r"[-=_*+|\u2500-\u257f]$")
+_FRESH_START = lazy_compile(r"\s*(?:\[rank\d|\d{4}-\d\d-\d\d[ T]|File \"|Traceback \(|Killed$|[\u2500-\u257f])|$")
+_RULE = lazy_compile(r"[-=_*+|\u2500-\u257f]$")
 
 
 def unwrap(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
