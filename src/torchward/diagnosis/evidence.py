@@ -39,7 +39,7 @@ def evidence_for(event: FailureEvent) -> Evidence:
     text = " ".join(text.split())
     if len(text) > _LONGEST:
         text = f"{text[:_LONGEST].rsplit(' ', 1)[0]} ..."
-    return Evidence(event.source, text, event.line, event.rank)
+    return Evidence(event.source, text, event.line or None, event.rank)
 
 
 def _message(event: FailureEvent) -> tuple[str, int]:

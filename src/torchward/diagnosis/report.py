@@ -182,7 +182,8 @@ def _circumstances(root: FailureEvent, same: Sequence[FailureEvent], logs: LogRa
         yield f"Rank {root.rank} reported it first, then {'' if complete else 'at least '}{also}."
     elif root.rank is not None and not root.has(Trait.LOST_PEER | Trait.RANK_TIMEOUT):
         yield f"Rank {root.rank} failed first."
-    consequences = (e for e in logs.ending if e.cause != root.cause and is_consequence(e, root) and not _is_prose(e))
+    consequences = (e for e in logs.ending if e.cause != root.cause and is_consequence(e, root))
+    consequences = (e for e in consequences if not (_is_prose(e) or is_crash(e.text)))
     if first := logs.fatal_consequence or next(consequences, None):
         yield _consequence(first, root)
 

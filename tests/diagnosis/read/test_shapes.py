@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,6 +40,6 @@ def test_any_jumble_of_log_lines_is_read_and_printed_safely(parts):
         assert all(1 <= evidence.line <= log.count("\n") + 1 for evidence in finding.evidence)
 
 
-@given(st.binary(max_size=400))
-def test_random_bytes_show_no_cause(data):
-    assert answer(data) == "none"
+@given(st.integers(), st.integers(0, 400))  # `st.binary` also draws from the source's constants, such as b"Killed".
+def test_random_bytes_show_no_cause(seed, size):
+    assert answer(random.Random(seed).randbytes(size)) == "none"

@@ -3,6 +3,9 @@ from collections.abc import Iterator
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.environment import failed_package
 from torchward.causes.signs import IN_WORKER, NOT_AN_EVENT, Priority, likely, signal
+from torchward.findings.shell import command_line
+
+_GDB = ("gdb", "-batch", "-ex", "run", "-ex", "bt", "--args")
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -18,10 +21,11 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     if situation.on("macos"):
         yield from situation.set_variables("If two libraries bring OpenMP, one thread avoids it.", OMP_NUM_THREADS="1")
     elif not situation.on("windows"):
-        command = " ".join(map(situation.quoted, situation.job.command)) if situation.is_here else ""
+        command = situation.job.command
+        is_python = command and "python" in command[0].rpartition("/")[2]
         yield Fix(
             "To see which native library it was in, run the job under gdb and ask for a backtrace.",
-            f"gdb -batch -ex run -ex bt --args {command}" if command.startswith("python") else None,
+            command_line((*_GDB, *command), windows=False) if is_python else None,
         )
 
 

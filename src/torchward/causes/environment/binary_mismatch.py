@@ -5,11 +5,10 @@ from torchward.causes.environment import OPTIONAL, TORCH_PACKAGES, failed_packag
 from torchward.causes.signs import certain, in_frames, likely, winerror
 
 _IMPORTING = in_frames("while importing a package", r"-packages/\S+:<module>|:load_library", innermost=True)
+# Extensions that pip can build from source, by the names of their modules. Another name may be a stranger's package.
 _PIP_NAMES = {
-    "flash_attn_2_cuda": "flash-attn",
-    "flash_attn_cuda": "flash-attn",
-    "amp_C": "apex",
-    "cv2": "opencv-python",
+    **dict.fromkeys(("flash_attn", "flash_attn_cuda", "flash_attn_2_cuda"), "flash-attn"),
+    **{name: name.replace("_", "-") for name in ("torch_sparse", "torch_scatter", "torch_cluster", "xformers", "mmcv")},
 }
 
 
@@ -55,10 +54,10 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         text = "Install torch, torchvision and torchaudio together, and then any extension of torch again."
         yield install_torch(situation, text, backend=_torch_cuda(situation) or "auto")
     else:
-        name = _PIP_NAMES.get(package, package.replace("_", "-"))
+        name = _PIP_NAMES.get(package)
         build = "pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation --no-binary {name} {name}"
         yield Fix(
-            f"Install the wheel of {name} that is made for exactly your torch and CUDA, or build it against them:",
+            f"Install the wheel of {name or package} that is made for your torch and CUDA, or build it for them.",
             situation.shell(build, name=name),
         )
     yield Fix("See which installed packages do not fit this torch.", situation.shell("torchward doctor"))

@@ -104,6 +104,7 @@ CAUSE = Cause(
         likely(
             "is not compatible with the current PyTorch installation",
             "PyTorch no longer supports this GPU",
+            "The current PyTorch install supports CUDA capabilities",
             "Minimum and Maximum cuda capability supported by this version",
             "shows the CCs this version of PyTorch was built for",
         ),

@@ -37,7 +37,7 @@ _HUB = r"(?i)hugging.?face|HfHub|LocalEntryNotFound|cached files|the Hub|transfo
 
 def _details(situation: Situation) -> Iterator[str]:
     if host := situation.find(
-        r"host='([\w.-]{1,200})'|(?:url:?|connect to|URL:) ['\"]?https?://([\w.-]{1,200})[/'\":]"
+        r"host='([\w.-]{1,200})'|(?:url:?|connect to|URL:) ['\"]?https?://([\w.-]{1,200})[/'\"]"
     ):
         yield f"The server was {host}."
 
@@ -154,7 +154,7 @@ CAUSE = Cause(
             "CAS service error",
             "It looks like there is no internet connection",
             "invalid hash value (expected",
-            "File not found or corrupted",
+            "Error: File not found or corrupted",
             "NonMatchingChecksumError",
             "RuntimeError: Error downloading",
             "Error: Failed to download",

@@ -14,9 +14,21 @@ _LOSS = lazy_compile(
     r"(?:(?P<nan>-?(?:nan|inf)\b|0\.0, 'grad_norm': nan)|-?\d)",
     re.IGNORECASE,
 )
-_YOLO_ROW = lazy_compile(r"(?P<name>)\d+/\d+ +[\d.]+G +(?:(?P<nan>nan)|\d)")
+_YOLO_ROW = lazy_compile(r"\d/\d+ +[\d.]+G +(?:(?P<nan>nan)|\d)")
 _NOT_TRAINING = lazy_compile(r"val|test|best|min|prev", re.IGNORECASE)
 _SKIPPED = lazy_compile(r"skip|ignor|\bif\b", re.IGNORECASE)
+
+
+def _training_loss(text: str) -> re.Match[str] | None:
+    if "oss" in text or "OSS" in text:
+        losses = _LOSS.finditer(text, 0, _START)
+        return next((found for found in losses if not _NOT_TRAINING.search(found["name"])), None)
+    return _YOLO_ROW.search(text, 0, _START) if "G  " in text else None
+
+
+def shows_nan_loss(text: str) -> bool:
+    """Return whether a line logs a training loss that is NaN or infinite."""
+    return bool((loss := _training_loss(text)) and loss["nan"])
 
 
 class LossTracker:
@@ -30,10 +42,7 @@ class LossTracker:
 
     def take(self, text: str, make_event: Callable[[], FailureEvent] | None = None) -> None:
         """Read a line. Without `make_event`, only a finite loss counts."""
-        if not (pattern := _LOSS if "oss" in text or "OSS" in text else _YOLO_ROW if "G  " in text else None):
-            return
-        losses = (found for found in pattern.finditer(text, 0, _START) if not _NOT_TRAINING.search(found["name"]))
-        if (loss := next(losses, None)) is None:
+        if (loss := _training_loss(text)) is None:
             return
         if not loss["nan"]:
             self._first, self._lines, self._was_finite = None, 0, True

@@ -14,7 +14,7 @@ from torchward.diagnosis.parse.codes import signal_in_shell_report
 from torchward.diagnosis.parse.context import checkpoint_being_loaded, platforms_in
 from torchward.diagnosis.parse.crash_stacks import CrashStackParser
 from torchward.diagnosis.parse.frames import parse_frame
-from torchward.diagnosis.parse.losses import LossTracker
+from torchward.diagnosis.parse.losses import LossTracker, shows_nan_loss
 from torchward.diagnosis.parse.tracebacks import TracebackParser
 from torchward.diagnosis.read.lines import LogLine, clean_line, is_warning
 from torchward.findings import notes
@@ -314,7 +314,8 @@ def is_structural(line: LogLine) -> bool:
     """Return whether the parser needs this line even if it matches no cause."""
     text = line.text
     is_exception = line_kinds.exception_start(text, after_frames=False) is not None
-    return bool(is_exception or parse_frame(text) or _finding_heading(text) or line_kinds.is_success(text))
+    is_outcome = line_kinds.is_success(text) or shows_nan_loss(text)
+    return bool(is_exception or is_outcome or parse_frame(text) or _finding_heading(text))
 
 
 def _finding_heading(text: str) -> notes.Heading | None:
