@@ -2,6 +2,7 @@
 
 from torchward.diagnosis.events import FailureEvent
 from torchward.diagnosis.parse.codes import errno_offset
+from torchward.diagnosis.parse.line_kinds import PERSONAL, is_personal
 from torchward.diagnosis.phrases import normalize, offset_in
 from torchward.findings import Evidence
 from torchward.findings.patterns import lazy_compile
@@ -11,19 +12,9 @@ _HEAD = 50
 _WRAPPED_LENGTH = 60
 _MOST_MASKED = 4000
 
-_PERSONAL = lazy_compile(
-    r"(?<!\S)(?:(?:I|I'm|I've|I'd|[Mm]y|[Aa]ny(?:one|body)|[Ss]ome(?:one|body))[ ,][a-z]|[Tt]hank(?:s\b| you)"
-    r"|[Aa]ny (?:idea|help|suggestion|advice|clue|thought|hint|pointer)|[Pp]lease (?:help|advise)"
-    r"|(?:How|What|Why) (?:to|do|does|can|could|should|is|am|causes)\b[^.?]{0,200}\?)"
-)
 _SENTENCE_END = lazy_compile(r".*[.!?](?= )")
 _LACKS_ITS_MESSAGE = lazy_compile(r"(?!Assertion|Memory|EOF|NotImplemented)[\w.]+Error")
 _ERROR_WORDS = lazy_compile(r"\w(?:Error|Exception)\b|[Ee]rror:|cannot open|undefined symbol|DLL load|Errno")
-
-
-def is_personal(text: str) -> bool:
-    """Return whether a person wrote this, as in "any idea why my job fails?"."""
-    return bool(_PERSONAL.search(text, 0, 400))
 
 
 def evidence_for(event: FailureEvent) -> Evidence:
@@ -56,7 +47,7 @@ def _message(event: FailureEvent) -> tuple[str, int]:
             is_quoting = not text or (is_quoting and _continues(previous, line))
             text += f" {line.strip()}" if is_quoting else ""
         remaining, previous = remaining - length, line
-    if personal := _PERSONAL.search(text, offset + 1):
+    if personal := PERSONAL.search(text, offset + 1):
         sentence_end = _SENTENCE_END.match(text, max(offset, personal.start() - _WRAPPED_LENGTH), personal.start())
         # Without a sentence before it, this may be the program's own message, such as "ValueError: I need a GPU".
         if sentence_end or event.match:

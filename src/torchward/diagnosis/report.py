@@ -9,10 +9,11 @@ from torchward import causes
 from torchward.causes import Platform, Situation, Trait
 from torchward.causes.situation import LIBRARIES
 from torchward.diagnosis.events import FailureEvent, Frame, SignMatch
-from torchward.diagnosis.evidence import evidence_for, is_personal
+from torchward.diagnosis.evidence import evidence_for
 from torchward.diagnosis.mistakes import is_mistake
 from torchward.diagnosis.parse.crash_stacks import is_crash
 from torchward.diagnosis.parse.frames import user_frame
+from torchward.diagnosis.parse.line_kinds import is_personal
 from torchward.diagnosis.rank.causality import is_consequence
 from torchward.diagnosis.rank.log_order import LogRanking, Ranking
 from torchward.findings import Evidence, Finding

@@ -56,6 +56,11 @@ _PROSE = lazy_compile(
     r"\b(?:I|I'm|I've|[Mm]y|[Aa]nyone|[Tt]hanks)[ ,][a-z]|^\W*(?:[Tt]ip|[Hh]int|[Nn]ote|NOTE|If you)\b"
     r"|^\W*(?:If the|To (?:avoid|prevent)|In case)\b"
 )
+PERSONAL = lazy_compile(
+    r"(?<!\S)(?:(?:I|I'm|I've|I'd|[Mm]y|[Aa]ny(?:one|body)|[Ss]ome(?:one|body))[ ,][a-z]|[Tt]hank(?:s\b| you)"
+    r"|[Aa]ny (?:idea|help|suggestion|advice|clue|thought|hint|pointer)|[Pp]lease (?:help|advise)"
+    r"|(?:How|What|Why) (?:to|do|does|can|could|should|is|am|causes)\b[^.?]{0,200}\?)"
+)
 _PROGRESS = lazy_compile(
     r"(?:\b|_)(?:epochs?|steps?|iter|iteration|batch|tick|loss|acc|accuracy|episode)[ :=#'\"\[\](|]{1,5}\d"
     r"|\d ?(?:it/s|s/it)\b",
@@ -107,6 +112,11 @@ def starts_new_entry(text: str) -> bool:
 def is_prose(text: str) -> bool:
     """Return whether a line is a person's text around a pasted log, or a program's advice."""
     return bool(_PROSE.search(text, 0, _START))
+
+
+def is_personal(text: str) -> bool:
+    """Return whether a person wrote this, as in "any idea why my job fails?"."""
+    return bool(PERSONAL.search(text, 0, 400))
 
 
 def describes_signal_handling(text: str) -> bool:

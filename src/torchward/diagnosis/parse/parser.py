@@ -8,7 +8,6 @@ from torchward import causes
 from torchward.causes import Platform
 from torchward.causes.signs import WARNED
 from torchward.diagnosis.events import FailureEvent, Impact, Log, LogPosition, SignMatch, Timestamp
-from torchward.diagnosis.evidence import is_personal
 from torchward.diagnosis.parse import line_kinds
 from torchward.diagnosis.parse.codes import signal_in_shell_report
 from torchward.diagnosis.parse.context import checkpoint_being_loaded, platforms_in
@@ -185,7 +184,7 @@ class LogParser:
         text = text[:_LONGEST_MESSAGE]
         event = FailureEvent(self._source, self._number, position, text, impact, line.rank, self._time)
         event.path, event.sample = self._checkpoint, self._sample
-        if impact == "minor" and not is_personal(line.text):
+        if impact == "minor" and not line_kinds.is_personal(line.text):
             event.facts = (WARNED,)
         return event
 
