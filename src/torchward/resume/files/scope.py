@@ -21,6 +21,7 @@ _CACHES = tuple(
         *(
             "torchward.guard.keep",
             "torchward.guard.recovery",
+            "torchward.storage.buckets",
             "torchward.storage.files.backup",
             "torchward.storage.journal",
         ),
