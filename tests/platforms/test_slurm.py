@@ -126,6 +126,9 @@ def test_two_nodes_save_together_and_requeue_once(job, expected):
     saved = set(re.findall(r"saved step (\d+) .*stopping on", job.output))
     assert saved == set(re.findall(r"resumed at step (\d+) .*exactly", job.output)) != set()
     assert "no signal" not in job.output
+    report = json.loads(job.slurm.shell(f"torchward report --json {job.folder}/state"))
+    assert (report["outcome"], report["job_id"], sorted(report["hosts"])) == ("finished", job.id, ["n1", "n2"])
+    assert (len(report["records"]), len(report["attempts"])) == (4, 2) and report["lost_steps"] <= 3
 
 
 @overlapped
