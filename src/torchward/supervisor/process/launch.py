@@ -21,8 +21,9 @@ def shell_that_keeps_signals(signalled_pid: str) -> str | None:
         if process.terminal():
             return None
         while str(process.pid) != signalled_pid:
-            if (process := process.parent()) is None:
+            if (parent := process.parent()) is None:
                 return None
+            process = parent
             name = os.path.basename(process.exe())  # `name()` would be the script's.
             if name in _SHELLS and not process_tree.survives(process.pid, signal.SIGTERM):
                 shells.append(name)
