@@ -144,6 +144,7 @@ def test_an_overwrite_that_the_mount_forbids_fails_as_torchs_does_and_leaves_not
     with pytest.raises(RuntimeError) as guarded:
         torch.save(weights(2), path)
     assert (caught.value.errno, str(guarded.value)) == (errno.EPERM, str(plain.value))
+    assert "--allow-overwrite" in caught.value.findings[0].details[0]
     assert (mounted.stored(), value_in(path), local_copies(tmp_path)) == (["model.pt"], 1, [])
 
 
@@ -320,3 +321,21 @@ def test_resume_continues_exactly_and_knows_that_it_has_finished(tmp_path, kind)
     assert "match the first run exactly" in resumed.stderr and "weights" in resumed.stdout, resumed.stderr
     assert "Cannot" not in stopped.stderr + resumed.stderr
     assert "already finished" in run().stderr
+
+
+@forked
+def test_a_resumed_job_goes_on_saving_to_a_mount_without_rename(tmp_path):
+    def run(**env):
+        return command("run", "--resume", "state", "--", sys.executable, "train.py", cwd=job, env=env)
+
+    mounted, job = mount(tmp_path, "mountpoint --allow-overwrite"), tmp_path / "job"
+    job.mkdir()
+    saves = (
+        f"    torch.save(step, '{mounted.path}/last.pt')\n    torch.save(step, f'{mounted.path}/{{step}}.pt')\nprint"
+    )
+    (job / "train.py").write_text(TRAINING.replace("print", saves))
+    run(STOP_AT=4)
+    resumed = run()
+    assert resumed.returncode == 0 and "match the first run exactly" in resumed.stderr, resumed.stderr
+    saved = {name: torch.load(mounted.store / name) for name in mounted.stored()}
+    assert saved == {"last.pt": 11, **{f"{step}.pt": step for step in range(12)}}, resumed.stderr

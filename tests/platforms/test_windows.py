@@ -1,6 +1,7 @@
 """Windows Python under wine, which enforces Windows' sharing modes and locks."""
 
 import json
+import pickle
 import textwrap
 
 import pytest
@@ -101,6 +102,13 @@ def test_a_file_that_the_script_holds_open_is_saved_without_a_wait(script, tmp_p
             assert own.read() == b"new"
     """)
     assert {path.name for path in tmp_path.iterdir()} == {"script.py", "model.pt"}
+
+
+def test_run_puts_back_a_file_that_a_kill_cut_short(windows, tmp_path):
+    (tmp_path / "state.pkl").write_bytes(old := pickle.dumps(list(range(1000))))
+    job = "import os; file = open('state.pkl', 'wb'); os.kill(os.getpid(), 9)"
+    done = windows.run("-m", "torchward", "run", "--", "python", "-c", job, cwd=tmp_path)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"state.pkl": old}, done.stderr
 
 
 def test_doctor_runs_to_its_end(windows, tmp_path):

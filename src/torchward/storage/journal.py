@@ -108,8 +108,8 @@ def _add_to_index(entry: JournalEntry, durable: bool) -> None:
     for place in places.for_safety():
         try:
             indexed = os.path.join(places.make_private(place, _INDEX), os.path.basename(beside))
-            if entry._fd is not None:
-                syscalls.symlink(beside, indexed)
+            if entry._fd is not None:  # On Windows a symlink takes a privilege.
+                (syscalls.hard_link if sys.platform == "win32" else syscalls.symlink)(beside, indexed)
             else:
                 entry._fd = _create(indexed, entry.write, durable)
         except OSError as error:
@@ -194,7 +194,7 @@ def _take_over(path: str) -> JournalEntry | None:
         rebooted = not is_local and write.host == platform.node()
         if not (known_dead or rebooted) and min(_age(path), _age(write.target)) < _QUIET_SECONDS:
             return None
-        entry, fd = JournalEntry(write, fd, [own_path, path]), None
+        entry, fd = JournalEntry(write, fd, [own_path, path, write.copy + tempfiles.JOURNAL_SUFFIX]), None
         return entry
     except (OSError, ValueError, TypeError) as error:
         debug("the journal entry %s cannot be used: %s", path, error)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchward.storage import buckets, places, policy, syscalls
+from torchward.storage.failure import WriteError
 from torchward.storage.files.commit import (
     TempFile,
     commit,
@@ -138,7 +139,13 @@ class _FileSave:
         folder = self._target.folder
         reopens = self._content.size is None and not self._strict  # A library's own writer opens the file by its name.
         if buckets.lacks_rename(folder) or (reopens and not buckets.can_append(folder)):
-            self._upload(reopens)
+            try:
+                self._upload(reopens)
+            except PermissionError as error:
+                failure = WriteError.of(error)
+                if self._old.old is not None:
+                    failure.details.append("The mount may forbid overwriting: Mountpoint needs --allow-overwrite.")
+                raise failure from None
         else:
             self._commit(self._target)
         spill.release(self._spilled)

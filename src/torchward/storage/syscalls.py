@@ -94,7 +94,7 @@ def copy_times(source: os.stat_result, path: str) -> None:
 
 
 def hard_link(source: str, path: str) -> None:
-    os.link(source, path, follow_symlinks=False)
+    os.link(source, path, follow_symlinks=sys.platform == "win32")  # It has no other way.
 
 
 def exchange(one: str, other: str) -> None:
