@@ -1,22 +1,28 @@
 """What `torchward run` costs a job that works: start-up, steps, loading, tiny saves, plain files and memory files.
 
-python benchmarks/guard_overhead.py [--rounds N] [--only empty,startup,steps,loader,saves,reads,writes,rewrites,memfd]
+python benchmarks/guard_overhead.py [--rounds N] [--only NAME,NAME]
+
+The names are empty, startup, steps, watch, loader, saves, reads, writes, rewrites and memfd.
 """
 
 import argparse
 import compileall
+import glob
 import importlib.util
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 from timing import print_ratios, race
 
 TINY_FILES = 5000
 PLAIN_FILES = 100_000
+WATCHED_STEPS, STEP_SECONDS = 1500, 0.005
 
 
 def empty():
@@ -45,6 +51,62 @@ def steps():
     started = time.perf_counter()
     train(1500)
     print(time.perf_counter() - started)
+
+
+def watch():
+    """Time the watch on steps directly, since whole runs differ by far more than it costs. Linux only.
+
+    Steps take turns with and without the hook, and only the call that it is on is timed. To that comes the CPU time
+    of the guard's thread, as if all of it were taken from the step.
+    """
+    import torch
+
+    def threads():
+        return {path: int(Path(path).read_text().split()[0]) / 1e9 for path in glob.glob("/proc/self/task/*/schedstat")}
+
+    def timed(function, seconds):
+        def call(*args, **kwargs):
+            started = time.perf_counter()
+            result = function(*args, **kwargs)
+            seconds.append(time.perf_counter() - started)
+            return result
+
+        return call
+
+    torch.set_num_threads(1)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 768), torch.nn.ReLU(), torch.nn.Linear(768, 10))
+    optimizer = torch.optim.AdamW(model.parameters())
+    inputs, labels = torch.randn(128, 256), torch.randint(10, (128,))
+    before = threads()
+    torch.ones((), requires_grad=True).backward()  # This starts the guard's thread.
+    (thread,) = threads().keys() - before.keys()
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    hooked, plain, hook = [], [], torch.autograd._make_grads
+    calls = timed(hook, hooked), timed(hook.__wrapped__, plain)
+    for step in range(WATCHED_STEPS):
+        if step == WATCHED_STEPS // 3:  # A rank is sampled more often in its first steps.
+            started, spent = time.perf_counter(), threads()[thread]
+        torch.autograd._make_grads = calls[step % 2]
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+    share = (threads()[thread] - spent) / (time.perf_counter() - started)
+    cost = statistics.median(hooked) - statistics.median(plain)
+    if os.environ.get("RANK", "0") == "0":
+        total = cost / STEP_SECONDS + share
+        print(f"hook {cost * 1e6:.1f} us a step, thread {share:.3%} of a core: {total:.2%} of a 5 ms step", flush=True)
+    os._exit(0)  # gloo can deadlock at exit.
+
+
+def print_cost_of_watch():
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    for name, launcher in (("one process", []), ("one of two ranks", torchrun)):
+        with tempfile.TemporaryDirectory() as folder:
+            run = [sys.executable, "-m", "torchward", "run", "--record", folder, "--", sys.executable, *launcher]
+            result = subprocess.run([*run, os.path.abspath(__file__), "--job", "watch"], capture_output=True, text=True)
+        print(f"watch, {name}: {result.stdout.strip() or result.stderr}")
 
 
 def loader():
@@ -97,7 +159,7 @@ def rewrites():
     print(write_files(2000))
 
 
-JOBS = {job.__name__: job for job in (empty, startup, steps, loader, saves, reads, writes, rewrites)}
+JOBS = {job.__name__: job for job in (empty, startup, steps, watch, loader, saves, reads, writes, rewrites)}
 
 
 def contender(job, *, guarded, before=()):
@@ -133,6 +195,9 @@ def main():
     # As an installation does. In a checkout with PYTHONDONTWRITEBYTECODE set, every start would compile the package.
     compileall.compile_dir(importlib.util.find_spec("torchward").submodule_search_locations[0], quiet=1)
     for name in options.only.split(","):
+        if name == "watch":
+            print_cost_of_watch()
+            continue
         if name == "memfd":
             contenders = {
                 "python": contender("loader", guarded=False, before=with_shm("1g")),

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchward.diagnosis.events import Frame
@@ -15,8 +15,9 @@ from torchward.findings.debug import debug
 from torchward.storage import syscalls
 from torchward.supervisor.watch.stragglers import Sample
 
-_SHORTEST_INTERVAL, _SECONDS_PER_NODE = 1.0, 0.25
+_SHORTEST_INTERVAL, _SECONDS_PER_NODE = 2.0, 0.25
 _SILENT_SECONDS = 150.0  # NFS may show a file as it was up to a minute ago.
+_SHARED_SAMPLES = 200
 _LARGEST_FILE = 32 << 20
 
 
@@ -76,8 +77,8 @@ class Nodes:
             self._thread.join(wait)
         if self._thread is None or not self._thread.is_alive():
             self._started_at = time.monotonic()
-            document = {**vars(view), "time": time.time()}
-            data = json.dumps(document, default=lambda value: asdict(value)).encode()
+            samples = {rank: own[-_SHARED_SAMPLES:] for rank, own in view.samples.items()}
+            data = json.dumps({**vars(view), "samples": samples, "time": time.time()}, default=vars).encode()
             self._thread = threading.Thread(target=self._exchange, args=(data, view), name="nodes", daemon=True)
             self._thread.start()
             self._thread.join(wait)

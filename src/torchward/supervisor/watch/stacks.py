@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import psutil
 
-from torchward import causes
 from torchward.diagnosis.parse.frames import parse_frame
 from torchward.diagnosis.ranks.state import RankState, place_of, rank_list
-from torchward.findings import Evidence, Finding, printable
-from torchward.findings.units import count, format_time
+from torchward.findings import Evidence, printable
+from torchward.findings.units import count
 from torchward.supervisor.listener import Peer
 from torchward.supervisor.process import process_tree
 
@@ -123,8 +122,3 @@ def where(stacks: Iterable[Stack]) -> str:
     who = f"{rank_list(ranks).capitalize()} {'are' if len(ranks) > 1 else 'is'}" if ranks else "It is"
     loading = ", waiting for a DataLoader" if any(frame.path.endswith("dataloader.py") for frame in frames) else ""
     return f"{who} at {place}{loading}."
-
-
-def hang_finding(stacks: Iterable[Stack], seconds: float, situation: causes.Situation) -> Finding:
-    summary = f"The job made no progress for {format_time(seconds)}, so it was ended."
-    return causes.finding("hang", summary, situation=situation, evidence=evidence(stacks))

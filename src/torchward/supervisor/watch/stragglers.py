@@ -20,6 +20,7 @@ WINDOW = 800
 """The number of samples that are kept of each rank."""
 
 _LEAST_COST = 0.2
+_MORE_COMPUTE = 1.5
 _STANDARD_ERRORS = 4.0
 _WARM_UP_STEPS, _FEWEST_STEPS, _FEWEST_SAMPLES = 5, 30, 40
 _WINDOWS = (WINDOW, 200, 80)  # The short ones find a rank that has only just become slow.
@@ -104,13 +105,17 @@ def _without_pauses(moments: list[_Moment]) -> list[_Moment]:
 def _is_straggler(moments: Sequence[_Moment]) -> bool:
     if len(moments) < _FEWEST_SAMPLES or len({moment.own.round for moment in moments}) < _FEWEST_STEPS:
         return False
-    delay = max(0.0, statistics.fmean(moment.own.delayed - moment.other.delayed for moment in moments))
+    own, other = [moment.own for moment in moments], [moment.other for moment in moments]
+    running, other_running = (statistics.fmean(sample.running for sample in side) for side in (own, other))
+    delayed, other_delayed = (statistics.fmean(sample.delayed for sample in side) for side in (own, other))
+    computes_more = running > _MORE_COMPUTE * other_running > 0
+    # On a busy machine, a rank that has more to compute also waits for a core for longer.
+    delay = max(0.0, delayed - other_delayed * (running / other_running if computes_more else 1))
     lags = [moment.is_behind - moment.is_ahead - delay for moment in moments]
     third = len(lags) // 3
     thirds = (lags[:third], lags[third:-third], lags[-third:])
     if not _is_positive(lags) or min(map(statistics.fmean, thirds)) < _LEAST_COST * (1 - delay):
         return False
-    computes_more = statistics.fmean(moment.own.running - moment.other.running for moment in moments) > _LEAST_COST
     meets = any(moment.own.counts == moment.other.counts for moment in moments)  # Sends and receives count too.
     return meets and (computes_more or bool(_places(moments)))
 
