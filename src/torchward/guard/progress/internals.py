@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 
-
-def is_ordinary(tensor: Any) -> bool:
-    """Whether `tensor` holds real values, and no tracer or dispatch mode would see them being read."""
-    return type(tensor) is torch.Tensor and not torch._C._len_torch_dispatch_stack()
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+"""Returns the number of active dispatch modes. They, and tracers, would see a tensor being read."""
 
 
 def scaler_class() -> Any:

@@ -5,16 +5,23 @@ import functools
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from torchward.findings.interruptions import is_interruption
 from torchward.guard.progress import internals
+from torchward.guard.progress.internals import dispatch_modes
+from torchward.guard.safety import report_unprotected
+from torchward.resume import steps
 
 STEPS_FOR_GOOD = 25
 STEPS_FOR_GOOD_WITH_SCALER = 100  # A GradScaler skips the steps that overflow, and the job may come through them.
 
-_SLOTS = 1024
+_SLOTS, _LONGEST_QUEUE = 4096, 100_000
 _NOT_ARRIVED = -(2.0**127)
 
 _scalers: "list[weakref.ref[Any]]" = []
@@ -34,37 +41,67 @@ def remember_scalers() -> None:
 
 
 class Losses:
-    """The losses of one process. No tensor of the job is kept.
+    """The steps and losses of one process. A step only queues its loss, and no tensor of the job is kept.
 
     Attributes:
-        latest: The last loss that has been read, or None if it is not finite.
+        last_step: Its number and its monotonic time.
+        latest: The last loss that has been collected, or None if it is not finite.
     """
 
-    def __init__(self) -> None:
-        self.latest: float | None = None
-        self._first_bad, self._bad_steps = 0, 0
-        self._needed = STEPS_FOR_GOOD
+    def __init__(self, on_first_step: Callable[[], None]) -> None:
+        self._on_first_step = on_first_step
+        self._inherited: list[_DeviceCopies | None] = []
         self._copies: _DeviceCopies | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again, in a forked child. Freeing the parent's pinned memory would call CUDA, which it cannot do."""
+        self._inherited.append(self._copies)
+        self.last_step: tuple[int, float] | None = None
+        self.latest: float | None = None
+        self._first_bad, self._bad_steps, self._needed, self._copies = 0, 0, STEPS_FOR_GOOD, None
+        self._queue: deque[tuple[int, float]] = deque(maxlen=_LONGEST_QUEUE)
+        self._is_reading = True
 
     @property
     def non_finite_since(self) -> int | None:
         return self._first_bad if self._bad_steps >= self._needed else None
 
-    def add(self, step: int, loss: Any) -> None:
-        if not internals.is_ordinary(loss) or loss.numel() != 1 or not loss.is_floating_point():
-            return
-        scale = self._scale_in(loss) if _scalers else None
-        if loss.is_cpu:
-            self._note(step, loss.item() if scale is None else loss.item() / (scale.item() or math.nan))
-        elif loss.is_cuda and not torch.cuda.is_current_stream_capturing():
-            self._copies = self._copies or _DeviceCopies()
-            self.collect()
-            self._copies.start(step, loss.detach() if scale is None else loss.detach() / scale)
+    def on_step(self, outputs: Sequence[Any]) -> None:
+        try:
+            loss = outputs[0] if self._is_reading else None
+            if type(loss) is Tensor and not dispatch_modes() and loss.numel() == 1:
+                if loss.is_cpu and not _scalers:
+                    self._queue.append((steps.count, loss.item()))
+                else:
+                    self._read(loss)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            self._is_reading, self.latest = False, None
+            report_unprotected("the watch on the loss", error)
+        previous, self.last_step = self.last_step, (steps.count, monotonic())
+        if previous is None:
+            self._on_first_step()
 
     def collect(self) -> None:
-        """Take the losses that have arrived from a GPU. This makes no CUDA call, so any thread may do it."""
-        while self._copies is not None and (arrived := self._copies.take()):
-            self._note(*arrived)
+        """Take the losses that have arrived. This makes no CUDA call, so another thread may do it."""
+        arrived = [self._queue.popleft() for _ in range(len(self._queue))]
+        arrived += iter(self._copies.take, None) if self._copies else ()
+        for step, value in sorted(arrived, key=lambda each: each[0]):
+            if math.isfinite(value.real):
+                self.latest, self._bad_steps = value.real, 0
+            else:
+                self._first_bad = self._first_bad if self._bad_steps else step
+                self.latest, self._bad_steps = None, self._bad_steps + 1
+
+    def _read(self, loss: Any) -> None:
+        scale = self._scale_in(loss) if _scalers else None
+        if loss.is_cpu:
+            self._queue.append((steps.count, loss.item() / (1 if scale is None else scale.item() or math.nan)))
+        elif loss.is_cuda and loss.is_floating_point() and not torch.cuda.is_current_stream_capturing():
+            self._copies = self._copies or _DeviceCopies()
+            self._copies.start(steps.count, loss.detach() if scale is None else loss.detach() / scale)
 
     def _scale_in(self, loss: Any) -> Any:
         """Return the factor of the scaler that made `loss`. With several scalers, that is taken to be the first."""
@@ -75,20 +112,12 @@ class Losses:
                     return scale
         return None
 
-    def _note(self, step: int, value: float) -> None:
-        if math.isfinite(value):
-            self.latest, self._bad_steps = value, 0
-        else:
-            self._first_bad = self._first_bad if self._bad_steps else step
-            self.latest, self._bad_steps = None, self._bad_steps + 1
-
 
 class _DeviceCopies:
     """A ring of pinned memory. The GPU fills a slot when it reaches that step, and the host only looks at the slot."""
 
     def __init__(self) -> None:
         self._memory = torch.empty(_SLOTS, dtype=torch.float32, device="cpu", pin_memory=True)
-        self._slots = self._memory.unbind()
         self._values = (ctypes.c_float * _SLOTS).from_address(self._memory.data_ptr())
         self._pending: deque[tuple[int, int]] = deque()
         self._next = 0
@@ -97,11 +126,13 @@ class _DeviceCopies:
         if len(self._pending) < _SLOTS:
             slot, self._next = self._next, (self._next + 1) % _SLOTS
             self._values[slot] = _NOT_ARRIVED
-            self._slots[slot].copy_(loss.float().reshape(()), non_blocking=True)
+            self._memory[slot].copy_(loss.float().reshape(()), non_blocking=True)
             self._pending.append((step, slot))
 
     def take(self) -> tuple[int, float] | None:
         if not self._pending or self._values[self._pending[0][1]] == _NOT_ARRIVED:
             return None
-        step, slot = self._pending.popleft()
-        return step, self._values[slot]
+        step, slot = self._pending[0]
+        value = self._values[slot]
+        self._pending.popleft()  # Only now may the slot be used again.
+        return step, value

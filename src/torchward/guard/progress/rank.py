@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import deque
 from contextlib import suppress
 from time import monotonic, time
 from typing import Any
@@ -13,7 +14,9 @@ from torchward.guard.progress.main_thread import MainThread
 from torchward.record import channel, events
 from torchward.resume import steps
 
-_DENSE_STEPS, _DENSE_SECONDS, _SLOW_STEP_SECONDS = 200, 15.0, 0.3
+# Ticks between samples. They are dense for a while at the start, and whenever the job has become slower.
+_DENSE, _SPARSE = 2, 48
+_DENSE_SECONDS, _SECONDS_BETWEEN_DENSE, _SLOWER = 10.0, 120.0, 0.8
 _QUIET_SECONDS = 30.0  # Reading the flight recorder takes milliseconds, so it is done only when collectives stop.
 _ENTRIES_PER_GROUP = 200
 _ENTRY_KEYS = ("process_group", "collective_seq_id", "profiling_name", "input_sizes", "is_p2p", "retired", "state")
@@ -33,15 +36,14 @@ class Rank:
         self._counted_at = self._reported_at = monotonic()
         self._read_at: float | None = None
         self._scheduling = main_thread.scheduling()
-        self._dense_until = 0.0
-        self._first_step: int | None = None
+        self._dense_from = self._slowed_at = float("-inf")
+        self._rates: deque[float] = deque(maxlen=9)
+        self._done, self._has_stepped = 0, False
         self._send_groups()
 
-    def next_tick(self, step_seconds: float) -> tuple[int, float]:
-        """Return the next tick and its Unix time. Ticks are dense at first, and uneven so as not to follow steps."""
-        is_dense = self._first_step is not None and steps.count < self._first_step + _DENSE_STEPS
-        is_slow = step_seconds > _SLOW_STEP_SECONDS or monotonic() - self._counted_at > _QUIET_SECONDS
-        stride = 16 if is_slow else 1 if is_dense and monotonic() < self._dense_until else 4
+    def next_tick(self) -> tuple[int, float]:
+        """Return the next tick and its Unix time. Their times are uneven, so as not to fall in with the steps."""
+        stride = _DENSE if monotonic() - self._dense_from < _DENSE_SECONDS else _SPARSE
         tick = (int(time() / events.TICK_SECONDS) // stride + 1) * stride
         return tick, (tick + tick * 2654435761 % 997 / 997) * events.TICK_SECONDS
 
@@ -49,8 +51,8 @@ class Rank:
         place, doing = self._main_thread.activity()
         counts = self._count()
         self._samples.append(events.RankSample(tick, round(time() - due, 5), steps.count, place, doing, counts))
-        if self._first_step is None and steps.count:
-            self._first_step, self._dense_until = steps.count, monotonic() + _DENSE_SECONDS
+        if steps.count and not self._has_stepped:
+            self._has_stepped, self._dense_from = True, monotonic()
 
     def report(self) -> None:
         self._send_groups()
@@ -90,6 +92,16 @@ class Rank:
         running, delayed = ((new - old) / seconds for new, old in zip(scheduling, self._scheduling, strict=True))
         samples, self._samples, self._reported_at, self._scheduling = self._samples, [], now, scheduling
         channel.send(events.RankSamples(samples, running, delayed))
+        self._note_rate(now, seconds)
+
+    def _note_rate(self, now: float, seconds: float) -> None:
+        done = steps.count or sum(self._counts.values())
+        rate, self._done = (done - self._done) / seconds, done
+        if rate > 0:
+            has_slowed = not self._rates or rate < _SLOWER * sorted(self._rates)[len(self._rates) // 2]
+            if has_slowed and now - self._slowed_at > _SECONDS_BETWEEN_DENSE:
+                self._dense_from, self._slowed_at = now, now if self._rates else self._slowed_at
+            self._rates.append(rate)
 
     def _send_collectives(self) -> None:
         try:

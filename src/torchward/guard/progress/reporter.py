@@ -9,18 +9,16 @@ import os
 import signal
 import sys
 from _thread import start_new_thread
-from collections.abc import Sequence
 from threading import RLock
 from time import monotonic, sleep, time
 from types import ModuleType
 from typing import Any
 
-from torchward.findings.interruptions import is_interruption
 from torchward.guard.imports import when_imported
 from torchward.guard.progress import HANG_TIMEOUT_VARIABLE, internals, losses
 from torchward.guard.progress.main_thread import MainThread
 from torchward.guard.progress.rank import Rank
-from torchward.guard.safety import contained, report_unprotected
+from torchward.guard.safety import contained
 from torchward.record import channel, events, save_report
 from torchward.resume import steps
 
@@ -33,32 +31,18 @@ class _Reporter:
     """The state of one process."""
 
     def __init__(self) -> None:
-        # Both are re-entrant, since a signal handler may save. A step never waits for a look at the process group.
-        self._step_lock, self._lock = RLock(), RLock()
-        self._losses = losses.Losses()
-        self._last: tuple[int, float] | None = None  # The number of the last step, and its monotonic time.
+        # Both are re-entrant, since a signal handler may save. A step takes neither.
+        self._send_lock, self._lock = RLock(), RLock()
         self._sent: tuple[int, float] | None = None
-        self._step_seconds = 0.0
         self._main_thread: MainThread | None = None
         self._rank: Rank | None = None
         self._is_over = False
 
-    def on_step(self, outputs: Sequence[Any]) -> None:
-        if self._is_over:
-            return
-        try:
-            with self._step_lock:
-                is_first, self._last = self._last is None, (steps.count, monotonic())
-                if outputs:
-                    self._losses.add(steps.count, outputs[0])
-            if is_first:
+    def on_first_step(self) -> None:
+        with contained(_PROTECTS):
+            if not self._is_over:
                 self.send_steps()
                 self.start()
-        except Exception as error:
-            if is_interruption(error):
-                raise
-            self._is_over = True
-            report_unprotected(_PROTECTS, error)
 
     def on_default_group(self, group: Any) -> None:
         with contained("the watch on ranks"):
@@ -78,15 +62,14 @@ class _Reporter:
 
     def send_steps(self) -> bool:
         """Report the steps since the last report, and return whether there were any."""
-        with self._step_lock:
-            if (last := self._last) is None or last == (sent := self._sent):
+        with self._send_lock:
+            if (last := _losses.last_step) is None or last == (sent := self._sent):
                 return False
             self._sent = last
-            self._losses.collect()
-            loss, since = self._losses.latest, self._losses.non_finite_since
+            _losses.collect()
+            loss, since = _losses.latest, _losses.non_finite_since
         step, at = last
         seconds = (at - sent[1]) / (step - sent[0]) if sent and step > sent[0] else None
-        self._step_seconds = seconds or 0.0
         channel.send(events.Steps(step, time() - (monotonic() - at), seconds, loss, since, channel.current_rank()))
         return True
 
@@ -126,7 +109,7 @@ class _Reporter:
         if (rank := self._rank) is None:
             sleep(seconds)
             return
-        tick, due = rank.next_tick(self._step_seconds)
+        tick, due = rank.next_tick()
         sleep(min(max(0.0, due - time()), _REPORT_SECONDS))
         with self._lock:
             if rank is self._rank:
@@ -134,7 +117,7 @@ class _Reporter:
 
 
 _reporter = _Reporter()
-_inherited: list[_Reporter] = []
+_losses = losses.Losses(lambda: _reporter.on_first_step())
 
 
 def install(torch: ModuleType) -> None:
@@ -142,7 +125,7 @@ def install(torch: ModuleType) -> None:
         return
     losses.remember_scalers()
     save_report.before_save.append(_send_before_save)
-    steps.watch(lambda outputs: _reporter.on_step(outputs), when_imported)
+    steps.watch(_losses.on_step, when_imported)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=_reset_in_child)
     if _hang_timeout():
@@ -171,5 +154,5 @@ def _send_before_save() -> None:
 
 def _reset_in_child() -> None:
     global _reporter
-    _inherited.append(_reporter)  # Freeing its pinned memory would call CUDA, which a forked child cannot do.
+    _losses.reset()
     _reporter = _Reporter()

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from torchward.resume.steps import internals
 
 count = 0
@@ -36,34 +38,33 @@ def watch(
 
 
 def _install(when_imported: Callable[..., None]) -> None:
-    original, notify = internals.gradient_maker(), _notify
+    original, set_compiler = internals.gradient_maker(), internals.set_frame_compiler
+    is_compiling, current_pass = internals.is_compiling, internals.current_backward_pass
 
+    # This runs with cold caches, where each call costs a microsecond or more.
     @functools.wraps(original)
     def make_gradients(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        global count
         try:
             gradients = original(outputs, *args, **kwargs)
         except Exception as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
-        if not internals.is_compiling():
-            notify(outputs, sys._getframe(1))
+        compiler = set_compiler(None)
+        try:
+            caller = sys._getframe(1)
+            is_step = current_pass() == -1 if caller.f_code.co_name == "backward" else _is_called_by_user(caller)
+            if is_step and outputs and (type(outputs[0]) is Tensor or not is_compiling()):  # Traces use fake tensors.
+                count += 1
+                for listener in _listeners:
+                    listener(outputs)
+        finally:
+            if compiler is not None:
+                set_compiler(compiler)
         return gradients
 
-    def hide_from_compiler(dynamo: Any) -> None:
-        nonlocal notify
-        notify = dynamo.disable(_notify)
-        internals.never_compile(dynamo, make_gradients, internals.is_compiling)
-
     internals.replace_gradient_maker(make_gradients)
-    when_imported("torch._dynamo", hide_from_compiler)
-
-
-def _notify(losses: Sequence[Any], caller: FrameType) -> None:
-    global count
-    if not internals.is_in_backward() if caller.f_code.co_name == "backward" else _is_called_by_user(caller):
-        count += 1
-        for listener in _listeners:
-            listener(losses)
+    when_imported("torch._dynamo", lambda dynamo: internals.never_compile(dynamo, make_gradients))
 
 
 def _is_called_by_user(frame: FrameType | None) -> bool:

@@ -10,6 +10,12 @@ DISPATCHING_MODULES = ("torch.autograd", "torch.overrides", "torch.utils._device
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
+set_frame_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+"""Sets what dynamo does with this thread's new frames, and returns the earlier setting. None turns it off."""
+
+current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+"""Returns -1 unless autograd has called this code, as reentrant activation checkpointing does."""
+
 
 def gradient_maker() -> Any:
     """Return the function to which `backward` and `grad` give their outputs before they start the engine."""
@@ -20,12 +26,6 @@ def replace_gradient_maker(function: Any) -> None:
     torch.autograd._make_grads = function
 
 
-def never_compile(dynamo: Any, *functions: Any) -> None:
-    """Make dynamo leave these functions' frames alone. Unlike `dynamo.disable`, this adds no frame of its own."""
-    for function in functions:
-        dynamo.eval_frame.skip_code(function.__code__)
-
-
-def is_in_backward() -> bool:
-    """Whether autograd has called this code, as reentrant activation checkpointing does."""
-    return bool(torch._C._current_graph_task_id() != -1)
+def never_compile(dynamo: Any, function: Any) -> None:
+    """Make dynamo leave this function's frames alone. Unlike `dynamo.disable`, this adds no frame of its own."""
+    dynamo.eval_frame.skip_code(function.__code__)
