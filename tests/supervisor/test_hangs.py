@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -74,3 +75,49 @@ def test_many_ranks_at_one_place_are_shown_once():
         '  File "a.py", line 9 in <module>',
         '  File "a.py", line 1 in barrier',
     ]
+
+
+HEARTBEAT = """
+import threading
+
+def beat():
+    while True:
+        print("alive", file=sys.stderr, flush=True)
+        time.sleep(0.2)
+"""
+
+
+def test_a_heartbeat_does_not_hide_a_deadlock(jobs):
+    job = HEARTBEAT + "threading.Thread(target=beat, daemon=True).start()\nthreading.Event().wait()"
+    assert jobs.run(job, "--hang-timeout", "1s").returncode == 143
+
+
+@pytest.mark.slow
+def test_a_loop_that_polls_a_file_is_a_hang_beside_a_heartbeat_process(jobs):
+    job = """
+        import torch
+        subprocess.Popen("while kill -0 $PPID; do date; sleep 0.3; done", shell=True)
+        while "done" not in open(__file__).read()[:9]:
+            print("waiting", flush=True)
+            time.sleep(0.1)
+    """
+    assert jobs.run(job, "--hang-timeout", "4s").returncode == 143
+    assert re.fullmatch(r".* was ended\. It is at job\.py:[567]\.", jobs.report["findings"][0]["summary"])
+
+
+@pytest.mark.slow
+def test_slow_or_busy_work_that_the_main_thread_waits_for_is_no_hang(jobs):
+    job = """
+        import threading, torch
+
+        def compute(end):
+            while time.monotonic() < end:
+                pass
+
+        compute(time.monotonic() + 5)
+        thread = threading.Thread(target=compute, args=(time.monotonic() + 5,))
+        thread.start()
+        thread.join()
+        subprocess.run("for n in $(seq 16); do echo >> slow.txt; sleep 0.3; done", shell=True)
+    """
+    assert jobs.run(job, "--hang-timeout", "3s").returncode == 0

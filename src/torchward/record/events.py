@@ -137,6 +137,7 @@ class RankSample(NamedTuple):
         place: `FILE:LINE` in the user's own code.
         doing: `data`, `collective` or `compute`.
         counts: How many collectives the rank has entered, in each process group.
+        innermost: The path and line of the innermost frame, if the process uses CUDA.
     """
 
     tick: int
@@ -145,6 +146,7 @@ class RankSample(NamedTuple):
     place: str
     doing: str
     counts: dict[str, int]
+    innermost: tuple[str, int] | None
 
 
 @dataclass(eq=False, repr=False)

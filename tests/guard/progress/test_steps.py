@@ -1,5 +1,6 @@
 import math
 import threading
+import time
 import traceback
 import weakref
 
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.guard.jobs import Listener, forked, protect
 from torchward.guard.progress import losses, reporter
+from torchward.guard.progress.main_thread import MainThread
 from torchward.resume import steps
 
 
@@ -108,3 +110,21 @@ def test_a_compiled_step_gets_the_same_graphs_and_is_counted():
     run = watched()
     assert compile_and_train() == plain
     assert last_report(run)["step"] == 4
+
+
+def test_a_thread_in_one_long_call_is_told_from_one_that_keeps_coming_back_to_it():
+    main, looks, lock = MainThread(), [], threading.Lock()
+
+    def look(until_blocked):
+        main.position()
+        while time.sleep(0.02) or (seen := main.position()).is_blocked != until_blocked:
+            pass
+        looks.append(seen.frames[-1][2])
+        lock.release()
+
+    lock.acquire()
+    threading.Thread(target=look, args=(True,)).start()
+    assert lock.acquire(timeout=60)
+    threading.Thread(target=look, args=(False,)).start()
+    assert any(lock.acquire(timeout=0.001) for _ in range(60_000))
+    assert looks[0].startswith("test_a_thread")

@@ -22,9 +22,11 @@ _WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionErr
 
 def read_dump(start: bytes, rest: Iterable[bytes], name: str) -> RankState:
     """Raises NotALogError if it is cut short or not a dump, or if its name does not tell its rank."""
-    numbers = re.findall(r"(?<!\d)\d{1,6}(?!\d)", os.path.basename(name))
-    if (rank := int(numbers[-1]) if numbers else rank_in_path(name)) is None:
-        raise NotALogError(f"{name} is a flight-recorder dump, but its name does not end in its rank")
+    file_name = os.path.basename(name)
+    numbers = re.findall(r"(?<!\d)\d{1,6}(?!\d)", file_name)
+    rank = int(numbers[-1]) if numbers and rank_in_path(file_name) is None else rank_in_path(name)
+    if rank is None:
+        raise NotALogError(f"{name} is a flight-recorder dump, but its name does not tell its rank")
     data = bytearray(start)
     for chunk in rest:
         data += chunk

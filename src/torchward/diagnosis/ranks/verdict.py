@@ -147,7 +147,8 @@ class _Judge:
             if not pending and not any(self._ranks[rank].ending == "failed" for rank in known):
                 return None
         entered = [rank for rank in known if number in calls.get(rank, ())]
-        if not entered or not missing:
+        # A group that is rarely used may have dropped out of one rank's record.
+        if not entered or not missing or not (pending or group == "0" or missing[0] in calls):
             return None
         # gloo retires a collective that has failed. But a rank that has gone on for long has not waited at all.
         if not pending and any(self._ranks[rank].ending is None and last[rank] > number for rank in entered):

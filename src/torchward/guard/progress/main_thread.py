@@ -37,9 +37,10 @@ class MainThread:
         threads = [each.native_id for each in threading.enumerate() if each.ident != self._ident and each.native_id]
         return events.Position(frames[::-1], not self._has_run_python(), is_cuda_started(sys.modules), threads)
 
-    def activity(self) -> tuple[str, str]:
-        """Return the `place` and the `doing` of a `RankSample`."""
+    def activity(self) -> tuple[str, str, tuple[str, int] | None]:
+        """Return the `place`, `doing` and `innermost` of a `RankSample`."""
         place, doing, frame = "", "compute", self._innermost_frame()
+        innermost = (frame.f_code.co_filename, frame.f_lineno or 0) if frame and is_cuda_started(sys.modules) else None
         while frame is not None:
             code = frame.f_code
             is_users, kind = _classify(code.co_filename, code.co_name)
@@ -48,7 +49,7 @@ class MainThread:
             if kind and doing == "compute":
                 doing = kind
             frame = frame.f_back
-        return place, doing
+        return place, doing, innermost
 
     def scheduling(self) -> tuple[float, float]:
         """Return the seconds for which the thread has run, and for which it has waited for a core. Only Linux tells."""

@@ -48,9 +48,10 @@ class Rank:
         return tick, (tick + tick * 2654435761 % 997 / 997) * events.TICK_SECONDS
 
     def sample(self, tick: int, due: float) -> None:
-        place, doing = self._main_thread.activity()
+        place, doing, innermost = self._main_thread.activity()
         counts = self._count()
-        self._samples.append(events.RankSample(tick, round(time() - due, 5), steps.count, place, doing, counts))
+        late = round(time() - due, 5)
+        self._samples.append(events.RankSample(tick, late, steps.count, place, doing, counts, innermost))
         if steps.count and not self._has_stepped:
             self._has_stepped, self._dense_from = True, monotonic()
 

@@ -14,6 +14,7 @@ from torchward.host.procfs import read_text
 from torchward.host.scheduled_job import scheduled_job
 from torchward.record import events
 from torchward.supervisor.listener import Peer
+from torchward.supervisor.watch import waits
 from torchward.supervisor.watch.stragglers import WINDOW, Sample
 
 _EXIT_STATUS_FIELD = 49  # In /proc/PID/stat, counted from the field after the name.
@@ -110,7 +111,12 @@ class LocalRanks:
         rank.state.groups = event.groups
 
     def _add_samples(self, rank: _Rank, event: events.RankSamples) -> bool:
-        samples = [Sample(*sample, event.running, event.delayed) for sample in event.samples]
+        samples = []
+        for tick, late, step, place, doing, counts, innermost in event.samples:
+            # A host that waits for its GPU, to log the loss for example, is behind without keeping anyone waiting.
+            is_waiting = innermost and waits.is_waiting_for_device([Frame(*innermost, "")], uses_cuda=True)
+            doing = "collective" if is_waiting else doing
+            samples.append(Sample(tick, late, step, place, doing, counts, event.running, event.delayed))
         if not samples or samples[-1].counts == rank.counts:
             return False
         rank.samples += samples

@@ -101,10 +101,11 @@ class StallWatch:
                 state.ending = "stopped"
         if self._has_new_samples and not failed:
             self._find_stragglers()
+        self._exchange(now=True)
         deadline = time.monotonic() + _OTHER_NODES_SECONDS
         while failed and not stopped and not self._hang and self._awaits_other_nodes() and time.monotonic() < deadline:
-            self._exchange(now=True)
             time.sleep(0.2)
+            self._exchange(now=True)
         self._exchange(now=True, is_over=True)
         if not failed or stopped or self._hang or not self._ranks.states:
             return None

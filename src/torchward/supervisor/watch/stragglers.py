@@ -23,7 +23,7 @@ _LEAST_COST = 0.2
 _MORE_COMPUTE = 1.5
 _STANDARD_ERRORS = 4.0
 _WARM_UP_STEPS, _FEWEST_STEPS, _FEWEST_SAMPLES = 5, 30, 40
-_WINDOWS = (WINDOW, 200, 80)  # The short ones find a rank that has only just become slow.
+_WINDOWS = (WINDOW, 400, 200, 100, 50)  # The short ones find a rank that has only just become slow.
 
 _Situate = Callable[[str], causes.Situation]
 

@@ -63,6 +63,8 @@ def is_waiting_for_device(frames: Sequence[Frame], *, uses_cuda: bool) -> bool:
     inner = frames[-1]
     if inner.path.endswith("distributed_c10d.py") or _SYNCHRONISES.search(inner.function):
         return True
+    if uses_cuda and os.path.basename(inner.path) in ("_tensor.py", "_tensor_str.py"):  # It prints a tensor.
+        return True
     return uses_cuda and any(_DEVICE_WAIT.search(_line(frame)) for frame in (inner, *_own_frames(frames, 1)))
 
 
@@ -109,6 +111,7 @@ def _names_in(node: ast.AST) -> Iterator[str]:
     return (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
 
 
+@lru_cache(maxsize=4096)
 def _line(frame: Frame) -> str:
     return linecache.getline(frame.path, frame.line or 0) if _is_readable(frame.path) else ""
 
