@@ -3,12 +3,12 @@
 import json
 import re
 import shlex
+import sys
 
 import pytest
 
-from tests.supervisor.jobs import finish, wait_until
 from tests.supervisor.ranks import LOOPBACK, place_of, training
-from tests.support.processes import run, torchward
+from tests.support.processes import TORCHWARD, run, torchward
 
 pytestmark = pytest.mark.slow
 
@@ -61,29 +61,25 @@ def test_a_bug_on_one_rank_stays_a_bug(jobs):
     assert (jobs.report["findings"], "ZeroDivisionError" in jobs.report["exception"]["text"]) == ([], True)
 
 
-def test_with_no_option_a_long_validation_is_no_stall(jobs):
-    """`run`'s clock goes 60 times as fast, so a second is a minute."""
-    job = """
-        import torch
-        torch.ones((), requires_grad=True).backward()
-        print("validating", flush=True)
-        end = time.monotonic() + 7
-        while time.monotonic() < end: torch.ones(99).sum()
-    """
-    assert (finish(jobs.start(job, clock_speed=60)).returncode, jobs.report["findings"]) == (0, [])
+IN_SECONDS_FOR_MINUTES = """
+import torchward.cli, torchward.supervisor.watch.stalls as stalls
+stalls.SHORTEST_STALL_SECONDS /= 60
+stalls._IDLE_SECONDS_OF_A_STALL /= 60
+stalls._LONGEST_INTERVAL_SECONDS, stalls.TIMES_THE_LONGEST_PAUSE = 1, 0
+torchward.cli.main()
+"""
 
 
-def test_with_no_option_a_stall_is_told_once_and_the_job_goes_on(jobs):
+def test_with_no_option_a_stall_is_told_once_and_a_long_validation_is_not(jobs):
     body = """
         if (rank, step) == (1, 9):
-            print("stalling", flush=True)
-            while not os.path.exists("go"): time.sleep(0.1)
+            while not os.path.exists("notified"): time.sleep(0.1)
+        end = time.monotonic() + 7 * ((rank, step) == (0, 15))
+        while time.monotonic() < end: torch.ones(99).sum()
     """
-    job = "import torch, torchward.guard.progress.rank as r; r._QUIET_SECONDS /= 60" + training(body, steps=12)
-    process = jobs.start(job, "--notify", "cat >> notified", clock_speed=60)
-    wait_until(lambda: (jobs.folder / "notified").exists())
-    (jobs.folder / "go").touch()
-    result = finish(process)
+    job = "import torch, torchward.guard.progress.rank as rank; rank._QUIET_SECONDS /= 60" + training(body, steps=20)
+    arguments = jobs.command(job, "--notify", "cat >> notified")[len(TORCHWARD) :]
+    result = run(sys.executable, "-c", IN_SECONDS_FOR_MINUTES, *arguments, cwd=jobs.folder)
     assert (result.returncode, jobs.answer) == (0, ("hang", "certain", "warning"))
     assert summary(jobs) == f"Rank 1 never entered all_reduce #N; it is at {place_of(jobs, 'exists')}."
     assert "ranks 0, 2 (pid" in result.stderr and "the job has moved on again" in result.stderr
@@ -144,11 +140,12 @@ wait
         ("time.sleep(600)", r"hang \(certain\)  Rank 2 on node-b never entered all_reduce #\d+; it is at job.py:"),
         ("return", r"collective-mismatch \(certain\)  Rank 2 on node-b finished after step 9, while rank"),
     ],
+    ids=["hang", "mismatch"],
 )
 def test_the_runs_of_two_nodes_name_the_node_and_the_rank(jobs, fault, verdict):
     """Each node is a network namespace. While rank 2 computes, the other node must not take its own wait for a hang."""
     body = f"""
-        end = time.monotonic() + 9 * ((rank, step) == (2, 3))
+        end = time.monotonic() + {9 * (fault != "return")} * ((rank, step) == (2, 3))
         while time.monotonic() < end: pass
         if (rank, step) == (2, 9): {fault}
     """

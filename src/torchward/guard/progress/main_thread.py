@@ -30,7 +30,8 @@ class MainThread:
         self._is_marked = False
 
     def position(self) -> events.Position:
-        frames, frame = [], self._innermost_frame()
+        frames: list[tuple[str, int, str]] = []
+        frame = self._innermost_frame()
         while frame is not None and len(frames) < _MOST_FRAMES:
             frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
             frame = frame.f_back

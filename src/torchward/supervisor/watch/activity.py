@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from torchward.diagnosis.events import Frame
-from torchward.host.procfs import read_table
+from torchward.host.procfs import read_table, read_text
 from torchward.supervisor.watch import waits
 
 # A waiting job still uses resources. torchrun's agent and gloo poll at about 0.5% of a core, and a thread of the
@@ -18,6 +18,7 @@ BUSY_SHARE_OF_A_CORE = 0.03
 BUSY_BYTES_PER_SECOND = 100_000
 
 _CLOCK_TICK_SECONDS = 0.01
+_STARVED_SHARE = 0.7  # A process that waits for a core for this much of the time has work to do.
 _FILTERS = ("tee", "ts", "sed", "awk", "gawk", "mawk", "grep")  # They only pass on what another process prints.
 
 
@@ -53,6 +54,7 @@ class ProcessUsage:
     thread_seconds: Mapping[int, float]
     io_bytes: int
     own_io_bytes: int | None
+    delayed_seconds: float = 0.0  # For which its main thread has waited for a core.
 
 
 _UNUSED = ProcessUsage(0, "", 0.0, {}, 0, 0)
@@ -120,6 +122,8 @@ def _is_busy(old: ProcessUsage, new: ProcessUsage, seconds: float, *, spins: boo
     if spins:
         cpu = sum(spent - old.thread_seconds.get(thread, 0) for thread, spent in new.thread_seconds.items())
         io -= (new.own_io_bytes or 0) - (old.own_io_bytes or 0)
+    elif new.delayed_seconds - old.delayed_seconds > _STARVED_SHARE * seconds:
+        return True
     return cpu > max(BUSY_SHARE_OF_A_CORE * seconds, 2.5 * _CLOCK_TICK_SECONDS) or io > BUSY_BYTES_PER_SECOND * seconds
 
 
@@ -148,14 +152,15 @@ def _usage_of(processes: Iterable[psutil.Process], threads: Mapping[int, MainThr
             total = _io_bytes(f"/proc/{pid}")
             is_python = pid in threads or name.lower().startswith(("python", "pt_", "torchrun"))
             own = _io_bytes(f"/proc/{pid}/task/{pid}") if is_python else total
-            usage[pid] = ProcessUsage(process.ppid(), name, cpu.user + cpu.system, by_thread, total or 0, own)
+            delayed = sum(map(int, read_text(f"/proc/{pid}/schedstat").split()[1:2])) / 1e9
+            usage[pid] = ProcessUsage(process.ppid(), name, cpu.user + cpu.system, by_thread, total or 0, own, delayed)
     return usage
 
 
 def _io_bytes(task: str) -> int | None:
-    """Return the bytes that a Linux process or thread has read and written."""
+    """Return the bytes that a Linux process or thread has read and written. `read_bytes` shows mapped files."""
     counters = read_table(task, "io")
-    return counters["rchar"] + counters.get("wchar", 0) if "rchar" in counters else None
+    return sum(counters.get(key, 0) for key in ("rchar", "wchar", "read_bytes")) if "rchar" in counters else None
 
 
 def _stdout_state() -> object:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from torchward.diagnosis.events import Frame
-from torchward.diagnosis.ranks.state import RankState, place_of, read_entries
+from torchward.diagnosis.ranks.dumps import place_of, read_entries
+from torchward.diagnosis.ranks.state import RankState
 from torchward.host.procfs import read_text
 from torchward.host.scheduled_job import scheduled_job
 from torchward.record import events

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import psutil
 
 from torchward.diagnosis.parse.frames import parse_frame
-from torchward.diagnosis.ranks.state import RankState, place_of, rank_list
+from torchward.diagnosis.ranks.dumps import place_of
+from torchward.diagnosis.ranks.state import RankState, rank_list
 from torchward.findings import Evidence, printable
 from torchward.findings.units import count
 from torchward.supervisor.listener import Peer
