@@ -67,7 +67,7 @@ def _largest_model() -> str | None:
 
 
 def _limits() -> dict[str, tuple[int, int | None]]:
-    limits = {}
+    limits: dict[str, tuple[int, int | None]] = {}
     if sys.platform != "win32":
         for name in ("AS", "DATA", "FSIZE", "NOFILE", "NPROC"):
             soft, hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
