@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import suppress
 
 import psutil
@@ -18,7 +19,7 @@ def shell_that_keeps_signals(signalled_pid: str) -> str | None:
     """
     with suppress(psutil.Error):
         process, shells = psutil.Process(), []
-        if process.terminal():
+        if sys.platform == "win32" or process.terminal():
             return None
         while str(process.pid) != signalled_pid:
             if (parent := process.parent()) is None:

@@ -85,4 +85,5 @@ def scheduler_for(context: RunContext, job: ScheduledJob) -> Slurm | None:
 
 
 def _signal() -> int:
-    return int(getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"), signal.SIGUSR2))
+    names = signal.Signals.__members__
+    return int(names.get("SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")) or names["SIGUSR2"])
