@@ -36,6 +36,16 @@ def test_the_record_goes_to_a_volume_but_never_into_a_folder_that_the_script_may
     assert pod.volumes_with_records() == volumes
 
 
+def test_the_top_of_a_checkpoint_folder_is_used_only_if_the_script_already_finds_another_folder_there(
+    pod, mounts, tmp_path
+):
+    assert pod("run", "--checkpoint-dir", "../work", "--", "true").returncode == 0
+    assert pod.volumes_with_records() == []
+    mounts.outside(tmp_path / "work/lost+found").mkdir()
+    assert pod("run", "--checkpoint-dir", "../work", "--", "true").returncode == 0
+    assert pod.volumes_with_records() == ["work"]
+
+
 def test_outside_a_pod_no_volume_is_touched(pod):
     assert pod("run", "--", "true", "--output=../work/new", kubernetes=False).returncode == 0
     assert pod.volumes_with_records() == []

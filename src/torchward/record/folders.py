@@ -42,21 +42,23 @@ def default_root() -> str:
     return os.path.join(state_folder(), "runs")
 
 
-def lasting_root(command: Sequence[str], *given: str | None) -> str | None:
+def lasting_root(command: Sequence[str], resume: str | None = None, checkpoint_dir: str | None = None) -> str | None:
     """Return a folder for records on one of the job's volumes, if the state folder would be lost with the container.
 
-    That is done only where a container is replaced after a failure, or `run` is killed along with the job. `given` are
-    the folders that were handed to torchward. The top of a volume that the command itself names is left alone, because
-    a script may take every folder in it for a checkpoint or a class of its data set.
+    That is done only where a container is replaced after a failure, or `run` is killed along with the job. The top of a
+    volume that is itself one of the script's folders is left alone, because a script may take every folder in it for a
+    checkpoint or a class of its data set. One that already gets past `lost+found` there does not.
     """
     if "kubernetes" not in current_platforms() and not killed_as_a_whole(find_cgroup("memory")):
         return None
     volumes, mounts = _volumes(), read_mounts()
-    ours, words = list(filter(None, given)), " ".join(command[1:]).split()[:_MOST_WORDS]
+    words = " ".join(command[1:]).split()[:_MOST_WORDS]
     outputs = [word for before, word in pairwise(["", *words]) if _OUTPUT.search(f"{before} {word}")]
     named = [word.rpartition("=")[2] for word in (*outputs, *words)]
-    paths = [nearest_existing(path) for path in (*ours, os.curdir, *named) if volumes and "://" not in path]
-    off_limits = {os.path.realpath(path) for path in named if path} - set(map(os.path.realpath, ours))
+    candidates = filter(None, (resume, checkpoint_dir, os.curdir, *named))
+    paths = [nearest_existing(path) for path in candidates if volumes and "://" not in path]
+    listed = map(os.path.realpath, filter(None, (checkpoint_dir, *named)))
+    off_limits = {folder for folder in listed if not os.path.isdir(os.path.join(folder, "lost+found"))}
     for volume in (mount_holding(path, mounts) for path in paths):
         if volume and volume in volumes and volume.point not in off_limits:
             root = os.path.join(volume.point, BESIDE_JOB)
