@@ -22,7 +22,7 @@ from timing import print_ratios, race
 
 TINY_FILES = 5000
 PLAIN_FILES = 100_000
-WATCHED_STEPS, STEP_SECONDS = 1500, 0.005
+WATCHED_STEPS, STEP_SECONDS = 3000, 0.005
 
 
 def empty():

@@ -16,7 +16,7 @@ from torchward.resume import steps
 
 # Ticks between samples. They are dense for a while at the start, and whenever the job has become slower.
 _DENSE, _SPARSE = 2, 48
-_DENSE_SECONDS, _SECONDS_BETWEEN_DENSE, _SLOWER = 10.0, 120.0, 0.8
+_DENSE_SECONDS, _DENSE_STEPS, _SECONDS_BETWEEN_DENSE, _SLOWER = 10.0, 200, 120.0, 0.8
 _QUIET_SECONDS = 30.0  # Reading the flight recorder takes milliseconds, so it is done only when collectives stop.
 _ENTRIES_PER_GROUP = 200
 _ENTRY_KEYS = ("process_group", "collective_seq_id", "profiling_name", "input_sizes", "is_p2p", "retired", "state")
@@ -36,14 +36,14 @@ class Rank:
         self._counted_at = self._reported_at = monotonic()
         self._read_at: float | None = None
         self._scheduling = main_thread.scheduling()
-        self._dense_from = self._slowed_at = float("-inf")
+        self._dense_until, self._dense_until_step, self._slowed_at = 0.0, 0, float("-inf")
         self._rates: deque[float] = deque(maxlen=9)
         self._done, self._has_stepped = 0, False
         self._send_groups()
 
     def next_tick(self) -> tuple[int, float]:
         """Return the next tick and its Unix time. Their times are uneven, so as not to fall in with the steps."""
-        stride = _DENSE if monotonic() - self._dense_from < _DENSE_SECONDS else _SPARSE
+        stride = _DENSE if monotonic() < self._dense_until and steps.count < self._dense_until_step else _SPARSE
         tick = (int(time() / events.TICK_SECONDS) // stride + 1) * stride
         return tick, (tick + tick * 2654435761 % 997 / 997) * events.TICK_SECONDS
 
@@ -53,7 +53,8 @@ class Rank:
         late = round(time() - due, 5)
         self._samples.append(events.RankSample(tick, late, steps.count, place, doing, counts, innermost))
         if steps.count and not self._has_stepped:
-            self._has_stepped, self._dense_from = True, monotonic()
+            self._has_stepped = True
+            self._sample_densely()
 
     def report(self) -> None:
         self._send_groups()
@@ -67,6 +68,9 @@ class Rank:
         channel.send(events.Left(time(), failed))
         self._send_samples()
         self._send_collectives()
+
+    def _sample_densely(self) -> None:
+        self._dense_until, self._dense_until_step = monotonic() + _DENSE_SECONDS, steps.count + _DENSE_STEPS
 
     def _count(self) -> dict[str, int]:
         counts = {}
@@ -101,7 +105,8 @@ class Rank:
         if rate > 0:
             has_slowed = not self._rates or rate < _SLOWER * sorted(self._rates)[len(self._rates) // 2]
             if has_slowed and now - self._slowed_at > _SECONDS_BETWEEN_DENSE:
-                self._dense_from, self._slowed_at = now, now if self._rates else self._slowed_at
+                self._slowed_at = now if self._rates else self._slowed_at
+                self._sample_densely()
             self._rates.append(rate)
 
     def _send_collectives(self) -> None:
