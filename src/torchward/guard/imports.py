@@ -51,8 +51,17 @@ def _watch_unfinished_import(name: str, spec: "Any") -> None:
 
 
 def _run_actions(name: str, module: "ModuleType") -> None:
-    for action in _waiting.pop(name, ()):
-        action(module)
+    """Just after torch's import, the guard's own would set off a full collection that takes longer than they do."""
+    import gc
+
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        for action in _waiting.pop(name, ()):
+            action(module)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def import_uninterrupted(name: str) -> "ModuleType":

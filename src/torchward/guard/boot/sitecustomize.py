@@ -49,19 +49,12 @@ class _Package(object):
 
 
 def _start_guard(torch):
-    import gc
-
-    was_enabled = gc.isenabled()
-    gc.disable()  # Just after torch's import, these would set off a full collection that takes longer than they do.
     try:
         from torchward.guard import protect
 
         protect()
     except Exception as error:
         _say_off("the guard did not start (%s: %s)." % (type(error).__name__, error))
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _load(name):
