@@ -12,7 +12,9 @@ import sys
 import time
 from _thread import start_new_thread
 from collections import deque
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from torchward.findings.interruptions import is_interruption
 from torchward.guard.stdio import STDOUT_VARIABLE
@@ -29,22 +31,33 @@ def install(torch: ModuleType) -> None:
         return
     status = os.fstat(stream.fileno())
     if setting == f"{status.st_dev} {status.st_ino}":  # Not in a child whose output the job reads for itself.
-        copier, original = _Copier(), stream.write
-
-        def write(text: str, /) -> int:
-            written = original(text)
-            copier.add(text)
-            return written
-
-        stream.write = write  # type: ignore[method-assign]
+        copier = _Copier(stream.write)
+        stream.write = copier.write  # type: ignore[method-assign]
         atexit.register(copier.send, final=True)
 
 
+def hide_from_compiler(dynamo: Any) -> None:
+    """A print inside a compiled function would otherwise have `torch.compile` compile the copier, again and again."""
+    from torchward.resume.steps.internals import never_compile
+
+    never_compile(dynamo, _Copier.write)
+    _Copier.add = dynamo.disable(_Copier.add)  # type: ignore[method-assign]
+
+
 class _Copier:
-    def __init__(self) -> None:
-        self._pid = os.getpid()
+    def __init__(self, original: Callable[[str], int]) -> None:
+        self._original, self._pid = original, os.getpid()
         self._writes: deque[str] = deque(maxlen=_KEPT_WRITES)
         self._second = self._sends = 0
+
+    def write(self, text: str, /) -> int:
+        try:
+            written = self._original(text)
+        except BaseException as error:  # Keep this frame out of the job's traceback, as of a BrokenPipeError.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        self.add(text)
+        return written
 
     def add(self, text: str) -> None:
         self._writes.append(text if len(text) <= _KEPT_CHARACTERS else _last_lines(text))

@@ -9,6 +9,7 @@ import select
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from torchward.record.events import Hello, JobEvent
@@ -78,6 +79,9 @@ class _Connection:
 
 _connection = _Connection()
 
+last_events: list[Callable[[], None]] = []
+"""What `send_last` calls."""
+
 
 def _reset_in_child() -> None:
     global _connection
@@ -105,6 +109,12 @@ def send(event: JobEvent) -> bool:
             _connection.release()
             return False
         return True
+
+
+def send_last() -> None:
+    """Send what exit handlers would have sent. Call this before raising a signal that ends the process."""
+    for send_own in last_events:
+        send_own()
 
 
 def has_room() -> bool:
