@@ -68,7 +68,10 @@ HOOKS = {
         Hook("torch", "loaders.forks.install", "the record of unsafe forks"),
         Hook("torch.utils.data._utils.fetch", "loaders.samples.install", "the index of a failing sample"),
     ),
-    "output": (Hook("torch", "printing.install", "the end of standard output in the report"),),
+    "output": (
+        Hook("torch", "printing.install", "the end of standard output in the report"),
+        Hook("torch._dynamo", "printing.hide_from_compiler", "prints inside compiled functions"),
+    ),
     "steps": (
         Hook("torch", "progress.reporter.install", "the watch on training steps"),
         Hook("torch.distributed.distributed_c10d", "progress.reporter.watch_ranks", "the watch on ranks"),

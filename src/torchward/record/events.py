@@ -99,6 +99,11 @@ class Steps(JobEvent, name="steps"):
 
 
 @dataclass(eq=False, repr=False)
+class StepsEnded(JobEvent, name="steps-ended"):
+    """The process is exiting, and has reported all its steps. One that is killed does not send this."""
+
+
+@dataclass(eq=False, repr=False)
 class Position(JobEvent, name="position"):
     """Where the main thread is. It is sent once a second while no step is taken.
 

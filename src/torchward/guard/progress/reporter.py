@@ -77,7 +77,7 @@ class _Reporter:
         with contained(_PROTECTS):
             if not self._is_over:
                 self._is_over = True
-                self.send_steps()
+                _send_last_steps()
                 self._leave()
 
     def _leave(self) -> None:
@@ -125,6 +125,7 @@ def install(torch: ModuleType) -> None:
         return
     losses.remember_scalers()
     save_report.before_save.append(_send_before_save)
+    channel.last_events.append(_send_last_steps)
     steps.watch(_losses.on_step, when_imported)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=_reset_in_child)
@@ -150,6 +151,12 @@ def _is_failing() -> bool:
 def _send_before_save() -> None:
     with contained(_PROTECTS):
         _reporter.send_steps()
+
+
+def _send_last_steps() -> None:
+    with contained(_PROTECTS):
+        _reporter.send_steps()
+        channel.send(events.StepsEnded())
 
 
 def _reset_in_child() -> None:
