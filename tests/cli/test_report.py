@@ -57,7 +57,7 @@ def test_the_default_is_the_last_run_and_an_ordinary_bug_is_called_one(tmp_path)
     torchward("run", "--", sys.executable, tmp_path / "train.py", "--token", "hunter2", env=env)
     shown = torchward("report", env=env).stdout
     assert "ordinary error" in shown and "train.py:2, in <module>" in shown and "KeyError: 'first'" in shown
-    assert "--token ***" in shown
+    assert "--token '***'" in shown
 
 
 def test_a_run_that_was_cut_off_with_its_memory_full_says_so(tmp_path):

@@ -98,7 +98,7 @@ def test_a_job_that_was_cut_off_is_found_by_its_folder_and_continued_by_the_repo
     run("sh", "-c", cut["continue_command"])  # It only says that the job has finished.
     whole = report("1")
     assert (whole["outcome"], whole["step"], whole["lost_steps"]) == ("finished", 40, cut["lost_steps"])
-    assert len(whole["attempts"]) == 2 and 0 < whole["kept_share"] < 1 and whole["continue_command"] is None
+    assert len(whole["all_attempts"]) == 2 and 0 < whole["kept_share"] < 1 and whole["continue_command"] is None
     assert len(json.loads(torchward("runs", "--json").stdout)["runs"]) == 2
 
 
@@ -112,3 +112,25 @@ def test_a_script_with_its_own_checkpoints_is_one_job_over_two_commands():
     assert run("sh", "-c", failed["continue_command"], cwd="/").stdout.startswith("step 21 ")
     whole = report("ckpt/last.pt")
     assert (whole["outcome"], whole["step"], whole["lost_steps"], len(whole["records"])) == ("finished", 40, 5, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "step", "is_exact"), [([], None, False), (["--resume", "state"], 28, True)])
+def test_after_sigterm_the_last_step_is_exact_or_said_not_to_be(options, step, is_exact):
+    with open("train.py", "w") as script:
+        script.write(TRAINING)
+    torchward("run", *options, "--", sys.executable, "train.py", env={"STOP": "os.kill(os.getpid(), 15)"})
+    stopped = report()
+    assert (stopped["step_is_exact"], stopped["lost_is_exact"]) == (is_exact, is_exact)
+    assert stopped["step"] == step if step else stopped["step"] <= 25
+
+
+def test_the_command_to_continue_runs_in_a_shell_without_the_notify_variable(tmp_path):
+    (tmp_path / "work dir" / "a file").touch()
+    job = "sh", "-c", 'echo "$# $TORCHWARD_NOTIFY_ON"; exit 3', "--token", "abc123def456"
+    torchward("run", "--notify-on", "end", "--", *job, env={"TORCHWARD_NOTIFY": "true --password hunter2xyz"})
+    failed = report()
+    assert "TORCHWARD_NOTIFY to be set" in failed["continue_note"] and "hunter2" not in recorded(tmp_path)
+    (tmp_path / "work dir" / "another").touch()
+    again = run("sh", "-c", failed["continue_command"])
+    assert (again.returncode, again.stdout) == (3, "1 end\n")

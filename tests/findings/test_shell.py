@@ -38,5 +38,5 @@ def test_a_path_is_never_read_as_an_option():
     assert shell_path("-rf", windows=False) == "./-rf"
 
 
-def test_a_mask_stays_bare_but_what_comes_before_it_is_quoted():
-    assert command_line(["x", "--key=***", "***", "$(a) ***"], windows=False) == "x --key=*** *** '$(a) '***"
+def test_a_mask_is_quoted_so_that_the_shell_does_not_replace_it_with_file_names():
+    assert command_line(["x", "--key=***", "***", "$(a) ***"], windows=False) == "x '--key=***' '***' '$(a) ***'"

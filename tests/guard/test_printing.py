@@ -4,7 +4,7 @@ import pytest
 
 from tests.supervisor.jobs import Jobs
 from tests.supervisor.process.test_terminal import converse
-from tests.support.processes import torchward
+from tests.support.processes import run, torchward
 
 JOB = """
 import torch
@@ -26,3 +26,26 @@ def test_what_python_prints_to_a_terminal_is_recorded_and_the_screen_is_the_same
         "bar 2",
     ]
     assert not any("parent only" in path.read_text() for path in (tmp_path / "record").iterdir())
+
+
+COMPILED = """
+import torch, traceback
+@torch.compile(backend="eager")
+def double(x, step):
+    print("step", step)
+    return x * 2
+for step in range(3):
+    double(torch.ones(1), step)
+print(torch._dynamo.utils.counters["frames"])
+try:
+    print("\\ud800")
+except UnicodeError as error:
+    print(sys.version_info >= (3, 11) and len(traceback.extract_tb(error.__traceback__)))
+"""
+
+
+@pytest.mark.slow
+def test_the_copy_is_neither_compiled_nor_in_a_traceback(tmp_path):
+    jobs = Jobs(tmp_path)
+    job = jobs.script(COMPILED)
+    assert run(*jobs.command(job), cwd=tmp_path).stdout == run(*job, cwd=tmp_path).stdout != ""

@@ -171,3 +171,11 @@ def test_pruning_keeps_the_newest_the_living_and_all_that_is_not_ours(tmp_path, 
     assert os.listdir(annotated.folder) == ["notes.txt"]
     assert (root / "0-mine").is_dir()
     assert find_job(None).runs[0].command == ("5",)
+
+
+def test_a_save_is_written_at_once(tmp_path):
+    record = RecordWriter(str(tmp_path), ["python"])
+    record.note("attempt-started", attempt=1, pid=7)
+    record.note("checkpoint", path="/a.pt", bytes=10, seconds=0.5, rank=None)
+    assert read(tmp_path).of_kind("checkpoint")
+    record.finish(report_of())

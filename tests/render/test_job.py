@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from tests.record.runs import DISK_FULL, START, Night, resumed, saved, snapshot, trained, under_slurm
 from torchward.cli import torchward
 from torchward.findings import Finding
+from torchward.record.limits import LONGEST_TEXT, shorten
 
 STATE = "/app/state"
 PEER_LOST = Finding("peer-lost", "likely", "error", "Another rank went away.")
@@ -36,10 +37,10 @@ def test_work_is_lost_back_to_the_snapshot_from_which_each_start_continued(night
     night.run(5000, resumed(10, 40), snapshot(70, 100), trained(99, 41, 130), exit_code=1, resume=STATE)
     assert report(night, "step", "loss", "saved_step") == (130, 1 / 130, 100)
     assert report(night, "lost_steps", "lost_seconds", "kept_seconds") == (50 + 30, 80, 100)
-    assert report(night, "seconds", "waited_seconds", "kept_share") == (200, 4900, 0.5)
-    assert [attempt["exit_code"] for attempt in report(night, "attempts")[0]] == [None, 1]
+    assert report(night, "total_seconds", "waited_seconds", "kept_share") == (200, 4900, 0.5)
+    assert [attempt["exit_code"] for attempt in report(night, "all_attempts")[0]] == [None, 1]
     shown = show(night, "report")
-    assert "Work lost 80 steps, 80 seconds Time kept 50%: 1:40 of training in 3:20" in shown
+    assert "Work lost at least 80 steps, 80 seconds Time kept 50%: 1:40 of training in 3:20" in shown
     assert "1:40 Cut off 1:40 Started again, attempt 2, after a wait of 82 minutes" in shown
 
 
@@ -106,7 +107,7 @@ def test_the_node_that_failed_explains_the_job_and_the_first_rank_gives_its_step
         ([], {}, "torchward run --resume state --", "nothing was saved"),
         ([saved(5, 5)], {"variables": {"TORCHWARD_RESTARTS": "2"}}, "TORCHWARD_RESTARTS=2 torchward run --", "loads"),
         ([saved(5, 5)], {"options": ["--notify", "ntfy://***", "--notify-on=end", "--"]}, "run -- ", "left out"),
-        ([saved(5, 5)], {"command": ["python", "--token", "***"]}, "--token ***", "Put the secret back"),
+        ([saved(5, 5)], {"command": ["python", "--token", "***"]}, "--token '***'", "Put the secret back"),
         ([SUBMITTED], {"scheduled": under_slurm()}, "&& sbatch 'a b.sh'", "options that you gave sbatch"),
         ([SUBMITTED], {"scheduled": under_slurm(id="7_3")}, "sbatch --array=3 'a b.sh'", "nothing was saved"),
     ],
@@ -150,3 +151,53 @@ def test_the_page_has_the_work_and_the_command_as_text(night, tmp_path):
     show(night, "report", "-o", str(tmp_path / "page.html"))
     page = (tmp_path / "page.html").read_text()
     assert "at least 4 steps" in page and "-- python &#39;&lt;b&gt;.py&#39;</pre>" in page and "<b>.py" not in page
+
+
+def test_the_released_keys_describe_the_last_start_and_a_record_its_own_run(night):
+    first = night.run(0, saved(5, 5), snapshot(5, 5), trained(9, 1, 9), exit_code=1, findings=[DISK_FULL], resume=STATE)
+    last = night.run(100, resumed(1, 5), saved(9, 9), trained(19, 6, 20), exit_code=0, resume=STATE)
+    assert report(night, "started", "seconds", "saves", "exit_code") == (START + 100, 20, 1, 0)
+    assert report(night, "first_started", "total_seconds", "continued_in") == (START, 30, None)
+    assert [len(each) for each in report(night, "attempts", "all_attempts")] == [1, 2]
+    assert "Attempt 1 disk-full" in (shown := show(night, "report")) and "df -h" not in shown
+    own = show(night, "report", "--json", str(first))
+    assert (own["exit_code"], own["record"], own["continued_in"]) == (1, str(first), str(last))
+    assert own["continue_command"] is None and str(last) in own["continue_note"]
+
+
+@pytest.mark.parametrize(("partial", "words"), [(True, "at least "), (False, "")])
+def test_the_steps_of_a_process_that_did_not_report_its_end_are_a_lower_bound(night, partial, words):
+    at, kind, keys = trained(9, 1, 9)
+    night.run(0, saved(5, 5), (at, kind, keys | {"partial": partial}), exit_code=1)
+    shown = show(night, "report")
+    assert f"Last step {words}9," in shown and f"Work lost {words}4 steps" in shown
+    assert (" 9+ " in show(night, "runs")) is partial
+
+
+def test_a_job_continues_from_a_save_that_its_record_missed(night):
+    night.run(0, saved(5, 20, "/app/out/checkpoint-20"), trained(5, 1, 20))
+    loaded = 1, "loaded", {"path": "/app/out/checkpoint-30/optimizer.pt"}
+    night.run(50, loaded, saved(30, 30, "/app/out/checkpoint-60"), trained(30, 1, 30), exit_code=0)
+    assert report(night, "step", "step_is_exact", "lost_steps") == (50, False, 0)
+    assert "Last save out/checkpoint-60 Work lost" in show(night, "report")
+
+
+def test_steps_after_a_checkpoint_of_an_unrecorded_run_are_a_lower_bound(night):
+    night.run(0, (1, "loaded", {"path": "/app/ckpt/last.pt"}), saved(5, 5), trained(9, 1, 9), exit_code=0)
+    assert "Last step at least 9," in show(night, "report")
+
+
+def test_a_command_that_was_not_recorded_whole_is_not_offered(night):
+    night.run(0, exit_code=1, command=["python", "-c", shorten("pass;" * 1000, LONGEST_TEXT)])
+    assert report(night, "continue_command") == (None,) and "too long" in report(night, "continue_note")[0]
+
+
+def test_a_file_from_before_training_is_no_checkpoint_and_another_jobs_state_is_not_taken(night, tmp_path):
+    (tmp_path / "state").mkdir()
+    path = night.run(0, saved(1, None, "/app/tokens.pt"), trained(9, 1, 9), exit_code=1)
+    path.write_text(path.read_text().replace('"/app"', json.dumps(str(tmp_path))))
+    assert "run --resume state-2 --" in report(night, "continue_command")[0]
+
+
+def test_a_folder_without_records_is_named(night):
+    assert f"{night.folder} holds no record" in show(night, "runs")

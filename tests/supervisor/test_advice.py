@@ -51,7 +51,7 @@ def test_a_job_that_never_saved_is_not_told_to_resume_from_a_checkpoint(jobs):
 
 
 def test_a_secret_of_the_command_is_masked_in_what_the_job_is_told(jobs):
-    job = jobs.script('print(os.environ["TORCHWARD_THIS_RUN"])')
+    job = jobs.script('print(os.environ["_TORCHWARD_THIS_RUN"])')
     said = jobs.run([*job, "--api-key", "0123456789abcdef"]).stdout
     assert "job.py" in said and "0123456789abcdef" not in said
 

@@ -5,6 +5,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.support.processes import torchward
+from torchward.findings import Finding
+from torchward.supervisor.notify import as_message
 
 TOKEN = "sesame"
 
@@ -66,3 +68,9 @@ def test_a_url_that_cannot_work_is_refused_before_the_job_starts(jobs, installed
     result = jobs.run("print('started')", "--notify", f"nowhere://{TOKEN}", env=environment)
     assert (result.returncode, result.stdout) == (125, "") and TOKEN not in result.stderr
     assert ("does not accept" if installed else "torchward[notify]") in result.stderr
+
+
+def test_a_job_that_was_stopped_is_not_said_to_have_failed():
+    stop = Finding("preempted", "certain", "error", "The job was stopped from outside.").to_dict()
+    message = as_message({"findings": [stop], "exit_code": 143, "command": "train", "step": 7, "loss": 1 / 3})
+    assert message["title"] == "torchward: the job was stopped (preempted)" and "loss 0.33333\n" in message["body"]

@@ -7,7 +7,7 @@ from string import Formatter
 from typing import Literal
 
 from torchward.findings import Fix
-from torchward.findings.job import Job, current_job
+from torchward.findings.job import Job, current_job, unused_path
 from torchward.findings.notes import is_saved_and_exiting
 from torchward.findings.patterns import lazy_compile
 from torchward.findings.shell import command_line, quote, shell_path
@@ -119,6 +119,11 @@ class Situation:
         """Whether the job is one that `torchward run` is running now."""
         return bool(self.job.command)
 
+    @property
+    def state_folder(self) -> str:
+        """A folder to suggest for `--resume`. Another job may have `state` already."""
+        return unused_path("state") if self.under_run else "state"
+
     def uses(self, *options: str) -> bool:
         """Return whether `run` has any of these options, such as `--spill-dir`."""
         return any(option in self.job.options for option in options)
@@ -218,4 +223,4 @@ def use_resume(situation: Situation) -> Iterator[Fix]:
     """Yield the advice to use `--resume`, unless the job already saves when it is told to stop."""
     if not situation.job.saves_on_request and not is_saved_and_exiting(situation.message):
         why = "To lose no steps next time, and to continue with the same command"
-        yield from situation.add_option(why, "--resume", "state")
+        yield from situation.add_option(why, "--resume", situation.state_folder)

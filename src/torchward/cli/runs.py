@@ -3,9 +3,9 @@
 import click
 
 from torchward.cli.options import json_option, record_option
-from torchward.record import index
+from torchward.findings import printable
 from torchward.record.history import read_jobs
-from torchward.record.lookup import NO_RUNS
+from torchward.record.lookup import known_journals, no_runs
 from torchward.render.job import join
 from torchward.render.runs import print_runs, print_runs_json
 
@@ -21,11 +21,11 @@ def command(show_all: bool, record: str | None, as_json: bool) -> None:
 
     The attempts, requeues and nodes of one job share a row. `torchward report ROW` shows one.
     """
-    jobs = read_jobs(index.journals_under(record) if record else index.all_journals())
+    jobs = read_jobs(known_journals(record))
     shown = [join(job) for job in (jobs if show_all or as_json else jobs[:_ROWS])]
     if as_json:
         print_runs_json(shown)
     elif shown:
         print_runs(shown, left_out=len(jobs) - len(shown))
     else:
-        click.echo(f"torchward: {NO_RUNS}", err=True)
+        click.echo(f"torchward: {printable(no_runs(record))}", err=True)

@@ -1,6 +1,7 @@
 """The live job that a finding is about, so that its fixes can use the job's own command and skip what is done."""
 
 import builtins
+import itertools
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import NamedTuple
 if sys.platform != "win32":
     import resource
 
-VARIABLE = "TORCHWARD_THIS_RUN"
+VARIABLE = "_TORCHWARD_THIS_RUN"
 
 _LONGEST_VALUE = 16_000  # Windows allows 32,767 characters, and Linux 128 KiB.
 
@@ -83,6 +84,12 @@ def current_job() -> Job:
     """Return the job that this process belongs to or supervises."""
     job = _describe()
     return job._replace(environment=os.environ, limits=_limits()) if job.command or job.in_notebook else job
+
+
+def unused_path(stem: str, extension: str = "") -> str:
+    """Return the first of `stem`, `stem-2` and so on that does not exist, so that a fix overwrites nothing."""
+    paths = (f"{stem}{f'-{number}' * (number > 1)}{extension}" for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def describe_job_with(describe: Callable[[], Job]) -> None:

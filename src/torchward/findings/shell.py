@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 
 MASK = "***"
-"""What stands for a secret. It stays unquoted, so that it is easy to see and to replace."""
+"""What stands for a secret."""
 
 _ON_WINDOWS = sys.platform == "win32"
 _POWERSHELL_QUOTES = "'\u2018\u2019\u201a\u201b"
@@ -33,10 +33,5 @@ def shell_path(path: str, *, windows: bool = _ON_WINDOWS) -> str:
 
 def command_line(words: Iterable[str], *, windows: bool = _ON_WINDOWS) -> str:
     """Join a program and its arguments into one command."""
-
-    def quoted(word: str) -> str:
-        shown = word.removesuffix(MASK)
-        return word if word == MASK else quote(shown, windows=windows) + word[len(shown) :]
-
-    line = " ".join(map(quoted, words))
+    line = " ".join(quote(word, windows=windows) for word in words)
     return f"& {line}" if windows and line.startswith(("'", '"')) else line

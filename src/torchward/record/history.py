@@ -24,15 +24,22 @@ Start = list[RecordedRun]
 """One start of a job: a run for each of its nodes."""
 
 _RECENT_RUNS = 200  # `run` looks no further back, so that it soon attends to its job.
+_NUMBER = re.compile(r"\d+")
 _SEVERAL_NODES = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](?!1\b(?!:[2-9]))|--dist[-_]url|\bWORLD_SIZE=")
 
 
 @dataclass(frozen=True)
 class RecordedJob:
-    """Every start of one job, oldest first. In its `repeats`, `run` only said that the job had already finished."""
+    """The starts of one job, oldest first.
+
+    Attributes:
+        repeats: Runs in which `run` only said that the job had already finished.
+        continued_in: The record of the job's last start, if later starts are left out.
+    """
 
     starts: list[Start]
     repeats: list[RecordedRun] = field(default_factory=list)
+    continued_in: str | None = None
 
     @property
     def runs(self) -> list[RecordedRun]:
@@ -40,10 +47,10 @@ class RecordedJob:
 
     def uses(self, path: str) -> bool:
         """Whether the job keeps its state in `path`, or has saved in it or to it."""
-        real = cache(lambda name: name.rstrip("/") if is_url(name) else os.path.realpath(name))
+        real = cache(_real_path)
         given = (run.invocation.get(key) for run in self.runs for key in ("resume", "checkpoint_dir"))
         saved = (save["path"] for run in self.runs for save in run.of_kind("checkpoint"))
-        return any(is_within(real(own), real(path)) for own in chain(given, saved) if own and "\0" not in own)
+        return any(is_within(real(own), real(path)) for own in chain(given, saved) if own)
 
 
 def read_jobs(journals: Iterable[str]) -> list[RecordedJob]:
@@ -80,6 +87,20 @@ def previous_run(record: "RecordWriter") -> RecordedRun | None:
             if is_earlier and own.intersection(_keys(read_header(path))) and (run := read_run(path)).state != "running":
                 return run
     return None
+
+
+def name_like(loaded: str, save: str) -> str | None:
+    """Return the checkpoint that `loaded` is, or is a part of, if its name differs from `save` only in its numbers."""
+    folder, name = os.path.split(save)
+    own = loaded[len(folder) :].lstrip(os.sep).partition(os.sep)[0]
+    is_alike = is_within(loaded, folder) and _NUMBER.split(own) == _NUMBER.split(name)
+    return os.path.join(folder, own) if is_alike else None
+
+
+def _real_path(name: str) -> str:
+    with suppress(ValueError):  # No file can have this name.
+        return name.rstrip("/") if is_url(name) else os.path.realpath(name)
+    return name
 
 
 def _starts(runs: list[RecordedRun]) -> list[Start]:
@@ -127,7 +148,8 @@ def _continues(job: RecordedJob, start: Start) -> bool:
         return is_same and not (has_finished or has_started_over or is_live)
     saved = [save["path"] for save in _entries(job.runs, "checkpoint")]
     loaded = (entry["path"] for entry in _entries(start, "loaded"))  # A framework may load from a nameless stream.
-    return is_same and not has_finished and any(not path or is_within(path, s) for path in loaded for s in saved)
+    # The last save before a kill may be missing from the record.
+    return is_same and not has_finished and any(not path or name_like(path, s) for path in loaded for s in saved)
 
 
 def _keys(run: RecordedRun) -> Iterator[object]:

@@ -12,6 +12,7 @@ Entry = dict[str, Any]
 LONGEST_TEXT = 2_000
 LONGEST_STACKS = 32_000
 LONGEST_LIST = 200
+LONGEST_COMMAND = 1000
 
 _RECENT = 120  # This many samples, and as many checkpoints, are kept unchanged.
 _MERGED = 360  # Older ones are merged into this many equal spans of time.
@@ -44,6 +45,11 @@ def downsample(items: list[T], time_of: Callable[[T], float], merge: Callable[[S
 def shorten(text: str, length: int) -> str:
     """Cut out the middle of a text that is longer than `length`."""
     return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+
+
+def is_shortened(command: Sequence[str]) -> bool:
+    """Whether a recorded command has lost words, or a part of one."""
+    return len(command) >= LONGEST_COMMAND or any(len(word) > LONGEST_TEXT for word in command)
 
 
 def _merge_samples(samples: Sequence[Entry]) -> Entry:

@@ -21,7 +21,7 @@ _FINDING = {
 _FRAME = {"path": str, "line": _OPTIONAL_INT, "function": str, "source": str}
 _EXCEPTION = {"text": str, "frame": (_FRAME, type(None))}
 _SHAPES: dict[str, dict[str, Any]] = {
-    "run": {"command": [str], "directory": _OPTIONAL_TEXT, "host": str},
+    "run": {"command": lambda words: bool(words) and _matches(words, [str]), "directory": _OPTIONAL_TEXT, "host": str},
     "sample": {"gauges": lambda value: isinstance(value, dict) and all(map(_is_reading, value.values()))},
     "attempt-started": {"attempt": int},
     "attempt-ended": {"attempt": int, "exit_code": int},

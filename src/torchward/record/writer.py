@@ -13,7 +13,15 @@ from typing import Any, Literal
 from torchward.findings.debug import debug
 from torchward.record import SCHEMA, folders, index
 from torchward.record.journal import Journal
-from torchward.record.limits import LONGEST_LIST, LONGEST_STACKS, LONGEST_TEXT, Entry, apply_limits, shorten
+from torchward.record.limits import (
+    LONGEST_COMMAND,
+    LONGEST_LIST,
+    LONGEST_STACKS,
+    LONGEST_TEXT,
+    Entry,
+    apply_limits,
+    shorten,
+)
 from torchward.record.masking import Masker
 from torchward.record.report_file import ReservedReport, rename_old_report
 from torchward.record.tail import OutputTail
@@ -23,6 +31,7 @@ from torchward.storage.failure import NO_SPACE
 # These kinds are frequent, so they are written in batches. The interval grows with the age of the run.
 _BATCHED = frozenset({"sample", "checkpoint", "progress"})
 _SHORTEST_BATCH, _LONGEST_BATCH, _BATCHES_PER_AGE = 0.5, 5.0, 100
+_SAVES_PER_SECOND = 20  # So many are written at once, since a kill often comes just after a save.
 _MOST_TRIED = 10  # Folders that the job saves in.
 _NEVER_MASKED = frozenset({"kind", "cause", "confidence", "severity", "verdict", "gauges"})  # Fixed words.
 
@@ -86,7 +95,7 @@ class RecordWriter:
         self._tails = {"log": OutputTail(), "stdout": OutputTail(), "printed": OutputTail()}
         self._pending: list[Entry] = []
         self._tried: set[str] = set()
-        self._next_batch = 0.0
+        self._next_batch = self._next_save = 0.0
         self._lock = threading.RLock()
 
     def note(self, kind: str, **keys: object) -> None:
@@ -95,6 +104,8 @@ class RecordWriter:
             if self._journal is not None:
                 count = {"count": 1} if kind == "checkpoint" else {}  # Old ones are merged, and their counts added.
                 self._pending.append({"kind": kind, "time": self._now(), **keys, **count})
+                if kind == "checkpoint" and time.monotonic() >= self._next_save:
+                    self._next_batch, self._next_save = 0.0, time.monotonic() + 1 / _SAVES_PER_SECOND
                 if kind in _BATCHED:
                     self.tick()
                 else:
@@ -173,7 +184,7 @@ class RecordWriter:
             "kind": "run",
             "schema": SCHEMA,
             "time": round(self._started, 3),
-            "command": [shorten(argument, LONGEST_TEXT) for argument in self._command[: 5 * LONGEST_LIST]],
+            "command": [shorten(argument, LONGEST_TEXT) for argument in self._command[:LONGEST_COMMAND]],
             "directory": folder,
             "host": socket.gethostname(),
             "platform": sys.platform,

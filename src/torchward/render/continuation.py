@@ -6,17 +6,20 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 from torchward.findings import root_cause
+from torchward.findings.job import unused_path
 from torchward.findings.shell import MASK, command_line, quote, shell_path
 from torchward.record.history import Start
+from torchward.record.limits import is_shortened
 from torchward.record.reader import RecordedRun
 from torchward.render.job import Job
 from torchward.render.work import Work
 from torchward.storage.locations import is_url
 
-_ACCEPT = "--accept-changes"
+_ACCEPT, _NOTIFY = "--accept-changes", "TORCHWARD_NOTIFY"
 _START_SECONDS = 30  # The most that may lie between the start of a job's process and the entry for it.
 
 
@@ -31,13 +34,15 @@ def continuation(job: Job, work: Work) -> Continuation | None:
     """Return None for a job that has finished or is running."""
     if job.has_finished or job.state == "running":
         return None
+    if job.continued_in:
+        return Continuation(f"It has been started again. See: torchward report {shell_path(job.continued_in)}", [])
     if pid := _surviving_process(job.last):
         return Continuation(f"The job itself is still running, as process {pid}, but is no longer recorded.", [])
     # After a refusal, the command that belongs to the snapshots is the one before.
     start = next((start for start in reversed(job.starts) if not _was_refused(start)), job.starts[-1])
     run, submitted = start[0], next((entry for node in start for entry in node.of_kind("submitted")), None)
     promise, added = _what_follows(job, work, start)
-    sentences, options = [promise], run.invocation.get("options", [])
+    sentences = [promise]
     if job.stopped.get("requeued") or any(node.of_kind("requeued") for node in job.starts[-1]):
         sentences.insert(
             0, f"Slurm has requeued job {run.scheduled.get('id')}, so you need this only if it has left the queue."
@@ -48,17 +53,22 @@ def continuation(job: Job, work: Work) -> Continuation | None:
         words = [*words[:1], f"--array={task}", *words[1:]] if task else words  # Not the array's other tasks.
         command = _shell_line(submitted["directory"], variables, words)
         return Continuation(" ".join([*sentences, "Add any options that you gave sbatch."]), [command])
+    if is_shortened(run.command):
+        return Continuation("The command was too long to be recorded whole, so start it as you did before.", [])
     if run.scheduled:
         sentences.append("It ran under Slurm, so submit it as before.")
     if not run.invocation:
         sentences.append("The record does not have the options of `run`, so add any that you gave.")
-    if any(MASK in word for word in (*_without_notify_secret(options), *run.command)):
+    commands = [_run_line(run, added)]
+    if start[1:] and not run.scheduled:
+        commands = sorted(f"{_run_line(node, added)}  # on {node.node}" for node in start)
+    if any(MASK in command for command in commands):
         sentences.append(f"Put the secret back in place of {MASK}.")
-    if _without_notify_secret(options) != options:
+    if any(MASK in word for word in _notify_options(run).values()):
         sentences.append("--notify is left out, since it held a secret.")
-    if run.scheduled or not start[1:]:
-        return Continuation(" ".join(sentences), [_run_line(run, added)])
-    return Continuation(" ".join(sentences), sorted(f"{_run_line(node, added)}  # on {node.node}" for node in start))
+    elif run.invocation.get("variables", {}).get(_NOTIFY) == MASK:
+        sentences.append(f"Notifications need {_NOTIFY} to be set as before.")
+    return Continuation(" ".join(sentences), commands)
 
 
 def _what_follows(job: Job, work: Work, start: Start) -> tuple[str, list[str]]:
@@ -77,25 +87,24 @@ def _what_follows(job: Job, work: Work, start: Start) -> tuple[str, list[str]]:
         if is_bug or _was_refused(start):
             return f"{subject} {continues}, even if the code or the command has changed.", [_ACCEPT]
         return f"{'With the code as it was, this' if start is not job.starts[-1] else subject} {continues}.", []
-    if work.saved:
+    if work.saved and (work.saved_step or not work.step):  # A file from before the first step holds no training.
         save = job.relative(work.saved) + (", which you have to move back first" if work.rescued else "")
         return f"{subject} continues if the script loads {save}. If not, it starts over.", []
     if work.step and _can_add_resume(run):
         text = f"{subject} starts over, since nothing was saved. With --resume, it can continue the next time."
-        return text, ["--resume", "state"]
+        return text, ["--resume", os.path.basename(unused_path(os.path.join(run.directory or "", "state")))]
     return f"{subject} {'starts over, since nothing was saved' if work.step else 'starts the job again'}.", []
 
 
 def _run_line(run: RecordedRun, added: list[str]) -> str:
     program = run.invocation.get("program", ["torchward"])
-    variables = dict(run.invocation.get("variables", {}))
+    options, variables = _settings(run)
     # The job may have run in a virtual environment that this shell has not activated.
     executable, folder = run.invocation.get("executable"), None
     if executable and not os.path.dirname(run.command[0]) and shutil.which(run.command[0]) != executable:
         folder = os.path.dirname(executable)
     if shutil.which("torchward", path=os.pathsep.join([*filter(None, [folder]), *os.get_exec_path()])) in program:
         program = ["torchward"]
-    options = _without_notify_secret(run.invocation.get("options", ["--"]))
     added = [] if added[:1] and added[0] in options else added
     return _shell_line(run.directory, variables, [*program, "run", *added, *options, *run.command], folder)
 
@@ -112,19 +121,32 @@ def _shell_line(
     return (f"cd {shell_path(directory)} && " if directory else "") + " ".join([*parts, command_line(words)])
 
 
-def _without_notify_secret(options: list[str]) -> list[str]:
-    """Leave out `--notify` and `--notify-on` if the first is masked, so that the command runs as it stands."""
-    dropped: set[int] = set()
-    for index, word in enumerate(options):
-        if word.partition("=")[0] in ("--notify", "--notify-on"):
-            dropped |= {index} if "=" in word else {index, index + 1}
-    kept = [word for index, word in enumerate(options) if index not in dropped]
-    return kept if any(MASK in word for index, word in enumerate(options) if index in dropped) else options
+def _settings(run: RecordedRun) -> tuple[list[str], dict[str, str]]:
+    """Return the options and variables of `run`, without a masked `--notify`, so that the command runs as it stands."""
+    options, variables = run.invocation.get("options", ["--"]), dict(run.invocation.get("variables", {}))
+    notify = _notify_options(run)
+    if variables.get(_NOTIFY) == MASK:
+        del variables[_NOTIFY]
+        if all(word.removeprefix("--notify-on=") in ("--notify-on", "end", "trouble") for word in notify.values()):
+            # As an option it would be refused in a shell that lacks the variable.
+            variables |= {f"{_NOTIFY}_ON": word.rpartition("=")[2] for word in notify.values()}
+            return [word for index, word in enumerate(options) if index not in notify], variables
+    is_masked = any(MASK in word for word in notify.values())
+    return [word for index, word in enumerate(options) if not (is_masked and index in notify)], variables
+
+
+def _notify_options(run: RecordedRun) -> dict[int, str]:
+    """Return the words of `--notify` and `--notify-on`, by their places among the options."""
+    options, names = run.invocation.get("options", []), ("--notify", "--notify-on")
+    return {
+        index: word
+        for index, (before, word) in enumerate(pairwise(["", *options]))
+        if before in names or word.partition("=")[0] in names
+    }
 
 
 def _can_add_resume(run: RecordedRun) -> bool:
-    options, is_taken = run.invocation.get("options"), os.path.lexists(os.path.join(run.directory or "", "state"))
-    if options is None or is_taken or run.of_kind("submitted"):
+    if (options := run.invocation.get("options")) is None or run.of_kind("submitted"):
         return False
     return not any(word.startswith("--without") for word in options)
 

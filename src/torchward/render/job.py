@@ -28,12 +28,14 @@ class Job(RecordedRun):
         starts: The runs, as they were recorded.
         last: The run from which the outcome comes.
         attempts: As in `report.json`, for all starts.
+        continued_in: As in `RecordedJob`.
     """
 
     starts: list[Start]
     last: RecordedRun
     attempts: list[dict[str, Any]]
     waited: float
+    continued_in: str | None
 
     @property
     def findings(self) -> list[Finding]:
@@ -51,6 +53,10 @@ class Job(RecordedRun):
     @property
     def was_stopped(self) -> bool:
         return self.last.was_stopped
+
+    @property
+    def last_start(self) -> "Job":
+        return join(RecordedJob(self.starts[-1:]))
 
     @property
     def hosts(self) -> list[str]:
@@ -82,8 +88,8 @@ def join(job: RecordedJob) -> Job:
             attempts[-1] = attempts[-1] | {"requeued": True}
         earlier_attempts += max((e["attempt"] for e in own if e["kind"] == "attempt-started"), default=0)
         ended = max(ended, *(run.ended - waited for run in start))
-    merged: dict[str, Any] = {"started": started, "ended": ended, "entries": tuple(entries)}
-    return Job(**vars(last) | merged, starts=job.starts, last=last, attempts=attempts, waited=waited)
+    merged: dict[str, Any] = vars(last) | {"started": started, "ended": ended, "entries": tuple(entries)}
+    return Job(**merged, starts=job.starts, last=last, attempts=attempts, waited=waited, continued_in=job.continued_in)
 
 
 def _entries_of(start: Start, deciding: RecordedRun, gap: float) -> Iterator[Entry]:

@@ -63,22 +63,24 @@ def print_pointer(run: Job) -> None:
 
 
 def print_run_json(run: Job) -> None:
-    work = work_of(run)
+    work, last = work_of(run), run.last_start
     way = continuation(run, work)
     print_json(
         findings=[finding.to_dict() for finding in run.findings],
-        attempts=run.attempts,
+        attempts=last.attempts,
+        all_attempts=run.attempts,
         exception=run.report and run.report["exception"],
         resume=next(({"step": e["step"], "verdict": e["verdict"]} for e in reversed(run.of_kind("resume"))), None),
         **run_summary.overview(run) | asdict(work),
+        continued_in=run.continued_in,
         continue_command="\n".join(way.commands) if way and way.commands else None,
         continue_note=way and way.text,
         nodes=[
             {"host": node.node, "outcome": run_summary.outcome_word(node), "exit_code": node.exit_code}
             for node in run.starts[-1]
         ],
-        saves=run_summary.saves(run),
-        resources=[{"name": r.name, "peak": r.peak.used, "limit": r.peak.limit} for r in run_summary.resources(run)],
+        saves=run_summary.saves(last),
+        resources=[{"name": r.name, "peak": r.peak.used, "limit": r.peak.limit} for r in run_summary.resources(last)],
         stdout=run.stdout or (run.log if run.has_one_output else []),
         stderr=run.log,
     )

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -139,7 +139,7 @@ def outcome(run: Job) -> tuple[Tone, str]:
 
 def overview(run: Job) -> dict[str, Any]:
     """Return the JSON keys that `runs` and `report` have in common."""
-    root, work = root_cause(run.findings), work_of(run)
+    root, work, last = root_cause(run.findings), work_of(run), run.last_start
     return {
         "state": run.state,
         "outcome": outcome_word(run),
@@ -151,10 +151,13 @@ def overview(run: Job) -> dict[str, Any]:
         "host": run.host,
         "hosts": run.hosts,
         "job_id": run.scheduled.get("id"),
-        "started": run.started,
-        "seconds": round(run.ended - run.started, 3),
+        "started": last.started,
+        "seconds": round(last.ended - last.started, 3),
+        "first_started": run.started,
+        "total_seconds": round(run.ended - run.started, 3),
         "waited_seconds": round(run.waited, 3),
         "step": work.step,
+        "step_is_exact": work.step_is_exact,
         "loss": work.loss,
         "record": run.path,
         "records": [node.path for start in run.starts for node in start],
@@ -210,15 +213,18 @@ def exception_lines(run: Job) -> list[str]:
 
 
 def earlier_failures(run: Job) -> list[tuple[int, Finding]]:
-    """List the restarted attempts, each with its first finding. A repeated cause is listed once."""
+    """List the restarted attempts, each with its first finding. A repeated cause is listed once.
+
+    The fixes are left out for an earlier start, since they tell how to go on from where the job was then.
+    """
     shown = {finding.cause for finding in run.findings if finding.severity == "error"}
-    failures = []
-    for attempt in run.attempts if run.state == "running" else run.attempts[:-1]:
+    failures, earlier = [], len(run.attempts) - len(run.last_start.attempts)
+    for index, attempt in enumerate(run.attempts if run.state == "running" else run.attempts[:-1]):
         if attempt.get("requeued"):  # That went as planned.
             continue
         if attempt["findings"] and (finding := Finding.from_dict(attempt["findings"][0])).cause not in shown:
             shown.add(finding.cause)
-            failures.append((attempt["attempt"], finding))
+            failures.append((attempt["attempt"], replace(finding, fixes=()) if index < earlier else finding))
     return failures
 
 
@@ -299,7 +305,9 @@ def save_text(run: Job, save: Entry) -> str:
 
 def _saves_text(run: Job, entries: list[Entry]) -> str:
     number, last = sum(entry["count"] for entry in entries), save_text(run, entries[-1])
-    return f"Saved {last}" if number == 1 else f"{count(number, 'save')}, the last {last}"
+    ranks = len({rank for entry in entries if type(rank := entry.get("rank")) is int})
+    by = f" by {ranks:,} ranks" if ranks > 1 else ""
+    return f"Saved {last}" if number == 1 else f"{count(number, 'save')}{by}, the last {last}"
 
 
 def _event_text(run: Job, entry: Entry) -> tuple[Tone, str]:

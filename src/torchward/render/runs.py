@@ -34,7 +34,7 @@ def print_runs_json(jobs: list[Job]) -> None:
 
 
 def _cells(number: int, job: Job) -> list[str]:
-    outcome, step, command = run_summary.outcome_word(job), work_of(job).step, run_summary.command_line(job)
+    outcome, work, command = run_summary.outcome_word(job), work_of(job), run_summary.command_line(job)
     root, attempts = root_cause(job.findings), len(job.of_kind("attempt-started"))
     cause = run_summary.stop_reason(job) or (root and root.cause)
     if not cause and (lines := run_summary.exception_lines(job)):
@@ -47,7 +47,7 @@ def _cells(number: int, job: Job) -> list[str]:
         clock(job.ended - job.started),
         outcome + (f", {attempts} attempts" if attempts > 1 else ""),
         cause or (f"exit code {job.exit_code}" if outcome == "failed" else "-"),
-        "-" if step is None else f"{step:,}",
+        "-" if work.step is None else f"{work.step:,}{'' if work.step_is_exact else '+'}",
         (f"job {job.scheduled['id']} " if job.scheduled else "")
         + (job.node if nodes == 1 else f"{job.node}+{nodes - 1}")
         + f":{f'~{directory[len(home) - 1 :]}' if directory.startswith(home) else directory}",

@@ -9,7 +9,7 @@ def local_time(when: float) -> str:
 
 def clock(seconds: float) -> str:
     """`0:07`, `1:02:03`, `3d 04:05:06`."""
-    minutes, second = divmod(int(seconds), 60)
+    minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
     if days:

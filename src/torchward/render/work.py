@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from torchward.findings.text import natural_key
 from torchward.findings.units import count, format_time
-from torchward.host.mounts import is_within
+from torchward.record.history import name_like
 from torchward.record.limits import Entry
 from torchward.render.job import Job
 from torchward.render.times import clock
-
-_KILLED = frozenset(128 + number for number in (6, 7, 9, 11))  # SIGABRT, SIGBUS, SIGKILL and SIGSEGV.
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,8 @@ class Work:
         lost_steps: Steps that were, or will have to be, done again, over all attempts. `lost_seconds` is their time.
         kept_seconds: The time in all other steps, without the pauses for saves.
         kept_share: That, as a fraction of the time for which the job ran.
+        step_is_exact: False if `step` is a lower bound, and so for `saved_step_is_exact` and `lost_is_exact`. A process
+            that is killed cannot report its last steps, and a script may continue from a save that was not recorded.
     """
 
     step: int | None = None
@@ -34,6 +35,9 @@ class Work:
     lost_seconds: float | None = None
     kept_seconds: float | None = None
     kept_share: float | None = None
+    step_is_exact: bool = True
+    saved_step_is_exact: bool = True
+    lost_is_exact: bool = True
 
 
 @dataclass
@@ -42,6 +46,7 @@ class _Attempt:
 
     offset: int
     progress: Entry
+    was_killed: bool
 
     @property
     def steps(self) -> int:
@@ -57,14 +62,18 @@ def work_of(job: Job) -> Work:
     attempts: list[_Attempt] = []
     continued_from: list[int] = []
     saves: dict[str, int] = {}  # The job's step at each saved path, the newest last.
+    is_counted = True  # Whether the steps before each attempt's first are known.
     for entries in _by_attempt(job):
         resumed = [e["step"] for e in entries if e["kind"] == "resume" and e["verdict"] != "refused" and e["step"]]
-        offset = 0 if has_snapshots else _loaded_step(entries, saves)
+        offset, is_known = (0, True) if has_snapshots else _loaded_step(entries, saves)
+        is_counted &= is_known
         progress = [entry for entry in entries if entry["kind"] == "progress"]
         is_catching_up = has_snapshots and saves and not resumed and all(e["kind"] != "snapshot" for e in entries)
         if progress and not is_catching_up:
             first_step = max(progress[-1]["first_step"], resumed[-1] + 1 if resumed else 0)
-            attempts.append(_Attempt(offset, progress[-1] | {"first_step": first_step}))
+            is_over = any(entry["kind"] == "attempt-ended" for entry in entries)
+            was_killed = any(e["kind"] == "cut-off" for e in entries) or (is_over and progress[-1].get("partial"))
+            attempts.append(_Attempt(offset, progress[-1] | {"first_step": first_step}, bool(was_killed)))
             continued_from.append(offset + first_step - 1)
         if resumed:
             saves = {path: step for path, step in saves.items() if step <= resumed[-1]}
@@ -92,27 +101,26 @@ def work_of(job: Job) -> Work:
     kept = round(seconds - lost_seconds, 3)
     share = round(min(1.0, kept / max(job.ended - job.started, 0.001)), 4)
     loss, since = last.progress["loss"], since and last.offset + since
-    return Work(step, loss, since, saved, saved_step, rescued, lost_steps, round(lost_seconds, 3), kept, share)
+    killed = [attempt for attempt in attempts if attempt.was_killed and not (attempt is last and job.has_finished)]
+    exact = is_counted and not last.was_killed, is_counted, not killed
+    return Work(step, loss, since, saved, saved_step, rescued, lost_steps, round(lost_seconds, 3), kept, share, *exact)
 
 
 def facts(job: Job, work: Work) -> list[tuple[str, str]]:
     """Word `work`, as labels and their texts."""
     found = []
-    # A process that is killed cannot report its last steps.
-    at_least = "at least " if job.state == "abandoned" or job.exit_code in _KILLED else ""
     if work.step is not None:
         loss = "" if work.loss is None else f", loss {work.loss:.5g}"
         loss = f", loss not finite since step {work.non_finite_since:,}" if work.non_finite_since else loss
-        found.append(("Last step", f"{at_least}{work.step:,}{loss}"))
+        found.append(("Last step", f"{'' if work.step_is_exact else 'at least '}{work.step:,}{loss}"))
     if work.saved:
-        at = f", at step {work.saved_step:,}" if work.saved_step else ""
+        at = f", at step {work.saved_step:,}" if work.saved_step and work.saved_step_is_exact else ""
         found.append(("Last save", f"{job.relative(work.saved)}{at}{' (rescued)' if work.rescued else ''}"))
     if work.lost_steps:
-        found.append(
-            ("Work lost", f"{at_least}{count(work.lost_steps, 'step')}, {format_time(work.lost_seconds or 0)}")
-        )
+        lost = f"{count(work.lost_steps, 'step')}, {format_time(work.lost_seconds or 0)}"
+        found.append(("Work lost", lost if work.lost_is_exact else f"at least {lost}"))
     elif work.lost_steps == 0:
-        found.append(("Work lost", "none that was recorded" if at_least else "none"))
+        found.append(("Work lost", "none" if work.lost_is_exact else "none that was recorded"))
     elif work.lost_seconds is not None:
         found.append(("Work lost", f"the {format_time(work.lost_seconds)} since the last save"))
     if work.kept_seconds is not None:
@@ -134,11 +142,18 @@ def _by_attempt(job: Job) -> list[list[Entry]]:
     return groups
 
 
-def _loaded_step(entries: list[Entry], saves: dict[str, int]) -> int:
-    """Return the step of the earlier save that an attempt has loaded. A load without a name is of the newest."""
+def _loaded_step(entries: list[Entry], saves: dict[str, int]) -> tuple[int, bool]:
+    """Return the step of the save that an attempt has loaded, and whether that is known rather than a lower bound."""
     loaded = [entry["path"] for entry in entries if entry["kind"] == "loaded"]
-    named = [step for save, step in saves.items() if any(path and is_within(path, save) for path in loaded)]
-    return max(named) if named else next(reversed(saves.values()), 0) if None in loaded else 0
+    own = [*saves, *(entry["path"] for entry in entries if entry["kind"] == "checkpoint")]
+    names = {name for path in loaded if path for save in own if (name := name_like(path, save))}
+    if known := [saves[name] for name in names if name in saves]:
+        return max(known), True
+    if names:
+        newest = max(names, key=natural_key)
+        earlier = (save for save in saves if name_like(newest, save) and natural_key(save) < natural_key(newest))
+        return max((saves[save] for save in earlier), default=0), False
+    return next(reversed(saves.values()), 0) if None in loaded else 0, True  # A load without a name is of the newest.
 
 
 def _since_last_save(job: Job) -> float | None:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from torchward.findings.job import VARIABLE
 from torchward.host.scheduled_job import scheduled_job
 from torchward.record.masking import MASK, Masker
 from torchward.storage.locations import is_url
@@ -26,13 +25,13 @@ def describe(options: RunOptions, masker: Masker) -> dict[str, Any]:
     variables = {
         name: masker.mask(value)
         for name, value in os.environ.items()
-        if name != VARIABLE and (_OF_THE_COMMAND.fullmatch(name) or (not job and _OF_THE_PLACE.fullmatch(name)))
+        if _OF_THE_COMMAND.fullmatch(name) or (not job and _OF_THE_PLACE.fullmatch(name))
     }
     as_module = os.path.basename(sys.argv[0]) != "torchward"
     keys = {
         "program": [sys.executable, "-m", "torchward"] if as_module else [os.path.abspath(sys.argv[0])],
         "options": masker.command[: -len(options.command)],
-        "variables": {name: value for name, value in variables.items() if MASK not in value},
+        "variables": {name: MASK if MASK in value else value for name, value in variables.items()},
         "executable": shutil.which(options.command[0]),
         "outputs": [
             masker.mask(path) for path in dict.fromkeys(map(os.path.realpath, _OUTPUTS)) if os.path.isfile(path)

@@ -86,19 +86,24 @@ class Notifier:
 
 def as_message(document: Mapping[str, Any]) -> dict[str, str]:
     """Word a notification for a person. Returns the arguments of `Apprise.notify`."""
+    from torchward.causes import Trait
+    from torchward.record.reader import has_trait
+
     findings = [Finding.from_dict(finding) for finding in document["findings"]]
     exit_code, stopped = document.get("exit_code"), document.get("stopped") or {}
     if exit_code is None:
         kind, state = "warning", "is in trouble"
     elif document.get("restarting") or stopped.get("requeued"):
         kind, state = "warning", "was requeued" if stopped.get("requeued") else "failed, and is being restarted"
+    elif stopped.get("reason") or any(has_trait(finding, Trait.STOP_REQUEST) for finding in findings[:1]):
+        kind, state = "warning", "was stopped"
     elif exit_code:
         kind, state = "failure", f"failed with exit code {exit_code}"
     else:
         kind, state = ("warning", "exited 0, with a problem") if findings else ("success", "finished")
     lines = [f"The job {state} on {socket.gethostname()}: {document['command']}"]
     if (step := document.get("step")) is not None:
-        lines.append(f"Last step {step:,}" + ("" if document["loss"] is None else f", loss {document['loss']}"))
+        lines.append(f"Last step {step:,}" + ("" if document["loss"] is None else f", loss {document['loss']:.5g}"))
     if document.get("exception"):
         lines.append(document["exception"]["text"])
     paragraphs = ["\n".join(map(printable, lines)), *map(as_text, findings)]

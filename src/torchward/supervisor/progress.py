@@ -39,6 +39,8 @@ class ProgressRecorder:
             case events.Steps():
                 self._steps[peer] = event.step
                 self._on_steps(peer, event)
+            case events.StepsEnded() if peer is self._followed:
+                self._note_progress(partial=False)
             case events.Disconnected():
                 self._steps.pop(peer, None)
                 self._followed = None if peer is self._followed else self._followed
@@ -75,9 +77,13 @@ class ProgressRecorder:
                 self._earlier_seconds += self._training_seconds()
             self._followed, self._first = peer, event
             self._saving_seconds = self._saving_since_last_step = 0.0
-        assert self._first is not None
         self._last = event
         self._saving_seconds, self._saving_since_last_step = self._saving_seconds + self._saving_since_last_step, 0.0
+        self._note_progress(partial=True)
+
+    def _note_progress(self, *, partial: bool) -> None:
+        event = self._last
+        assert self._first is not None and event is not None
         self._context.record.note(
             "progress",
             attempt=self._attempt,
@@ -88,6 +94,7 @@ class ProgressRecorder:
             non_finite_since=event.non_finite_since,
             seconds=round(self._training_seconds(), 3),
             earlier_seconds=round(self._earlier_seconds, 3),
+            partial=partial,
         )
 
     def _training_seconds(self) -> float:

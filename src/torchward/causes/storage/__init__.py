@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from torchward.causes import Fix, Situation
 from torchward.causes.signs import SHARING
+from torchward.findings.job import unused_path
 
 SHARED_MEMORY = (
     SHARING,
@@ -77,9 +78,8 @@ def save_from_memory(situation: Situation) -> Iterator[Fix]:
     what, them = ("Your model is", "it") if job.model else ("Your variables are", "them")
     where = f"to {folder}, which has room" if folder else "once this is fixed"
     name = os.path.splitext(os.path.basename(situation.path or ""))[0] or "model"
-    paths = (os.path.join(folder or "", f"{name}{f'-{number}' * (number > 1)}.pt") for number in range(1, 100))
-    target = next((path for path in paths if not os.path.lexists(path)), None)
-    command = f"torch.save({job.model}.state_dict(), {target!r})" if job.model and folder and target else None
+    target = folder and unused_path(os.path.join(folder, name), ".pt")
+    command = f"torch.save({job.model}.state_dict(), {target!r})" if job.model and target else None
     yield Fix(f"{what} still in memory, so do not restart the kernel. Save {them} {where}.", command)
 
 
