@@ -172,10 +172,14 @@ class Collectives(JobEvent, name="collectives"):
 
 @dataclass(eq=False, repr=False)
 class Left(JobEvent, name="left"):
-    """At this Unix time the rank began to exit or destroyed its process group, maybe because of an exception."""
+    """At this Unix time the rank began to exit or destroyed its process group, maybe because of an exception.
+
+    `count` is the number of collectives, sends and receives that it had entered in that group.
+    """
 
     time: float
     failed: bool
+    count: int | None
 
 
 @dataclass(eq=False, repr=False)

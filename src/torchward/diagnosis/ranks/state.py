@@ -37,6 +37,7 @@ class RankState:
         frames: The stack of its main thread, outermost first. It is empty while steps are being taken.
         place: `FILE:LINE` in the user's code, when it was last seen.
         collectives: Its last collectives, or None if they are not known.
+        count: How many calls it had made in the default process group when it ended.
         ended_at: A Unix time.
         status: Its exit code, or the negative number of the signal that it died of, if known.
     """
@@ -51,6 +52,7 @@ class RankState:
     frames: Sequence[Frame] = ()
     place: str | None = None
     collectives: Sequence[Collective] | None = None
+    count: int | None = None
     ending: Ending | None = None
     ended_at: float | None = None
     status: int | None = None

@@ -1,5 +1,6 @@
 """Name the rank that holds up the others, and the line that it is at."""
 
+import re
 import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from torchward.diagnosis.report import Diagnosis
 from torchward.findings import Confidence, Evidence, Finding
 
 _MOST_EVIDENCE = 8
+_MAY_MATCH = re.compile(r"backward|send|recv|a collective|init_process_group|new_group")
 _SECONDS_TO_NOTICE_A_DEATH = 10.0  # torchrun kills a rank that outlives another only after 30 s.
 _MOST_RANKS = 1 << 17
 
@@ -98,7 +100,8 @@ class _Judge:
         if first and first.ending == "killed" and first.status != -signal.SIGABRT:  # NCCL aborts a rank that waits.
             return self._different_calls() or self._death()
         blocked = [each for group, calls in self._groups.items() if (each := self._blocked(group[0], calls))]
-        blocked = blocked if self._groups else self._blocked_by_stacks()
+        if not blocked and not any(each.is_pending for s in self._ranks.values() for each in s.collectives or ()):
+            blocked = self._blocked_by_stacks()
         return self._different_calls() or self._absence(blocked) or self._death() or self._all_present()
 
     def _members(self, group: str, calls: _Calls) -> Sequence[int]:
@@ -142,26 +145,29 @@ class _Judge:
         number = min(last.values(), default=0) + 1
         missing = [rank for rank in known if last[rank] < number]
         if number > max(last.values(), default=0):  # All that are known are level, so they wait for one that is not.
-            number = min(pending, default=number - 1)
+            number = min(pending, default=0)
             missing = [rank for rank in members if rank not in last]
-            if not pending and not any(self._ranks[rank].ending == "failed" for rank in known):
-                return None
         entered = [rank for rank in known if number in calls.get(rank, ())]
         # A group that is rarely used may have dropped out of one rank's record.
         if not entered or not missing or not (pending or group == "0" or missing[0] in calls):
             return None
+        if any(self._has_finished(rank) and not calls[rank][number].is_pending for rank in entered):
+            return None  # It came through, so what is known of the missing ranks is out of date.
         # gloo retires a collective that has failed. But a rank that has gone on for long has not waited at all.
         if not pending and any(self._ranks[rank].ending is None and last[rank] > number for rank in entered):
             return None
         return _Blocked(calls[entered[0]][number], entered, missing)
 
     def _blocked_by_stacks(self) -> list[_Blocked]:
-        """Without a flight recorder, go by which ranks are inside `torch.distributed` or a backward pass."""
+        """Where the flight recorder shows nothing, go by which ranks are inside `torch.distributed` or `backward`."""
         calls: dict[str, list[int]] = {}
+        finished = [s.count for rank, s in self._ranks.items() if s.count is not None and self._has_finished(rank)]
         for rank, state in self._ranks.items():
             in_backward = any(frame.function == "backward" for frame in state.frames[-3:])
             if (call := state.call or (in_backward and "backward")) and not self._has_finished(rank):
                 calls.setdefault(call, []).append(rank)
+            elif state.ending == "failed" and finished and (state.count or 0) > min(finished):
+                calls.setdefault("a collective", []).append(rank)
         return [
             _Blocked(Collective("0", "", 0, call, "", True), ranks, [r for r in self._ranks if r not in ranks])
             for call, ranks in calls.items()
@@ -178,7 +184,8 @@ class _Judge:
             return None
         ordered = sorted(blocked, key=lambda each: len(each.entered))
         clauses = [f"{self._name(ranks)} called {_title(each)}{self._at(ranks, each)}" for each, ranks, _ in ordered]
-        is_sure = all(each.collective.number and each.collective.is_pending for each in blocked)
+        # A backward pass may be in the same collective as the others, and a send waits for its receive.
+        is_sure = all(each.is_pending and not _MAY_MATCH.search(each.name) for each, _, _ in blocked)
         cause = "collective-mismatch" if is_sure else "hang"
         return Verdict(cause, f"{clauses[0]}, but {clauses[-1]}", ordered[0].entered, "likely")
 
@@ -200,7 +207,8 @@ class _Judge:
         last = first.collectives[-1] if first.collectives else None
         if not where and last and last.place:
             where = f"; {who} was last seen at {last.place}, in {_title(last)}"
-        is_sure = blocked.collective.number and (blocked.collective.is_pending or self._first_to_fail is not None)
+        is_known = blocked.collective.number and first.collectives is not None
+        is_sure = is_known and (blocked.collective.is_pending or self._first_to_fail is not None)
         return Verdict(
             "hang", f"{self._name(absent)} never entered {title}{where}", absent, "certain" if is_sure else "likely"
         )

@@ -65,7 +65,7 @@ class Rank:
             self._send_collectives()
 
     def leave(self, *, failed: bool) -> None:
-        channel.send(events.Left(time(), failed))
+        channel.send(events.Left(time(), failed, self._count().get("0")))
         self._send_samples()
         self._send_collectives()
 

@@ -79,7 +79,8 @@ class LocalRanks:
             case events.Collectives(entries):
                 with suppress(LookupError, TypeError, ValueError):
                     state.collectives = read_entries(entries)
-            case events.Left(at, failed):
+            case events.Left(at, failed, count):
+                state.count = count
                 state.ending, state.ended_at, state.frames = "failed" if failed else "finished", at, ()
             case events.Disconnected():
                 if state.ending is None:
