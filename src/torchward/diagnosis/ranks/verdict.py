@@ -231,8 +231,8 @@ class _Judge:
         elif state.status:
             with suppress(ValueError):
                 how = f"was killed by {signal.Signals(-state.status).name}"
-        seen = [f"step {state.step:,}"] * bool(state.step) + [state.place] * bool(state.place)
-        how += f"; it was last seen at {', '.join(map(str, seen))}" if seen else ""
+        if seen := ", ".join(filter(None, [f"step {state.step:,}" if state.step else None, state.place])):
+            how += f"; it was last seen at {seen}"
         confidence: Confidence = "certain" if state.ending == "killed" else "likely"
         who = f"rank {state.rank} (pid {state.pid} on {state.host})"
         return Verdict("peer-lost", f"{who} {how}", [state.rank], confidence)
@@ -255,7 +255,9 @@ class _Judge:
         return rank_list(ranks) + (f" on {hosts.pop()}" if self._is_on_several_hosts and len(hosts) == 1 else "")
 
     def _at(self, ranks: Sequence[int], collective: Collective) -> str:
-        return f" at {place}" if (place := collective.place or self._ranks[ranks[0]].place) else ""
+        """The place of a rank without a stack is that of a sample, which may be any line of its loop."""
+        state = self._ranks[ranks[0]]
+        return f" at {place}" if (place := collective.place or (state.frames and state.place)) else ""
 
 
 def _head_start(state: RankState) -> float:

@@ -65,7 +65,7 @@ class Rank:
             self._send_collectives()
 
     def leave(self, *, failed: bool) -> None:
-        channel.send(events.Left(time(), failed, self._count().get("0")))
+        channel.send(events.Left(time(), failed, next(iter(self._count().values()), None)))
         self._send_samples()
         self._send_collectives()
 

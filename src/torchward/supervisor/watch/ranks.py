@@ -123,7 +123,7 @@ class LocalRanks:
             return False
         rank.samples += samples
         rank.counts, rank.state.collectives = samples[-1].counts, None
-        if not rank.state.frames:
+        if not (rank.state.frames or rank.state.ending):
             rank.state.place = samples[-1].place or None
         return True
 
