@@ -104,7 +104,8 @@ def test_the_node_that_failed_explains_the_job_and_the_first_rank_gives_its_step
         ([snapshot(5, 5)], {"resume": STATE}, f"torchward run --resume {STATE} --", "continues from step 5"),
         ([], {"resume": STATE}, f"torchward run --resume {STATE} --", "no snapshot had been taken"),
         ([snapshot(5, 5)], {"resume": STATE, "exit_code": 1, "report": BUG}, "run --accept-changes --resume", "fixed"),
-        ([], {}, "torchward run --resume state --", "nothing was saved"),
+        ([], {}, "torchward run --resume state --", "starts over, since nothing was saved"),
+        ([(1, "loaded", {"path": "/app/last.pt"})], {}, "torchward run", "starts where this run did"),
         ([saved(5, 5)], {"variables": {"TORCHWARD_RESTARTS": "2"}}, "TORCHWARD_RESTARTS=2 torchward run --", "loads"),
         ([saved(5, 5)], {"options": ["--notify", "ntfy://***", "--notify-on=end", "--"]}, "run -- ", "left out"),
         ([saved(5, 5)], {"command": ["python", "--token", "***"]}, "--token '***'", "Put the secret back"),
@@ -201,3 +202,8 @@ def test_a_file_from_before_training_is_no_checkpoint_and_another_jobs_state_is_
 
 def test_a_folder_without_records_is_named(night):
     assert f"{night.folder} holds no record" in show(night, "runs")
+
+
+def test_a_job_that_could_not_be_started_says_why(night):
+    night.run(0, (1, "not-started", {"text": "cannot use state: No space left on device"}), exit_code=125)
+    assert "The job was not started: cannot use state: No space left on device" in show(night, "report")

@@ -52,6 +52,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "cgroup_kills": _OPTIONAL_INT,
         "machine_kills": _OPTIONAL_INT,
     },
+    "not-started": {"text": str},
     "stacks": {"text": str},
     "log": {"text": str},
     "stdout": {"text": str},

@@ -75,9 +75,8 @@ def _what_follows(job: Job, work: Work, start: Start) -> tuple[str, list[str]]:
     """Return a sentence on what the command of `start` will do, and the options that it needs for that."""
     run, error = start[0], job.report["exception"] if job.report and not job.was_stopped else None
     is_bug = error is not None and error.get("in_program") is True  # Then the code has to change.
-    subject = (
-        "Once the cause is fixed, this" if is_bug or (root_cause(job.findings) and not job.was_stopped) else "This"
-    )
+    has_cause = run.of_kind("not-started") or (root_cause(job.findings) and not job.was_stopped)
+    subject = "Once the cause is fixed, this" if is_bug or has_cause else "This"
     if folder := run.invocation.get("resume"):
         if not is_url(folder) and run.host == socket.gethostname() and not os.path.isdir(folder):
             return f"{subject} starts over, since {folder} is gone.", []
@@ -90,10 +89,13 @@ def _what_follows(job: Job, work: Work, start: Start) -> tuple[str, list[str]]:
     if work.saved and (work.saved_step or not work.step):  # A file from before the first step holds no training.
         save = job.relative(work.saved) + (", which you have to move back first" if work.rescued else "")
         return f"{subject} continues if the script loads {save}. If not, it starts over.", []
-    if work.step and _can_add_resume(run):
-        text = f"{subject} starts over, since nothing was saved. With --resume, it can continue the next time."
-        return text, ["--resume", os.path.basename(unused_path(os.path.join(run.directory or "", "state")))]
-    return f"{subject} {'starts over, since nothing was saved' if work.step else 'starts the job again'}.", []
+    if not work.step:
+        return f"{subject} starts the job again.", []
+    text = f"{subject} starts {'where this run did' if job.of_kind('loaded') else 'over'}, since nothing was saved."
+    if not _can_add_resume(run):
+        return text, []
+    folder = os.path.basename(unused_path(os.path.join(run.directory or "", "state")))
+    return f"{text} With --resume, it can continue the next time.", ["--resume", folder]
 
 
 def _run_line(run: RecordedRun, added: list[str]) -> str:

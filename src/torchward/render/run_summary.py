@@ -56,6 +56,7 @@ _TIMELINE_KINDS = frozenset(
         "resume",
         "requeued",
         "cut-off",
+        "not-started",
     }
 )
 
@@ -192,6 +193,8 @@ def explanation(run: Job) -> str | None:
         return None
     if refusals := [entry for entry in run.last.of_kind("resume") if entry["verdict"] == "refused"]:
         return f"{_resume_text(refusals[-1])}."
+    if reasons := run.last.of_kind("not-started"):
+        return f"The job was not started: {reasons[-1]['text']}"
     if error := run.report and run.report["exception"]:
         return describe_unknown_error(error["text"], error.get("in_program") is True)
     if any(finding.severity == "error" for finding in run.findings):
@@ -318,6 +321,8 @@ def _event_text(run: Job, entry: Entry) -> tuple[Tone, str]:
             return "plain", text + (f", after a wait of {format_time(entry['waited'])}" if entry.get("waited") else "")
         case "requeued":
             return "plain", f"Requeued job {entry['job']}: {entry['reason']}"
+        case "not-started":
+            return "error", f"Not started: {entry['text']}"
         case "cut-off":
             return "error", "Cut off" + (f": {entry['cause']}" if entry["cause"] else "")
         case "attempt-ended" if entry.get("stopped") is not None:
