@@ -124,7 +124,7 @@ def test_a_crash_under_run_has_a_finding_with_its_stack(tmp_path, call, cause, s
         ("binary-mismatch", "flash_attn_2_cuda", ["--no-binary flash-attn flash-attn"]),
         ("missing-library", "libGL", ["apt-get install libgl1", "opencv-python-headless"]),
         ("build-toolchain", "Python.h", ["python3.10-dev"]),
-        ("build-toolchain", "(12.4)", ["cuda-toolkit=11.8", "--torch-backend=cu126"]),
+        ("build-toolchain", "(12.4)", ["cuda-11.8.0 cuda-toolkit", "--torch-backend=cu126"]),
         ("compile-cache", "file too short", ["rm -r /tmp/torchinductor_ada\n"]),
         ("access-denied", "ada/net", ["the page of ada/net"]),
         ("device-assert", "srcIndex", ["was: srcIndex < srcSelectDimSize", "wrong line", "CUDA_LAUNCH_BLOCKING=1"]),

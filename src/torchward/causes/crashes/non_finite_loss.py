@@ -26,7 +26,7 @@ _BAD_OUTPUT = (
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     precision = Fix("If the job computes in float16, use bfloat16 or float32. float16 overflows at 65,504.")
-    is_overflow = situation.find(r"(?i)loss scale|probability tensor|all NaNs|float16|fp16")
+    is_overflow = situation.find(r"(?i)loss scale|grad_scale|probability tensor|all NaNs|float16|fp16")
     if is_overflow:
         yield precision
     if function := situation.find(r"Function '(\w{1,60}?)Backward\d?' returned nan"):
@@ -64,11 +64,25 @@ CAUSE = Cause(
             "NaN persisted for # epochs",
             unless=(WARNED,),
         ),
-        likely("non-finite loss, ending training", "Monitored metric * is not finite", "NaN loss, exiting"),
+        likely(
+            "non-finite loss, ending training",
+            "Monitored metric * is not finite",
+            "NaN loss, exiting",
+            "grad_scale is too small, exiting",
+        ),
         likely(
             NAMES_NAN,
             given=("FloatingPointError", "loss", "gradient", "grad_norm", "grad norm", *_BAD_OUTPUT),
-            unless=(WARNED, "NameError", "AttributeError", "TypeError", "KeyError", "ImportError", "NotFoundError"),
+            unless=(
+                WARNED,
+                "Tensor-likes",
+                "NameError",
+                "AttributeError",
+                "TypeError",
+                "KeyError",
+                "ImportError",
+                "NotFoundError",
+            ),
             priority=Priority.SIDE_EFFECT,
         ),
         likely(
@@ -91,6 +105,8 @@ CAUSE = Cause(
             "loss is NaN",
             "NaN loss",
             "NaN in loss",
+            "NaN * found in loss",
+            "NaN detected in loss",
             given=("stop", "exit", "abort", "terminat"),
             unless=("skip", "if the", "if loss", "_on_"),
         ),

@@ -15,8 +15,17 @@ OPTIONAL = (
     "failed call to cuInit",
     "TF-TRT",
     "Failed to load image Python extension",
+    "Could not load the custom kernel",
+    "Failed to load */torchao/",
+    "[E:onnxruntime*TryGetProviderInfo",
 )
 """For `unless`: a library looks for something that it can do without, as TensorFlow does when it is imported."""
+
+DRIVER_SYMBOLS = (
+    "libcuda.so*: undefined symbol",
+    *(f"undefined symbol: {name}" for name in ("nvml", "cuTensorMap", "cuGreenCtx", "cuLaunchKernelEx", "cuGetProc")),
+)
+"""A package calls a function that only a newer driver has."""
 
 
 def install_torch(

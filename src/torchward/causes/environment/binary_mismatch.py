@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
-from torchward.causes.environment import OPTIONAL, TORCH_PACKAGES, failed_package, install_torch
+from torchward.causes.environment import DRIVER_SYMBOLS, OPTIONAL, TORCH_PACKAGES, failed_package, install_torch
 from torchward.causes.signs import certain, in_frames, likely, winerror
 
 _IMPORTING = in_frames("while importing a package", r"-packages/\S+:<module>|:load_library", innermost=True)
@@ -38,6 +38,15 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
             f"The wheel needs glibc {version}, which this system lacks. Install an older release of "
             f"{package or 'the package'}, build it here, or use a newer base image."
         )
+    elif situation.says("name '_C'", "PyTorch C extensions"):
+        yield Fix(
+            "Start the job outside the package's source folder, which hides the built package, or build it again."
+        )
+    elif wanted := situation.find(r"Requires Flash-Attention version (>=[\d.]{1,12},<=[\d.]{1,12})"):
+        command = situation.shell(f'pip install --no-build-isolation "flash-attn{wanted}"')
+        yield Fix("Install a flash-attn that this xformers accepts.", command)
+    elif situation.says("triton_key", "AttrsDescriptor"):
+        yield install_torch(situation, "Each torch works with one release of Triton. Install torch again to get it.")
     elif situation.says("iJIT_"):
         yield Fix("This torch needs an MKL older than 2024.1.", situation.shell('conda install "mkl<2024.1"'))
     elif situation.says("executable stack"):
@@ -50,6 +59,13 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
             None if situation.on("windows", "notebook") else "unset LD_LIBRARY_PATH",
         )
         yield install_torch(situation, "If another package replaced torch's nvidia-* packages, install them again.")
+    elif situation.find(r"ompiled with (?:GPU|CUDA) support|implementation for device cuda"):
+        yield Fix(
+            f"{package or 'The extension'} was built without CUDA. Install its wheel for your torch and CUDA, or "
+            "build it again where nvcc is installed, with FORCE_CUDA=1 set."
+        )
+    elif situation.find(r"_OpNamespace' '_(?:moe_)?C'"):
+        yield Fix("vLLM's kernels did not load. Install vLLM into a new environment, and let it choose its own torch.")
     elif package in TORCH_PACKAGES or situation.find(r"(?i)torchvision|torchaudio") or not package:
         text = "Install torch, torchvision and torchaudio together, and then any extension of torch again."
         yield install_torch(situation, text, backend=_torch_cuda(situation) or "auto")
@@ -64,6 +80,9 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
 
 
 def _numpy(situation: Situation) -> Iterator[Fix]:
+    if newest := situation.find(r"needs NumPy (\d\.\d{1,2}) or less"):
+        yield Fix(f"Upgrade numba, or install numpy {newest}.", situation.shell("pip install -U numba"))
+        return
     if situation.find(r"compiled against API version|C-API version"):
         yield Fix("The package was built for a newer numpy. Upgrade it.", situation.shell("pip install -U numpy"))
         return
@@ -117,9 +136,7 @@ CAUSE = Cause(
                 "symbol: cadam32bit_g",  # bitsandbytes prints this on any machine without a GPU.
                 "/ld: ",
                 "ld.lld",
-                "symbol: nvml",
-                "libcuda.so*: undefined",
-                "symbol: cuTensorMap",
+                *DRIVER_SYMBOLS,
             ),
         ),
         likely(
@@ -149,7 +166,15 @@ CAUSE = Cause(
             "invalid ELF header",
             "exit code -1073741511",
             "exit code 3221225785",
-            unless=OPTIONAL,
+            "cannot import name _C from",
+            "Numba needs NumPy",
+            "cannot import name triton_key from",
+            "cannot import name AttrsDescriptor from",
+            "generic_type: type * is already registered",
+            "Requires Flash-Attention version",
+            "needs to work with PyTorch",
+            "Failed to load PyTorch C extensions",
+            unless=(*OPTIONAL, "CTranslate2"),
         ),
         likely(
             winerror(182),

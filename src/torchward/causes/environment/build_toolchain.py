@@ -10,7 +10,10 @@ _COMPILING = in_frames(
 )
 _RUNNING = in_frames("while running a program", r"subprocess\.py", innermost=True)
 _OUT_OF_RESOURCES = (signal("KILL"), errno(12), errno(28), errno(122))
-_TOOLKIT = r"CUDA_HOME|nvcc(?:'|:? (?:was )?not found|: No such)|find nvcc|(?:cu\w+\.h|thrust/\S+|nv/target)'?: No such"
+_TOOLKIT = (
+    r"CUDA_HOME|CMAKE_CUDA|-lcu(?:rand|blas|dart)|"
+    r"nvcc(?:'|:? (?:was )?not found|: No such)|find nvcc|(?:cu\w+\.h|thrust/\S+|nv/target)'?: No such"
+)
 
 
 def _cuda_versions(situation: Situation) -> tuple[str | None, str | None]:
@@ -32,7 +35,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
             yield install_torch(situation, "Install torch for the toolkit's major version of CUDA.", backend=backend)
         yield Fix(
             f"To keep this torch, install the CUDA {torch} toolkit, and point CUDA_HOME at it.",
-            situation.shell(f"conda install -c nvidia cuda-toolkit={torch}"),
+            situation.shell(f"conda install -c nvidia/label/cuda-{torch}.0 cuda-toolkit"),
         )
     elif situation.find(r"Python\.h|pyconfig\.h|python3\d*\.lib|-lpython"):
         if situation.on("windows"):
@@ -50,7 +53,14 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
     elif situation.find(r"-lcuda\b"):
         text = "The linker needs libcuda.so under that name. The CUDA toolkit has one for linking:"
         yield from situation.set_variables(text, LIBRARY_PATH="/usr/local/cuda/lib64/stubs")
-    elif situation.find(r"unsupported (?:GNU|Microsoft|clang)|(?:minimum|maximum) required|too old version|std=c\+\+"):
+    elif newest := situation.find(r"gcc versions later than (\d{1,2})"):
+        install = situation.shell(f"sudo apt-get install g++-{newest}; export CC=gcc-{newest} CXX=g++-{newest}")
+        yield Fix(f"This nvcc needs GCC {newest} or older. On Debian and Ubuntu:", install)
+    elif situation.find(r"omp\.h' file not found|unsupported option '-fopenmp|OpenMP support not found"):
+        yield Fix("clang needs OpenMP. On Debian that is libomp-dev, and on a Mac:", "brew install libomp")
+    elif situation.find(
+        r"unsupported (?:GNU|Microsoft|clang)|(?:minimum|maximum) required|too old version|packs not|std=c\+\+"
+    ):
         yield Fix("Point CC and CXX at a compiler of a version that the message allows. A cluster has it as a module.")
     elif situation.find(r"(?i)Unsupported gpu architecture"):
         yield Fix("Install a CUDA toolkit that knows that architecture, or leave it out of TORCH_CUDA_ARCH_LIST.")
@@ -73,7 +83,7 @@ def _compiler(situation: Situation) -> Iterator[Fix]:
         yield Fix("An embedded Python lacks the folders include and libs. Copy them from a full one of its version.")
     elif situation.on("windows") or situation.find(r"\bcl\b|Visual C"):
         yield Fix("Install Visual Studio's Build Tools for C++, and start the job from its x64 Native Tools prompt.")
-    elif situation.on("macos"):
+    elif situation.on("macos") or situation.says("xcrun"):
         yield Fix("Install Apple's compilers.", situation.shell("xcode-select --install"))
     else:
         yield Fix(
@@ -149,6 +159,10 @@ CAUSE = Cause(
             "Could not find CUDA installation",
             "cl.exe not found",
             "Could not find MSVC",
+            "Could not locate a supported Microsoft Visual C++",
+            "No such file or directory: */bin/nvcc",
+            "_COMPILER not set, after EnableLanguage",
+            "std_function.h:*parameter packs not expanded",
             "is only supported on CUDA # and above",
             "Unable to JIT load the * op",
             "OpenMP support not found",
@@ -156,13 +170,14 @@ CAUSE = Cause(
         ),
         likely(
             *(f"No such file or directory: {program}" for program in ("gcc", "g++", "c++", "nvcc", "ninja", "clang")),
-            "No such file or directory: */bin/nvcc",
             "No such file or directory: */bin/ptxas",
             "No such file or directory: */ldconfig",
             "No such file or directory: *-linux-gnu-",
             given=("FileNotFoundError",),
             unless=OPTIONAL,
         ),
+        # Python raises this for a program that is not on the path, if the path has a folder that it may not read.
+        certain("Permission denied: nvcc", given=(errno(13),), unless=OPTIONAL),
         likely("FileNotFoundError", winerror(2), during=(_COMPILING,), given=(_RUNNING,), unless=OPTIONAL),
         # A build also fails when the machine runs out of memory or space.
         likely(

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
+from torchward.causes.environment import DRIVER_SYMBOLS
 from torchward.causes.signs import EXECUTING, RAISED, WARNED, certain, errno, in_frames, likely, winerror
 
 _FOLDERS = (
@@ -16,6 +17,7 @@ _FOLDERS = (
     ".cache/miopen",
     ".config/miopen",
 )
+_WRAPPERS = ("inductor raised:", "InductorError:")
 _UNREADABLE = ("JSONDecodeError", "UnpicklingError", "EOFError")
 _USING_A_CACHE = in_frames(
     "while using a cache of compiled kernels",
@@ -39,6 +41,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         "When no job is using the cache, delete it. It is built again." + ("" if folder else f" {_USUAL}"),
         situation.shell(remove, cache=folder and folder.replace("\\\\", "\\")),
     )
+    if situation.says("map segment"):
+        yield Fix("If the cache's disk is mounted noexec, set TRITON_CACHE_DIR and TORCHINDUCTOR_CACHE_DIR to another.")
     if not is_race:
         yield delete
     if situation.on("windows", "notebook"):
@@ -60,15 +64,18 @@ CAUSE = Cause(
     share. On a network file system, or after a job was killed, one process finds another's unfinished files. After an
     upgrade, it finds files that were built for the old versions.""",
     signs=(
-        certain(errno(116), errno(39), errno(37), errno(26), given=(*_FOLDERS, _USING_A_CACHE), unless=(WARNED,)),
+        certain(
+            errno(116), errno(39), errno(37), errno(26), given=(*_FOLDERS, *_WRAPPERS, _USING_A_CACHE), unless=(WARNED,)
+        ),
         certain(
             "file too short",
             "invalid ELF header",
             "undefined symbol:",
             "cannot read file data",
+            "failed to map segment from shared object",
             "version GLIBC_*not found",
             given=_FOLDERS,
-            unless=(WARNED, "Error building", "symbol: cuTensorMap"),
+            unless=(WARNED, "Error building", *DRIVER_SYMBOLS),
         ),
         certain(
             *(f"{folder}*.so: cannot open shared object file" for folder in _FOLDERS[:8]),
@@ -93,9 +100,10 @@ CAUSE = Cause(
         likely(
             "module torch._inductor.runtime.compile_tasks.* has no attribute",
             "module torch._inductor.codecache.* has no attribute",
-            *(f"{wrapper} {error}" for wrapper in ("inductor raised:", "InductorError:") for error in _UNREADABLE),
+            *(f"{wrapper} {error}" for wrapper in _WRAPPERS for error in _UNREADABLE),
             "Bytes object is corrupted, checksum does not match",
             "KeyError: cubin",
+            "leading to a corrupted compilation artifact",
             "MIOpen Error: *sqlite_db",
             "MIOpen Error: *database is locked",
             unless=(WARNED,),

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.compatibility import choose_build, oldest_driver
-from torchward.causes.environment import OPTIONAL, install_torch
+from torchward.causes.environment import DRIVER_SYMBOLS, OPTIONAL, install_torch
 from torchward.causes.signs import certain, likely
 
 _UPDATED = r"(?i)library version mismatch|RM.?VERSION.?MISMATCH|API mismatch|nvmlInit|display driver|forward compat"
@@ -42,7 +42,16 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
             )
         yield reboot
         return
-    if wanted or situation.says("container"):
+    if situation.says("Error 500"):
+        yield Fix(
+            "Update Docker Desktop, or the NVIDIA Container Toolkit. Older ones do not pass on all of a new driver."
+        )
+        return
+    if situation.says("API call is not supported", "undefined symbol", "FunctionNotFound"):
+        yield update
+        yield Fix("Or install a release of the package that failed that is built for an older CUDA.")
+        return
+    if wanted or situation.says("container", "compatibility mode"):
         yield Fix("Use an image for the CUDA version that the host's driver supports.", situation.shell("nvidia-smi"))
     elif situation.says("Triton Error"):
         yield from situation.set_variables(
@@ -91,7 +100,7 @@ CAUSE = Cause(
             "don't match with driver version",
             unless=OPTIONAL,
         ),
-        likely("Error 500: named symbol not found", given=("cudaGetDeviceCount",)),
+        likely("Error 500: named symbol not found", "error 803", "error 804", given=("cudaGetDeviceCount",)),
         likely(
             "device kernel image is invalid",
             "a PTX JIT compilation failed",
@@ -101,9 +110,8 @@ CAUSE = Cause(
         likely(
             "nvmlInit_v2_() INTERNAL ASSERT FAILED",
             "Can't find nvmlDevice",
-            "undefined symbol: nvml",
-            "libcuda.so*: undefined symbol",
-            "undefined symbol: cuTensorMap",
+            *DRIVER_SYMBOLS,
+            "NVMLError_FunctionNotFound",
             "Unsupported .version #; current version is",
             "requires CUDA driver # or later",
             "NVIDIA driver * is too old",

@@ -11,11 +11,17 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield from situation.set_variables("Have MKL use the same runtime as torch.", MKL_THREADING_LAYER="GNU")
         yield Fix("Or import numpy before torch, in the script and in whatever starts it.")
         return
-    yield Fix(
-        "Install torch, numpy and the other native packages from one source, pip or conda. Usually the second runtime "
-        "comes with conda's numpy, so replace that:",
-        situation.shell(f'pip install --force-reinstall --no-deps "numpy==$({_NUMPY_VERSION})"'),
-    )
+    if situation.says("libiomp5"):
+        yield Fix(
+            "Install torch, numpy and the other native packages from one source, pip or conda. Usually the second "
+            "runtime comes with conda's numpy, so replace that:",
+            situation.shell(f'pip install --force-reinstall --no-deps "numpy==$({_NUMPY_VERSION})"'),
+        )
+    else:
+        yield Fix(
+            "The wheels of torch, faiss, LightGBM and others each bring a runtime. Install all of those from "
+            "conda-forge, where they share one, or use the other package in a separate process."
+        )
     yield from situation.set_variables(
         "As a stopgap, let both run. Intel warns that this can crash or give wrong results.",
         KMP_DUPLICATE_LIB_OK="TRUE",

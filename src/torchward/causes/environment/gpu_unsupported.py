@@ -36,8 +36,14 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
             "Use float16 where the GPU lacks bfloat16. With a Trainer, set fp16=True in place of bf16=True.",
             "dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16",
         )
-    elif situation.find(r"(?i)flash.?att|is_sm80"):
+    elif situation.find(r"(?i)flash.?att|is_sm80|hopper/flash"):
         yield Fix('Use torch\'s own attention in place of FlashAttention. In transformers: attn_implementation="sdpa".')
+    elif situation.says("float64"):
+        yield Fix("Apple's GPUs have no float64. Convert the tensor with `.float()` before you move it.")
+    elif situation.says("efficient float16"):
+        yield Fix('Pass compute_type="int8" or "float32".')
+    elif situation.says("quantization method"):
+        yield Fix("Use the model without quantization, or with another method. GPTQ runs on older GPUs than most.")
     elif situation.says("tf32"):
         yield Fix("Turn tf32 off.")
     elif situation.says("triton GPU compiler", "Triton only supports"):
@@ -124,6 +130,11 @@ CAUSE = Cause(
             "only supported on Ampere",
             "requires Ampere",
             "requires compute capability",
+            "is not compatible with devices with SM",
+            "hopper/flash_*: invalid argument",
+            "do not support efficient float16 computation",
+            "bf16 mixed precision requires * a supported device",
+            "MPS framework doesn't support float64",
             "cutlassF: no kernel found to launch",
             "Cannot select: intrinsic %llvm.nvvm",
             "Unsupported conversion from bf16 to f16",

@@ -12,6 +12,12 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
             "On Apple silicon, use a Python for arm64 and not one that Rosetta translates. This shows which it is:",
             situation.shell('python -c "import platform; print(platform.machine())"'),
         )
+    arm = Fix(
+        "On an ARM board, such as a Raspberry Pi or a Jetson, try another release of torch: some need a newer core. "
+        "If `import numpy` crashes too, set OPENBLAS_CORETYPE=ARMV8."
+    )
+    if is_arm := situation.says("aarch64") or situation.raised_in("aarch64"):
+        yield arm
     if package not in (None, "torch"):
         yield Fix(f"Build {package} from source on this machine, or install a build of it for older processors.")
     else:
@@ -23,6 +29,8 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         )
     if package is None and not situation.under_run:
         yield from situation.set_variables("Have the crash print which package it was in.", PYTHONFAULTHANDLER="1")
+    if not (is_arm or situation.is_here or situation.on("windows", "macos")):
+        yield arm
     yield Fix(
         "See which instructions the processor has. A virtual machine may hide some, and a package that was compiled on "
         "another node may need more.",

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
 from torchward.causes.environment import OPTIONAL, failed_package, install_torch
-from torchward.causes.signs import certain, in_frames, likely, winerror
+from torchward.causes.signs import RAISED, certain, in_frames, likely, winerror
 
 _LIBRARY = (
     r"([\w.+-]{1,80}\.so[\d.]{0,12}): cannot open"
@@ -27,6 +27,17 @@ _DEBIAN_PACKAGES = {
     r"libaio": "libaio-dev",
     r"libnuma": "libnuma1",
 }
+_TRANSLATED = (  # glibc's "cannot open shared object file".
+    "无法打开共享对象文件",
+    "Kann die Shared-Object-Datei nicht öffnen",
+    "Ne peut ouvrir le fichier d'objet partagé",
+    "no se puede abrir el fichero del objeto compartido",
+    "impossibile aprire il file oggetto condiviso",
+    "não é possível abrir arquivo compartilhado",
+    "невозможно открыть разделяемый объектный файл",
+    "共有オブジェクトファイルを開けません",
+    "동적 오브젝트 파일을 열 수 없습니다",
+)
 
 
 def _details(situation: Situation) -> Iterator[str]:
@@ -35,13 +46,21 @@ def _details(situation: Situation) -> Iterator[str]:
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    library, package = situation.find(_LIBRARY) or "", failed_package(situation)
+    library = situation.find(_LIBRARY) or "libsndfile" * situation.says("sndfile")
+    package = failed_package(situation)
     debian = next((names for pattern, names in _DEBIAN_PACKAGES.items() if re.match(pattern, library)), None)
     if situation.says("libtorchcodec"):
         yield Fix(
             "Install FFmpeg with its shared libraries.", situation.shell('conda install -c conda-forge "ffmpeg<8"')
         )
         yield Fix("Install the release of torchcodec that its README lists for your torch.")
+    elif situation.says("FFmpeg extension"):
+        yield Fix(
+            "Install an FFmpeg that torchaudio knows.", situation.shell('conda install -c conda-forge "ffmpeg<7"')
+        )
+    elif situation.says("bitsandbytes", "CUDA Setup failed") and not re.match(_DRIVER, library):
+        text = "Upgrade bitsandbytes. Each release has libraries for only some versions of CUDA."
+        yield Fix(text, situation.shell("pip install -U --no-deps bitsandbytes"))
     elif re.match(_DRIVER, library):
         yield Fix(
             f"{library} comes with the NVIDIA driver, not with torch. Run on a machine that has one, and give a "
@@ -56,12 +75,23 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         if package not in (None, "torch", "torchvision", "torchaudio"):
             yield Fix(f"{package} needs {library}. Install its build for the CUDA version of your torch.")
         yield install_torch(situation, "Install torch again with the nvidia-* packages that hold its CUDA libraries.")
+        if not situation.on("windows") and not library.endswith(".dll"):
+            yield Fix(
+                "If those packages are installed, one may have lost its files when another was removed. Restore them.",
+                situation.shell("pip install --force-reinstall --no-deps $(pip list --format=freeze | grep ^nvidia-)"),
+            )
+    elif library == "zlibwapi.dll":
+        yield Fix("cuDNN 8 for Windows needs zlibwapi.dll. Put its 64-bit build on PATH, or use cuDNN 8.9.4 or later.")
     elif situation.on("windows") or situation.says("DLL load", "WinError"):
+        if package not in (None, "torch") and situation.find(r"importing (?:_C|_ext|flash_attn\w*|_fused|_qattn\w*):"):
+            yield Fix(f"Install the build of {package} that is made for your versions of torch and CUDA.")
         yield Fix(
             "Install Microsoft's current Visual C++ runtime.",
             situation.shell("winget install Microsoft.VCRedist.2015+.x64"),
         )
-        if situation.says("fbgemm.dll"):
+        if situation.says("WinError 1114"):
+            yield Fix("Import torch first. PyQt and some other packages load an older copy of that runtime.")
+        elif situation.says("fbgemm.dll"):
             yield install_torch(situation, "torch 2.4.0 for Windows lacks a library. Install a later one.")
     elif "libomp" in library and situation.on("macos"):
         yield Fix("Install LLVM's OpenMP runtime.", situation.shell("brew install libomp"))
@@ -79,7 +109,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
             situation.shell("find / -name {name} 2>/dev/null", name=f"{library}*" if library else None),
         )
     else:
-        yield Fix("If that does not help, install the packages into a new environment.")
+        yield Fix("Or install the packages into a new environment.")
 
 
 CAUSE = Cause(
@@ -90,6 +120,7 @@ CAUSE = Cause(
     signs=(
         certain(
             "cannot open shared object file",
+            *_TRANSLATED,
             "Library not loaded:",
             "Error loading shared library",
             "not found in the system path",
@@ -136,6 +167,17 @@ CAUSE = Cause(
             "exit code 3221225781",
             unless=(*OPTIONAL, winerror(1455), _LOOKING_FOR_FFMPEG, "Access is denied"),
             or_else=("binary-mismatch",),
+        ),
+        likely(
+            "shared library not found",
+            "Unable to find * shared library",
+            "Could not find/load shared object",
+            "Failed to dlopen",
+            "Failed to initialize FFmpeg extension",
+            "Configured CUDA binary not found",
+            *(f"{failed} lib*.so" for failed in ("Unable to find", "Could not find", "Cannot find", "Failed to load")),
+            during=(RAISED,),
+            unless=(*OPTIONAL, "undefined symbol"),
         ),
     ),
     fixes=_fixes,

@@ -11,6 +11,8 @@ def _xid(*numbers: int) -> tuple[str, ...]:
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
+    if situation.says("GPU Hang", "amdgpu"):
+        yield Fix("Try another release of ROCm and its driver. On AMD's GPUs, a bug in those also hangs the card.")
     if situation.on("slurm"):
         node = situation.job.environment.get("SLURMD_NODENAME") if situation.is_here else None
         command = node and f"#SBATCH --exclude={node}"
@@ -51,6 +53,8 @@ CAUSE = Cause(
             "Unable to determine the device handle for GPU",
             "GPU requires reset",
             "RmInitAdapter failed",
+            "HW Exception by GPU node*GPU Hang",
+            "amdgpu: GPU reset begin",
             "peer GPU memory over nvlink or a hardware error",
             *_xid(62, 94, 119, 120, 143, 158, 167),
             *_xid(74, 136, *range(144, 151), 155),  # NVLink.

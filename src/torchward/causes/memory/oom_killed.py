@@ -59,6 +59,7 @@ CAUSE = Cause(
             "was sent SIGKILL! Perhaps out of memory",
             "OutOfMemoryError: Container killed due to memory usage",
             "Please use an instance type with more memory",
+            "ran out-of-memory and exited with",
             "Job has gone over * memory limit",
             "due to memory pressure for",
             "Memory limit exceeded (#G)",

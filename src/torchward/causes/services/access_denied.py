@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
-from torchward.causes.signs import RAISED, WARNED, certain, likely, possible
+from torchward.causes.services import TRIES_ELSEWHERE
+from torchward.causes.signs import RAISED, certain, likely, possible
 
-_NOT_A_REFUSAL = (WARNED, "rate limit", "Tunnel connection", "quota exceeded", "trying next")
+_NOT_A_REFUSAL = (*TRIES_ELSEWHERE, "rate limit", "Tunnel connection", "quota exceeded")
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
@@ -15,7 +16,10 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
             yield Fix("Set `entity` in the script or its configuration, or WANDB_ENTITY, to a team that you belong to.")
         yield Fix("Log in, or set WANDB_API_KEY in the job's environment.", situation.shell("wandb login --relogin"))
         yield from situation.set_variables("Or log offline, and upload later.", WANDB_MODE="offline")
-    elif involves(r"(?i)gated|hugging.?face|HfHub|Repository Not Found|model identifier|token=True", "huggingface_hub"):
+    elif involves(
+        r"(?i)gated|hugging.?face|HfHub|Repository Not Found|model identifier|token=True|token passed",
+        "huggingface_hub",
+    ):
         if situation.says("Not Found", "model identifier"):
             yield Fix(
                 "Check the name first. The Hub gives this answer for a wrong name, or a local path that is missing."
@@ -120,6 +124,8 @@ CAUSE = Cause(
             "exceptions.RefreshError",
             "Invalid Credentials, 401",
             "Could not find kaggle.json",
+            "It might be because the pipeline is private or gated",
+            "It might be because the model is private or gated",
             "Authentication failed for http",
             "could not read Username for http",
             "Cannot retrieve the public link of the file",
@@ -137,6 +143,12 @@ CAUSE = Cause(
             "AuthenticationError",
             "Invalid API key",
             "Incorrect API key",
+            "Invalid token passed",
+            "API token is invalid",
+            "API key is invalid",
+            "requires an API key",
+            "MissingApiToken",
+            "ClearML is not configured",
             during=(RAISED,),
             unless=(*_NOT_A_REFUSAL, "multiprocessing"),
         ),

@@ -1,20 +1,22 @@
 from collections.abc import Iterator
 
 from torchward.causes import Cause, Fix, Situation, Trait
-from torchward.causes.signs import COMMUNICATING, WARNED, certain, errno, in_frames, likely, winerror
+from torchward.causes.services import TRIES_ELSEWHERE
+from torchward.causes.signs import COMMUNICATING, certain, errno, in_frames, likely, possible, winerror
 
 _DOWNLOADING = in_frames(
     "while downloading",
     r"torch/hub\.py|[dD]ownload|urllib/request\.py|:http_get|:get_from_cache|/hf_api\.py|botocore/|gcsfs/",
 )
 _SURVIVED = (
-    WARNED,
+    *TRIES_ELSEWHERE,
     "thrown while requesting",
     "Trying to resume download",
-    "trying next",
     "fetching version info",
-    "Couldn't connect to the Hub",
-    "load from local cache",
+    "check for updates",
+    "checking for updates",
+    "the latest version:",
+    "version check",
     "Backing off",
     "posthog",
     "sentry",
@@ -32,18 +34,18 @@ _NOT_A_DOWNLOAD = (
     *_SURVIVED,
 )
 _STATUSES = (408, 429, 500, 502, 503, 504)
+_BROKE_OFF = r"Incomplete|(?i:read.{0,12}timed? ?out|checksum|hash value|consistency|corrupted|\b50[0234]\b|reset by)"
 _HUB = r"(?i)hugging.?face|HfHub|LocalEntryNotFound|cached files|the Hub|transformers/|xet"
 
 
 def _details(situation: Situation) -> Iterator[str]:
-    if host := situation.find(
-        r"host='([\w.-]{1,200})'|(?:url:?|connect to|URL:) ['\"]?https?://([\w.-]{1,200})[/'\"]"
-    ):
+    if host := situation.find(r"host='([\w.-]{1,200})'|(?:url:?|connect to|URL:) ['\"]?https?://([\w.-]{1,200})[/'\"]"):
         yield f"The server was {host}."
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
     on_hub = situation.find(_HUB) or situation.raised_in("huggingface_hub")
+    on_wandb = situation.find("wandb") or situation.raised_in("wandb/")
     if situation.find(r"(?i)certificate.verify"):
         yield Fix(
             "Update the certificates, and point SSL_CERT_FILE and REQUESTS_CA_BUNDLE at the file that this prints. "
@@ -66,18 +68,19 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         yield Fix(
             "The file is no longer at that address. Upgrade the package that asks for it, or correct the address."
         )
-    elif situation.find(r"Incomplete|(?i:timed? ?out|checksum|hash value|consistency|corrupted|\b50[0234]\b|reset by)"):
+    elif situation.find(_BROKE_OFF) and not on_wandb:
         yield Fix("Run it again. If it fails in the same way, first delete the partial file from the cache.")
         if on_hub:
             yield from situation.set_variables("Wait longer for a slow server.", HF_HUB_DOWNLOAD_TIMEOUT="120")
     if situation.on("kaggle"):
         yield Fix("Turn on Internet in the notebook's settings.")
-    if situation.find("wandb") or situation.raised_in("wandb/"):
+    if on_wandb:
         yield from situation.set_variables("Log offline, and upload later with `wandb sync`.", WANDB_MODE="offline")
         return
     where = "on a login node, since compute nodes often have no network" if situation.on("slurm", "lsf") else "ahead"
     yield Fix(f"Download the files {where}, into a cache that the job can read. If a proxy is needed, set HTTPS_PROXY.")
     if on_hub and not situation.find("(?i)offline mode is|disabled"):
+        yield Fix("If your network blocks the Hub, set HF_ENDPOINT to a mirror that you trust.")
         yield from situation.set_variables("Once they are cached, stop asking the server.", HF_HUB_OFFLINE="1")
 
 
@@ -164,6 +167,11 @@ CAUSE = Cause(
             "Failed to retrieve file url",
             "Run initialization has timed out",
             "Could not resolve host",
+            "fatal: unable to access http",
+            "Distant resource does not seem to be on",
+            "FileDownloadError",
+            "URL fetch failure on",
+            "ProtocolError: (Connection broken",
             "unable to resolve host address",
             "curl: (#) Failed to connect",
             unless=(*_NOT_A_DOWNLOAD, "unknown url type", errno(2), errno(13), errno(24), errno(28)),
@@ -174,9 +182,11 @@ CAUSE = Cause(
             "gaierror",
             "timed out",
             "404 Client Error: Not Found",
+            "the client has been closed",
             during=(_DOWNLOADING,),
             unless=_NOT_A_DOWNLOAD,
         ),
+        possible("make sure you don't have a local directory with the same name"),
     ),
     fixes=_fixes,
     details=_details,

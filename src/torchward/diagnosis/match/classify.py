@@ -38,7 +38,7 @@ _NATIVE_ERRORS = ("CUDA error:", "what(): [enforce fail")
 _INTERRUPTS = ("KeyboardInterrupt", "TERM_OWNER")
 _RANK = lazy_compile(r"\[Rank (\d{1,6})\]|local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated")
 _NAMED_CLASS = lazy_compile(r"(?:(?<=no attribute )|(?<=name ))'\w+Error'")
-_NAN = lazy_compile(r"(?i)\bnans?\b|\b(?:non-?|not |in)finite\b(?! loop)")
+_NAN = lazy_compile(r"(?i)\bnans?\b|\b(?:non-?|not |in)finite\b(?! loop| recursion)")
 _SECONDARY_ERRORS = (
     "ChildFailedError",
     "ProcessRaisedException",

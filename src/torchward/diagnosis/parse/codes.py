@@ -76,18 +76,35 @@ _ALSO_WINDOWS = frozenset({3, 5, 8, 19, 23, 32, 33, 39, 112})
 _SIGNALS = {
     1: ("HUP", "Hangup"),
     2: ("INT", "Interrupt"),
-    4: ("ILL", "Illegal instruction", "illegal hardware instruction", "非法指令", "Instruction non permise"),
+    4: ("ILL", "Illegal instruction", "illegal hardware instruction"),
     5: ("TRAP", "Trace/breakpoint trap", "Trace/BPT trap"),
-    6: ("ABRT", "Aborted", "Abort trap", "已放弃"),
-    7: ("BUS", "Bus error", "总线错误", "Bus-Zugriffsfehler"),
+    6: ("ABRT", "Aborted", "Abort trap"),
+    7: ("BUS", "Bus error"),
     8: ("FPE", "Floating point exception"),
-    9: ("KILL", "Killed", "已杀死", "Getötet", "Processus arrêté", "強制終了", "죽었음", "Убито", "Terminado (killed)"),
+    9: ("KILL", "Killed"),
     10: ("USR1", "User defined signal 1"),
-    11: ("SEGV", "Segmentation fault", "段错误", "Speicherzugriffsfehler", "Erreur de segmentation"),
+    11: ("SEGV", "Segmentation fault"),
     12: ("USR2", "User defined signal 2"),
-    15: ("TERM", "Terminated", "已终止"),
+    15: ("TERM", "Terminated"),
     24: ("XCPU", "CPU time limit exceeded"),
     25: ("XFSZ", "File size limit exceeded"),
+}
+# glibc's translations, which shells print. Those that are also everyday words, such as "cancelled", are left out.
+_TRANSLATED = {
+    "ILL": "非法指令|Instruction non permise|Ungültiger Maschinenbefehl|Instrucción ilegal|Istruzione non consentita"
+    "|Instrução ilegal|Недопустимая инструкция|명령어가 잘못됨|無效指令|Błędna instrukcja",
+    "ABRT": "已放弃|Аварийный останов",
+    "BUS": "总线错误|Bus-Zugriffsfehler|Erreur du bus|Error del bus|Errore di bus|Ошибка шины|バスエラー|버스 오류",
+    "KILL": "已杀死|Getötet|Processus arrêté|強制終了|죽었음|Убито|Terminado (killed)|Ucciso|Unicestwiony",
+    "SEGV": "段错误|Speicherzugriffsfehler|Erreur de segmentation|Violación de segmento|Errore di segmentazione"
+    "|Falha de segmentação|Ошибка сегментирования|세그멘테이션 오류|程式記憶體區段錯誤|Naruszenie ochrony pamięci",
+    "TERM": "已终止",
+}
+_IN_ENGLISH = {
+    translation: text
+    for name, text, *_ in _SIGNALS.values()
+    for translation in _TRANSLATED.get(name, text).split("|")
+    if translation != text
 }
 _SIGNAL_NAMED = {
     normalize(spelling): signal(name)
@@ -98,12 +115,13 @@ _SIGNAL_NAMED = {
 _NAMES = "|".join(re.escape(name) for name in _SIGNAL_NAMED if not name[-1].isdigit() or name[0].isalpha())
 _SHORT_NAMES = "|".join(name for name in _SIGNAL_NAMED if name.startswith("sig"))
 _DEATH = lazy_compile(
-    rf"(?:(?:killed|terminated|exited|died|stopped)(?:by|with|on|dueto)|got|received|caught|handling)(?:a|the)?"
+    rf"(?:(?:killed|terminated|exited|died|stopped)(?:by|with|on|from|dueto)|got|received|caught|handling)(?:a|the)?"
     rf"signal[:(]?(?:number)?({_NAMES}|\d\d?(?!\d))"
-    rf"|(?:diedwith<|received|caught|killedby|terminatedby|bypassing|exitingon|workersare\{{)(?:signals\.|a)?({_SHORT_NAMES})"
+    rf"|(?:diedwith<|received|caught|killedby|terminatedby|bypassing|exitingon|wassent|workersare\{{)(?:signals\.|a)?({_SHORT_NAMES})"
     rf"|received(\d\d?)deathsignal|signal(\d\d?)\(sig\w+\)received|fatalpythonerror:({_NAMES})|signal:(killed)"
-    r"|(?:exit(?:ed)?|return(?:ed)?|terminated|failed)(?:with)?(?:code|status)[:=(]?(-\d\d?|1[2-5]\d|247)(?!\d)"
+    r"|(?:exit(?:ed)?|return(?:ed)?|terminated|failed|wassent)(?:with)?(?:code|status)[:=(]?(-\d\d?|1[2-5]\d|247)(?!\d)"
     r"|exited\((1[2-5]\d)\)|make:\*{3}\[.{0,200}?\]error(1[2-5]\d)|fatalerror:(killed)signal"
+    r"|code=(?:killed|dumped),status=(\d\d?)/"
 )
 # Windows has no such signals, but exit codes: for an access violation, a stack overflow, a damaged heap, and so on.
 _WINDOWS_DEATHS = {
@@ -118,7 +136,7 @@ _LONGEST_REPORT = 2000
 _SHELL_HINT = lazy_compile(r"zsh: |\] +\d")
 _SHELL_REPORT = lazy_compile(
     rf"(?:^\W{{0,8}}|\d: +\d+ |\]\+? *|: tasks? [\d,-]+: |[\d.%|](?=Killed|Bus e)|(?<=[\d.]) +(?=Killed$))({_TEXTS})"
-    r"(?:: \d+| ?\([^()]{4,20}\))?(?:'?$|\s{2}|\s(?:python|nohup|torchrun|CUDA_|\S*[/$]))"
+    r"(?:: \d+| ?\([^()]{4,32}\))?(?:'?$|\s{2}|\s(?:python|nohup|torchrun|CUDA_|\S*[/$]))"
     rf"|(?:\bzsh: |\] +\d+ )((?i:{_TEXTS}))\b"
 )
 
@@ -139,6 +157,7 @@ _STEMS = (
     "returnedcode",
     "withcode",
     "withstatus",
+    "sentcode",
     "make:***",
 )
 SIGNAL_FACTS = frozenset(_SIGNAL_NAMED.values())
@@ -156,10 +175,13 @@ def facts_in(words: str, limit: int) -> Iterator[Fact]:
             in_doubt = found.lastgroup == "rust" and number in _ALSO_WINDOWS and errno(number) not in spelled
             on_windows = in_doubt or number > _LAST_ERRNO or found.lastgroup == "windows"
             yield winerror(number) if on_windows else errno(number)
+    for translation, text in _IN_ENGLISH.items() if "signal:" in words else ():
+        if 0 <= words.find(f"signal:{normalize(translation)}") < limit:
+            yield _SIGNAL_NAMED[normalize(text)]
     for found in _DEATH.finditer(words) if any(hint in words for hint in _DEATH_HINTS) else ():
         if found.start() < limit and (death := _SIGNAL_NAMED.get(found[found.lastindex or 0])):
             yield death
-    if "code" in words or "status" in words or "exception" in words:
+    if "code" in words or "status" in words or "exception" in words or "winerror" in words:
         yield from (death for spelling, death in _WINDOWS_DEATHS.items() if 0 <= words.find(spelling) < limit)
     if "dataloaderworker" in words:
         yield IN_WORKER
@@ -173,6 +195,8 @@ def errno_offset(words: str) -> int:
 def signal_in_shell_report(line: str) -> Fact | None:
     """Return the signal in a line such as `run.sh: line 5: 12989 Killed  python train.py`."""
     line = line[:_LONGEST_REPORT]
+    for translation in filter(line.__contains__, _IN_ENGLISH):
+        line = line.replace(translation, _IN_ENGLISH[translation])
     found = (
         _SHELL_REPORT.search(line) if any(map(line.__contains__, _SHELL_WORDS)) or _SHELL_HINT.search(line) else None
     )

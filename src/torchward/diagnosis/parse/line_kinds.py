@@ -42,7 +42,8 @@ _DEALT_WITH = lazy_compile(
     r"retry|trying again|skip|(?<!nohup: )(?<!it or )ignor|fall(?:ing|s|) ?back|continuing|\brecover|will try"
     r"|halving|caught and"
     r"|(?<!try )(?<!consider )\b(?:reducing|lowering|decreasing|trying) (?:the )?batch.size(?: to|:)? \d"
-    r"|trying port|\bus(?:e|ing) (?:the next|another|a random)",
+    r"|trying port|\bus(?:e|ing) (?:the next|another|a random)"
+    r"|(?<!try )(?<!consider )\busing (?:(?:the )?cpu\b|\S+ (?:\S+ )?instead\b(?! of))|will be disabled",
     re.IGNORECASE,
 )
 _CONTINUES = lazy_compile(r"[,.;-] (?:skipping|retrying|ignoring|continuing)\b[^.]{0,60}\.*$", re.IGNORECASE)

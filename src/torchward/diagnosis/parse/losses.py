@@ -15,6 +15,9 @@ _LOSS = lazy_compile(
     re.IGNORECASE,
 )
 _YOLO_ROW = lazy_compile(r"\d/\d+ +[\d.]+G +(?:(?P<nan>nan)|\d)")
+_PAST_THE_START = lazy_compile(
+    r"(?i)(?:epoch\W{1,3}(?:[2-9]|[1-9]\d)|(?:step|iter)\w*\W{1,3}[1-9]\d|\| +[1-9]\d+/\d).*nan"
+)
 _NOT_TRAINING = lazy_compile(r"val|test|best|min|prev", re.IGNORECASE)
 _SKIPPED = lazy_compile(r"skip|ignor|\bif\b", re.IGNORECASE)
 
@@ -55,4 +58,6 @@ class LossTracker:
 
     @property
     def event(self) -> FailureEvent | None:
-        return self._first if self._was_finite or self._lines >= _FEWEST_WITHOUT_A_NUMBER else None
+        if self._first is None or self._was_finite or self._lines >= _FEWEST_WITHOUT_A_NUMBER:
+            return self._first
+        return self._first if _PAST_THE_START.search(self._last_text, 0, _START) else None

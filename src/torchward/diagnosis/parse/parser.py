@@ -1,8 +1,9 @@
 """Group the lines of a log into events."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torchward import causes
 from torchward.causes import Platform
@@ -30,6 +31,7 @@ _MOST_NOTES = 8
 _TABLE_RANK = lazy_compile(r"\brank +: (\d{1,6}) ")
 _TABLE_ROW = lazy_compile(r"\b(?:exitcode|traceback) +: ")
 _PID = lazy_compile(r"\(pid: (\d+)\)")
+_RAISE = lazy_compile(r"raise ([\w.]+)\( ?[\"'](.+?)[\"'] ?\)$")
 _DIGITS = lazy_compile(r"\d")
 
 
@@ -123,6 +125,8 @@ class LogParser:
 
     def _read(self, process: _RankState, line: LogLine) -> None:
         if line.leading:
+            if line.is_bar and "100%" in line.text:
+                self._end_exception(process)
             if line.is_bar or not _has_prefix(line.text, process.prefix):
                 self._message(process, line)
             leading = line.text.rstrip()
@@ -138,7 +142,7 @@ class LogParser:
         was_open, text = traceback.is_open, traceback.take(line.text)
         if text != line.text:
             self._end_exception(process)
-            if line.warning or not was_open:
+            if line.warning or (traceback.has_header and not was_open):
                 traceback.announced = "minor" if line.warning else line_kinds.announced_impact(process.last_message)
         if not text.strip():
             if process.exception:
@@ -293,9 +297,16 @@ class LogParser:
             event.frames = tuple(traceback.frames)
             if traceback.linked and previous:
                 previous.chain.append(event)
-            if self._classify(event, (), ""):
+            if (raised := _RAISE.match(event.frames[-1].source)) and (named := self._named_cause(event, raised)):
+                self._keep(named)
+            elif self._classify(event, (), ""):
                 event.text = f"in {event.frames[-1]}"
                 self._keep(event)
+
+    def _named_cause(self, event: FailureEvent, raised: re.Match[str]) -> FailureEvent | None:
+        """A paste may stop one line short of the exception, at the `raise` that spells it out."""
+        named = replace(event, text=f"{raised[1]}: {raised[2]}", is_exception=True)
+        return named if self._classify(named, (), "") and named.cause else None
 
     def _close_all(self) -> None:
         while self._processes:

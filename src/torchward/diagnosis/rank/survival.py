@@ -124,10 +124,16 @@ class _LogEnding:
     def _did_without(self, report: FailureEvent, progress: int) -> bool:
         """Return whether the job got past a fault in its set-up, which it printed and did not die of."""
         later, last = self._last_own, self._last or report
+        # An error in a step closes that step's progress bar, which looks like progress. A failed import does not.
+        enough = _SOME_PROGRESS if report.frames and not report.text.startswith("ImportError") else 1
         if later is None or later.position <= report.position or later.cause == report.cause:
             ends_there = last.position.progress == report.position.progress and last.is_handled
-            return ends_there and not last.is_secondary and progress >= (_SOME_PROGRESS if report.frames else 1)
-        if later.has(Trait.SETUP) or led_to(report, later) or (report.chain and report.chain is later.chain):
+            return ends_there and not last.is_secondary and progress >= enough
+        if report.chain and report.chain is later.chain:
+            return False
+        if _progress_between(report, later) >= enough and (report.frames or not led_to(report, later)):
+            return True
+        if later.has(Trait.SETUP) or led_to(report, later):
             return False
         lacks_result = user_frame(report.frames[:1]) and "None" in later.text
         return not (later.is_bug and (lacks_result or _GAVE_UP.search(later.text, 0, 400)))

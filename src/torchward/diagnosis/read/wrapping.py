@@ -8,7 +8,10 @@ from torchward.findings.patterns import lazy_compile
 _WIDTHS = range(40, 201)
 _FEWEST_BREAKS = 3
 _HARD_SHARE = 0.6
-_FRESH_START = lazy_compile(r"\s*(?:\[rank\d|\d{4}-\d\d-\d\d[ T]|File \"|Traceback \(|Killed$|[\u2500-\u257f])|$")
+_FRESH_START = lazy_compile(
+    r"\s*(?:\[rank\d|\d{4}-\d\d-\d\d[ T]|File \"|Traceback \(|Killed$|[\u2500-\u257f])|$"
+    r"|[\w.]{1,80}(?:Error|Exception)[:(]|(?:ERROR|WARNING|INFO|OMP)\b|Error (?:in|executing) |.{0,30}core dumped"
+)
 _RULE = lazy_compile(r"[-=_*+|\u2500-\u257f]$")
 
 
