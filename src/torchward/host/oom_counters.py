@@ -16,4 +16,5 @@ class OomCounters(NamedTuple):
 
 def read_oom_counters() -> OomCounters:
     cgroup = find_cgroup("memory")
-    return OomCounters(cgroup and cgroup_memory(cgroup), machine_oom_kills(), killed_as_a_whole(cgroup) is not None)
+    memory = cgroup_memory(cgroup) if cgroup else None
+    return OomCounters(memory, machine_oom_kills(), killed_as_a_whole(cgroup) is not None)
