@@ -128,7 +128,7 @@ def test_two_nodes_save_together_and_requeue_once(job, expected):
     assert "no signal" not in job.output
     report = json.loads(job.slurm.shell(f"torchward report --json {job.folder}/state"))
     assert (report["outcome"], report["job_id"], sorted(report["hosts"])) == ("finished", job.id, ["n1", "n2"])
-    assert (len(report["records"]), len(report["attempts"])) == (4, 2) and report["lost_steps"] <= 3
+    assert (len(report["records"]), len(report["all_attempts"])) == (4, 2) and report["lost_steps"] <= 3
 
 
 @overlapped

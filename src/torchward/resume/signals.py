@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from torchward.checkpoint import preemption
+from torchward.record import channel
 from torchward.resume import frameworks, refusal
 
 _QUIET_SECONDS = 60.0
@@ -99,6 +100,7 @@ class StopSignals:
         for number in held:
             if is_fatal := signal.getsignal(number) == signal.SIG_DFL:
                 self._before_death()
+                channel.send_last()
             if can_raise or is_fatal:
                 signal.raise_signal(number)
             else:

@@ -235,7 +235,7 @@ def test_verdict_on_a_stopped_job_recommends_resume_with_its_own_command(jobs):
     process.terminate()
     stderr = finish(process).stderr
     assert f"torchward run --record {jobs.folder}/record --resume state -- " in stderr
-    assert "job.py 'a b' --token ***\n" in stderr
+    assert "job.py 'a b' --token '***'\n" in stderr
 
 
 @pytest.mark.parametrize(

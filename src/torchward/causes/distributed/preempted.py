@@ -40,7 +40,7 @@ def _fixes(situation: Situation) -> Iterator[Fix]:
         why = "nohup is not enough for torchrun, which handles SIGHUP itself and passes it on to its ranks."
         yield Fix(f"Start it inside tmux. {why}", "tmux new")
     elif situation.on("slurm") and reason != "cancelled" and not situation.uses("--requeue"):
-        options = ("--requeue",) if saves else ("--resume", "state", "--requeue")
+        options = ("--requeue",) if saves else ("--resume", situation.state_folder, "--requeue")
         how = "this:" if situation.under_run else f"`torchward run {' '.join(options)} --` before its command."
         yield Fix(
             "To have the job saved and requeued at its time limit or a preemption, add `#SBATCH --requeue "
