@@ -90,6 +90,7 @@ class _Run:
             self.ended_by = stop.number
             return self._finish(128 + stop.number, self._outcomes[-1].findings if self._outcomes else [])
         except CannotStart as refusal:
+            self._context.record.note("not-started", text=str(refusal))
             self._finish(refusal.exit_code, refusal.findings, notify=True, error=str(refusal))
             self._console.say(str(refusal))
             self._show(refusal.findings[:1])
