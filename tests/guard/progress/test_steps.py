@@ -23,7 +23,7 @@ def watched():
 
 def last_report(run):
     reporter._reporter.finish()
-    return run.events("steps")[-1]
+    return [event for event in run.events("steps") if "step" in event][-1]
 
 
 def step(value, scaler=None):
