@@ -97,7 +97,7 @@ class _Judge:
         if silent := [rank for rank, state in self._ranks.items() if state.ending == "silent"]:
             return Verdict("peer-lost", f"nothing is heard any more from {self._name(silent)}", silent, "likely")
         first = self._ranks.get(self._first_to_fail) if self._first_to_fail is not None else None
-        if first and first.ending == "killed" and first.status != -signal.SIGABRT:  # NCCL aborts a rank that waits.
+        if first and first.ending == "killed" and first.status not in (None, -signal.SIGABRT):  # As NCCL ends a wait.
             return self._different_calls() or self._death()
         blocked = [each for group, calls in self._groups.items() if (each := self._blocked(group[0], calls))]
         if not blocked and not any(each.is_pending for s in self._ranks.values() for each in s.collectives or ()):
@@ -233,7 +233,7 @@ class _Judge:
                 how = f"was killed by {signal.Signals(-state.status).name}"
         if seen := ", ".join(filter(None, [f"step {state.step:,}" if state.step else None, state.place])):
             how += f"; it was last seen at {seen}"
-        confidence: Confidence = "certain" if state.ending == "killed" else "likely"
+        confidence: Confidence = "certain" if state.ending == "killed" and state.status else "likely"
         who = f"rank {state.rank} (pid {state.pid} on {state.host})"
         return Verdict("peer-lost", f"{who} {how}", [state.rank], confidence)
 

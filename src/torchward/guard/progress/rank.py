@@ -64,10 +64,12 @@ class Rank:
             self._read_at = now
             self._send_collectives()
 
-    def leave(self, *, failed: bool) -> None:
+    def leave(self, *, failed: bool, in_full: bool) -> None:
+        """Say how the rank ends. Not `in_full` if the guard's thread is stuck, as it may be in the flight recorder."""
         channel.send(events.Left(time(), failed, next(iter(self._count().values()), None)))
-        self._send_samples()
-        self._send_collectives()
+        if in_full:
+            self._send_samples()
+            self._send_collectives()
 
     def _sample_densely(self) -> None:
         self._dense_until, self._dense_until_step = monotonic() + _DENSE_SECONDS, steps.count + _DENSE_STEPS

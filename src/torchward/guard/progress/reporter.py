@@ -83,12 +83,10 @@ class _Reporter:
     def _leave(self) -> None:
         """Wait for the thread to come out of torch, which aborts the process if it is there when Python ends."""
         rank, self._rank = self._rank, None
-        if self._lock.acquire(timeout=_EXIT_SECONDS):
-            try:
-                if rank is not None:
-                    rank.leave(failed=_is_failing())
-            finally:
-                self._lock.release()
+        if is_free := self._lock.acquire(timeout=_EXIT_SECONDS):
+            self._lock.release()
+        if rank is not None:
+            rank.leave(failed=_is_failing(), in_full=is_free)
 
     def _run(self, main_thread: MainThread) -> None:
         with contained(_PROTECTS):
@@ -101,8 +99,8 @@ class _Reporter:
                 with self._lock:
                     if not self._is_over and not self.send_steps():
                         channel.send(main_thread.position())
-                    if self._rank is not None:
-                        self._rank.report()
+                    if (rank := self._rank) is not None:
+                        rank.report()
 
     def _sample(self, seconds: float) -> None:
         """Take a rank's next sample. Any other process only sleeps for `seconds`."""
