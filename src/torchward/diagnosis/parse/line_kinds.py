@@ -38,6 +38,19 @@ _SYSTEM_MESSAGE = lazy_compile(
     r"|Exception (?:in|ignored|raised)|Process \S+:$|!!! |FAILED |.{0,80}NCCL (?:WARN|INFO)|Sender: LSF|TERM_"
     r"|(?:rm|cp|mv|ln|ls|du|df|sh|cat|tar|tee|bash|find|mkdir|chmod|touch|rsync): |\S+: line \d+: )"
 )
+_DEALT_WITH_HINTS = (
+    "try",
+    "skip",
+    "ignor",
+    "fall",
+    "continuing",
+    "recover",
+    "halving",
+    "caught",
+    "batch",
+    "us",
+    "disab",
+)
 _DEALT_WITH = lazy_compile(
     r"retry|trying again|skip|(?<!nohup: )(?<!it or )ignor|fall(?:ing|s|) ?back|continuing|\brecover|will try"
     r"|halving|caught and"
@@ -67,6 +80,7 @@ _PROGRESS = lazy_compile(
     r"|\d ?(?:it/s|s/it)\b",
     re.IGNORECASE,
 )
+_SUCCESS_HINTS = ("training", "success", "train_r", "trainer.", "exit code", "all done", "passed", "completed")
 _SUCCESS = lazy_compile(
     r"training (?:is |has )?(?:finished|completed?|done|succeeded)|(?:finished|done) training"
     r"|successfully (?:completed|finished)|(?:completed|finished|exits) successfully|train_runtime"
@@ -131,7 +145,7 @@ def is_survivable_notice(text: str) -> bool:
 
 
 def is_minor(text: str) -> bool:
-    return is_warning(text) or is_prose(text) or bool(_DEALT_WITH.search(text, 0, _START))
+    return is_warning(text) or is_prose(text) or _search(_DEALT_WITH, _DEALT_WITH_HINTS, text)
 
 
 def says_it_continues(text: str) -> bool:
@@ -145,7 +159,11 @@ def announced_impact(line: str) -> Literal["fatal", "minor"] | None:
         return "fatal"
     if "Exception ignored" in line or "Logging error" in line:
         return "minor"
-    return "minor" if _DEALT_WITH.search(line, 0, _START) and re.search("(?i)fail|error|not", line[:_START]) else None
+    return (
+        "minor"
+        if _search(_DEALT_WITH, _DEALT_WITH_HINTS, line) and re.search("(?i)fail|error|not", line[:_START])
+        else None
+    )
 
 
 def is_progress(text: str) -> bool:
@@ -154,4 +172,9 @@ def is_progress(text: str) -> bool:
 
 
 def is_success(text: str) -> bool:
-    return bool(_SUCCESS.search(text, 0, _START))
+    return _search(_SUCCESS, _SUCCESS_HINTS, text)
+
+
+def _search(pattern: re.Pattern[str], hints: tuple[str, ...], text: str) -> bool:
+    """Each match has one of the `hints`. Most lines have none, and most logs then never compile the pattern."""
+    return any(map(text[:_START].lower().__contains__, hints)) and bool(pattern.search(text, 0, _START))

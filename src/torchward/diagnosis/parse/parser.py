@@ -35,7 +35,7 @@ _RAISE = lazy_compile(r"raise ([\w.]+)\( ?[\"'](.+?)[\"'] ?\)$")
 _DIGITS = lazy_compile(r"\d")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _PendingEvent:
     """An event whose text may continue on the next lines. `before` is the line that preceded it."""
 
@@ -46,7 +46,7 @@ class _PendingEvent:
     following: list[str] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _RankState:
     """What one process is in the middle of printing. Ranks interleave their lines, so each has its own state.
 

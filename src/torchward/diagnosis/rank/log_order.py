@@ -27,7 +27,7 @@ class LogRanking(NamedTuple):
     fatal_consequence: FailureEvent | None = None  # If the program caught `root`, the error that it then died of.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Ranking:
     """The result of the ranker."""
 

@@ -18,7 +18,8 @@ _RULE = lazy_compile(r"[-=_*+|\u2500-\u257f]$")
 def unwrap(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
     """Yield each rejoined line with the index of its first part. Text that was not wrapped is unchanged."""
     width = max((len(line) for line in lines if " " in line.strip()), default=0)
-    breaks = {at for at in range(len(lines) - 1) if width in _WIDTHS and _is_wrapped(lines[at], lines[at + 1], width)}
+    full = [at for at in range(len(lines) - 1) if width in _WIDTHS and _is_full(lines[at], lines[at + 1], width)]
+    breaks = {at for at in full if len(full) >= _FEWEST_BREAKS and _continues(lines[at], lines[at + 1], width)}
     hard = {at for at in breaks if len(lines[at]) == width}
     if len(hard) >= _HARD_SHARE * len(breaks):
         breaks, separator = hard, ""
@@ -33,11 +34,15 @@ def unwrap(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
             first = at + 1
 
 
-def _is_wrapped(line: str, following: str, width: int) -> bool:
-    """Return whether `following` continues `line`, because its first word would not have fitted there."""
+def _is_full(line: str, following: str, width: int) -> bool:
+    """Return whether the first word of `following` would not have fitted on `line`."""
+    return len(line) + 1 + len(following.partition(" ")[0]) > width
+
+
+def _continues(line: str, following: str, width: int) -> bool:
     if _FRESH_START.match(following) or _start(line) == _start(following) or _RULE.search(line[-2:-1] + line[-1:]):
         return len(line) == width and bool(following) and line[-2:].isalpha() and following[:1].islower()
-    return len(line) + 1 + len(following.partition(" ")[0]) > width
+    return True
 
 
 def _start(line: str) -> str:
