@@ -191,6 +191,8 @@ CAUSE = Cause(
             "Make sure you have enough GPU RAM to fit the quantized model",
             "No executable batch size found",
             "Failed to CUDA malloc",
+            "CUDA failed with error out of memory",
+            "Not enough memory. Please try to increase --mem-fraction-static",
             "bfc_arena* Failed to allocate memory",
             "RuntimeError: Invalid buffer size: #",
             "Free memory on device * is less than desired",
