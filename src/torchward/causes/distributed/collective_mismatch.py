@@ -90,6 +90,7 @@ CAUSE = Cause(
             "Is there a distributed collective mismatch in your code",
             "mismatch in collective sizes or environment settings",
             "collective mismatch error",
+            "gradient which is undefined, but still allreduced by DDP",
             "Message truncated : receiv* bytes instead of",
             or_else=("network-fault",),
         ),
