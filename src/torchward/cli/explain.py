@@ -1,6 +1,5 @@
 """`torchward explain`"""
 
-import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -33,7 +32,6 @@ def command(logs: tuple[str, ...], inspect: bool, as_json: bool) -> None:
 
     Reads files, folders of per-rank logs, or standard input, all as one job. Exits 0 if it found the cause, else 1.
     """
-    gc.set_threshold(50_000)  # At the default, collections during the imports take a tenth of a short log's time.
     from torchward.render.diagnosis import print_diagnosis
 
     ends: dict[str, bytes] = {}
@@ -69,7 +67,8 @@ def _recorded_job(ends: dict[str, bytes]) -> "Job | None":
 
     record = os.path.expanduser(os.environ.get("TORCHWARD_RECORD", ""))
     with suppress(OSError):
-        if ends and (journals := index.all_journals(_RECENT_RUNS) + (index.journals_under(record) if record else [])):
+        recent = index.all_journals(_RECENT_RUNS) + (index.journals_under(record) if record else [])
+        if ends and (journals := index.journals_mentioning(ends, recent)):
             from torchward.record.logs import journal_of_log
 
             if journal := journal_of_log(ends, journals):

@@ -1,15 +1,20 @@
 """Finds the records of this user's runs. One that is kept outside the state folder leaves a pointer there."""
 
+import json
 import os
 import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from torchward.record import folders
+from torchward.record.tail import OutputTail
 from torchward.storage import syscalls
 from torchward.storage.sync import write_all
 
 _KEPT_POINTERS = 1000
 _LONGEST_PATH = 4096
+_SHORTEST_LINE = 10
+_MOST_BYTES = 64_000_000
 _LIVE_FILE_SECONDS = 86400
 
 
@@ -45,6 +50,23 @@ def journals_under(folder: str) -> list[str]:
         with suppress(FileNotFoundError, NotADirectoryError):
             places += folders.run_folders(root)
     return [journal for place in places for journal in _journals_in(place)]
+
+
+def journals_mentioning(logs: Mapping[str, bytes], journals: Iterable[str]) -> list[str]:
+    """Keep the journals that name one of the logs or share a line with its end, without parsing them."""
+    paths, lines = [json.dumps(os.path.realpath(path)).encode() for path in logs], set()
+    for end in logs.values():
+        (tail := OutputTail()).add(end)
+        lines.update(json.dumps("\n".join(tail.take()))[1:-1].encode().split(b"\\n"))
+    lines = {line for line in lines if len(line) >= _SHORTEST_LINE}
+    found = []
+    for journal in journals:
+        with suppress(OSError), open(journal, "rb") as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size, _MOST_BYTES))
+            printed = b"\\n".join(text.partition(b'"}\n')[0] for text in data.split(b'"text":"')[1:])
+            if any(path in data for path in paths) or not lines.isdisjoint(printed.split(b"\\n")):
+                found.append(journal)
+    return found
 
 
 def journals_beside(journal: str) -> list[str]:
