@@ -52,12 +52,19 @@ _DEALT_WITH_HINTS = (
     "disab",
 )
 _DEALT_WITH = lazy_compile(
-    r"retry|trying again|skip|(?<!nohup: )(?<!it or )ignor|fall(?:ing|s|) ?back|continuing|\brecover|will try"
-    r"|halving|caught and"
+    r"retry|trying again|(?<!--)skip|(?<!--)(?<!nohup: )(?<!it or )ignor|fall(?:ing|s|) ?back|continuing|\brecover"
+    r"|will try|halving|caught and"
     r"|(?<!try )(?<!consider )\b(?:reducing|lowering|decreasing|trying) (?:the )?batch.size(?: to|:)? \d"
     r"|trying port|\bus(?:e|ing) (?:the next|another|a random)"
     r"|(?<!try )(?<!consider )\busing (?:(?:the )?cpu\b|\S+ (?:\S+ )?instead\b(?! of))|will be disabled",
     re.IGNORECASE,
+)
+# The handlers of Hydra, ComfyUI and Stable Diffusion web UI.
+_FATAL_HEADINGS = (
+    "Error executing job",
+    "!!! Exception during processing",
+    "Error completing request",
+    "*** Arguments:",
 )
 _CONTINUES = lazy_compile(r"[,.;-] (?:skipping|retrying|ignoring|continuing)\b[^.]{0,60}\.*$", re.IGNORECASE)
 _SIGNAL_HANDLING = lazy_compile(
@@ -153,9 +160,27 @@ def says_it_continues(text: str) -> bool:
     return bool(_CONTINUES.search(text, max(0, len(text) - _START)))
 
 
+def quotes_an_exception(text: str, before: str) -> bool:
+    """Return whether a line is an exception's message, which a handler printed without its class."""
+    return "Exception Message:" in text or "An error occurred: " in text or "Error occurred when executing" in before
+
+
+def is_relayed(raw: str) -> bool:
+    """Return whether the level of a traceback's last line says nothing of it.
+
+    TorchServe, Airflow and others log each line of a child's output as INFO. A logger marks only the first line.
+    """
+    prefix = raw[:120].partition("Error")[0]
+    return "INFO" in prefix or "-stderr " in prefix
+
+
+def is_unstarted_bar(text: str) -> bool:
+    return text.lstrip().startswith("0%|") and " 0/" in text
+
+
 def announced_impact(line: str) -> Literal["fatal", "minor"] | None:
     """Return the impact of a traceback, if the line before it gives it away."""
-    if "Error executing job" in line or "!!! Exception during processing" in line:  # Hydra's and ComfyUI's handlers.
+    if any(map(line.__contains__, _FATAL_HEADINGS)):
         return "fatal"
     if "Exception ignored" in line or "Logging error" in line:
         return "minor"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from torchward import causes
 from torchward.causes import Platform
-from torchward.causes.signs import WARNED
+from torchward.causes.signs import RAISED, WARNED
 from torchward.diagnosis.events import FailureEvent, Impact, Log, LogPosition, SignMatch, Timestamp
 from torchward.diagnosis.parse import line_kinds
 from torchward.diagnosis.parse.codes import signal_in_shell_report
@@ -75,7 +75,7 @@ class LogParser:
         self._last: deque[FailureEvent] = deque(maxlen=_EVENTS_KEPT_AT_EACH_END)
         self._platforms: set[Platform] = set()
         self._number = self._order = self._progress = 0
-        self._last_step = ""
+        self._last_step = self._raw = ""
         self._last_success: LogPosition | None = None
         self._time: Timestamp | None = None
         self._checkpoint: str | None = None
@@ -89,7 +89,7 @@ class LogParser:
             if self._current and self._current.exception:
                 self._current.exception.after_blank = True
             return
-        self._number = number
+        self._number, self._raw = number, raw
         self.note_platforms(raw)
         for line in clean_line(raw):
             self._time = line.time or self._time
@@ -195,6 +195,8 @@ class LogParser:
     def _exception(self, process: _RankState, line: LogLine, start: int) -> None:
         self._end_pending(process)
         traceback, leading = process.traceback, line.text[:start].strip()
+        if traceback.frames and traceback.announced == "minor" and line_kinds.is_relayed(self._raw):
+            traceback.announced = None
         impact = traceback.impact()
         if leading:
             self._message(process, line._replace(text=leading, leading=True))
@@ -248,6 +250,8 @@ class LogParser:
         if len(process.messages) >= _WRAPPED_LINES:
             self._finish_event(process.messages.popleft())
         event = self._event(line, text, "minor" if line.warning or line_kinds.is_minor(text) else "unknown")
+        if event.impact != "minor" and line_kinds.quotes_an_exception(text, before):
+            event.facts = (RAISED,)
         if _TABLE_ROW.search(text):
             event.rank = self._table_rank
         process.crash_stack.note(event)
@@ -259,9 +263,9 @@ class LogParser:
         elif checkpoint := checkpoint_being_loaded(text):
             self._checkpoint = checkpoint
         elif is_bar or line_kinds.is_progress(text):
-            # A bar that is only redrawn, as when an exception closes it, is not progress.
+            # A bar that is only redrawn, as when an exception closes it, or that is still at 0, is not progress.
             step = text.partition("[")[0] if is_bar else text
-            self._progress += step != self._last_step
+            self._progress += step != self._last_step and not line_kinds.is_unstarted_bar(text)
             self._last_step, self._checkpoint = step, None
 
     def _is_terminated_by_torchrun(self, text: str) -> bool:
