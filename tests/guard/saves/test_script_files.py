@@ -416,3 +416,12 @@ def test_a_backup_leaves_the_scripts_lockf_lock_in_place(tmp_path, mode, old):
                 assert len(held_open(path)) == 3
                 backups = [os.path.getsize(entry.write.copy) for entry in journal._open_entries]
                 assert backups == ([] if old == b"a log" else [len(old)])
+
+
+@forked
+def test_a_new_file_is_not_said_to_have_lost_its_contents(tmp_path):
+    disk = tmpfs(tmp_path / "disk", "size=1m")
+    protect()
+    with pytest.raises(RuntimeError) as caught, open(disk / "new.pt", "wb") as file:
+        torch.save(torch.zeros(MB), file)
+    assert "The work is not lost" in printed(caught.value) and "is gone" not in printed(caught.value)

@@ -315,7 +315,8 @@ class GuardedFile(io.FileIO):
             syscalls.unlink(path)  # No restart should find a cut checkpoint.
         if self._in_folder:
             return
-        if self._failed and self._error is not None and self._entry is None and self._target.old is not None:
+        held_data = self._target.old is not None and self._target.old.st_size
+        if self._failed and self._error is not None and self._entry is None and held_data:
             said = f"What {path} held before is gone."
         if self._failed and self._error is not None:
             self._error.details += [said] if said else []
