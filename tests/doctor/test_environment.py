@@ -44,6 +44,7 @@ def doctor(folder, packages=None, **env):
 def test_a_torch_that_cannot_be_imported_is_an_error_with_its_cause(tmp_path, source, cause):
     report = doctor(tmp_path, {"torch-2.7.1": source})
     assert [finding["cause"] for finding in report["errors"]] == [cause]
+    assert sum("uv pip install" in (fix["command"] or "") for fix in report["errors"][0]["fixes"]) <= 1
     assert "`import torch`" in report["errors"][0]["summary"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["torch-2.7.1.dist-info", "torch.py"]
 
@@ -161,6 +162,13 @@ def test_a_sound_environment_has_no_finding(facts):
             "/b/libomp.so",
         ),
         (machine(toolchain=replace(TOOLS, nvcc="11.8")), "warning build-toolchain", "cuda-version=13.0"),
+        (machine(cuda="11.8", toolchain=replace(TOOLS, nvcc="12.4")), "warning build-toolchain", "label/cuda-11.8.0"),
+        (machine(trials=NO_DRIVER), "warning no-usable-gpu", "libcuda.so.1"),
+        (
+            machine(trials={"package torchvision": failure("ModuleNotFoundError: No module named 'PIL'")}),
+            "error missing-library",
+            "pip check",
+        ),
         (machine(toolchain=replace(TOOLS, has_python_h=False)), "warning build-toolchain", "python3.11-dev"),
         (
             machine(caches=(Cache("TRITON_CACHE_DIR", True, folder(type="nfs4")),)),
@@ -191,6 +199,7 @@ def test_a_fault_gets_its_cause_and_a_specific_fix(facts, verdict, words):
     (finding,) = findings(facts, triton="3.2.0", numpy="2.1.0")
     assert f"{finding.severity} {finding.cause}" == verdict
     assert words in as_text(finding)
+    assert "torchward doctor" not in as_text(finding)
 
 
 @pytest.mark.parametrize(

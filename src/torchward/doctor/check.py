@@ -60,6 +60,7 @@ class Check:
     ) -> "Check":
         """Return a copy with a finding that has only the given `fixes`."""
         (severity, confidence), evidence = grade, (Evidence(self.source, self.fact),)
+        fixes = (fix for fix in fixes if not (fix.command or "").endswith("torchward doctor"))  # The user just ran it.
         finding = Finding(cause, confidence, severity, summary, evidence, tuple(fixes), tuple(details))
         return replace(self, finding=finding)
 

@@ -61,7 +61,9 @@ class Setup:
         summary = f"{action} {'crashes Python' if trial.exit_code is not None else 'fails'}."
         if found and found.cause != cause:
             own = fixes if crash == "SIGSEGV" or has(found.cause, Trait.SETUP) else ()
-            return check.with_own_fixes(found.cause, FAILED, summary, [*own, *found.fixes], details=[found.summary])
+            # The catalogue's commands know neither this interpreter nor its version of torch.
+            usual = [fix for fix in found.fixes if not (own and "uv pip install" in (fix.command or ""))]
+            return check.with_own_fixes(found.cause, FAILED, summary, [*own, *usual], details=[found.summary])
         grade = FAILED if found else WILL_FAIL
         if fixes:
             return check.with_own_fixes(cause, grade, summary, fixes)

@@ -55,9 +55,13 @@ def check_toolchain(setup: Setup) -> Iterator[Check]:
 
 
 def _check_nvcc(setup: Setup, cuda: str, nvcc: str | None, home: str | None) -> Check:
+    conda = f"-c conda-forge cuda-version={cuda}" if numbers(cuda) >= (12,) else f"-c nvidia/label/cuda-{cuda}.0"
     fixes = [
         Fix(f"If the machine has the CUDA {cuda} toolkit, set CUDA_HOME to its folder."),
-        Fix("Otherwise install its compiler.", f"conda install -c conda-forge cuda-toolkit cuda-version={cuda}"),
+        Fix(
+            "Otherwise install its compiler.",
+            f"conda install {conda} cuda-toolkit" if numbers(cuda) >= (11, 3) else None,
+        ),
     ]
     if nvcc is None:
         if "deepspeed" not in setup.python.packages:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 from torchward.causes import Situation, compatibility
 from torchward.causes.compatibility import numbers
-from torchward.doctor.check import MAY_FAIL, Check, skipped
+from torchward.doctor.check import MAY_FAIL, WILL_FAIL, Check, skipped
 from torchward.doctor.facts.environment import PACKAGES
-from torchward.doctor.trials import Setup
+from torchward.doctor.trials import Setup, last_words
 from torchward.findings import Fix
 
 # Two copies of GNU's libgomp get along, and most wheels bring their own. Intel's and LLVM's runtimes do not.
 _RUNTIME = re.compile(r"lib(iomp5|omp|gomp)(?:md)?[-.\w]*\.(?:so|dylib)[.\d]*")
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '(\w+)'\s*$")
 
 
 def check_packages(setup: Setup) -> Iterator[Check]:
@@ -22,7 +23,11 @@ def check_packages(setup: Setup) -> Iterator[Check]:
             continue
         label = f"{name} {setup.python.packages.get(name, '')}".strip()
         title = f"with-{name.replace('_', '-')}"
-        if trial.failed:
+        if (missing := _MISSING_MODULE.search(trial.error)) and not _is_built_for_torch(missing[1], name):
+            fix = Fix("See which requirements are missing.", f"{setup.job.program(setup.python.python)} -m pip check")
+            summary = f"{label} does not import, because the module {missing[1]} is not installed."
+            yield Check(title, last_words(trial), "python").with_own_fixes("missing-library", WILL_FAIL, summary, [fix])
+        elif trial.failed:
             yield setup.failed(
                 title, f"Using {label} with torch {torch}", trial, "binary-mismatch", _fixes(setup, name)
             )
@@ -30,6 +35,11 @@ def check_packages(setup: Setup) -> Iterator[Check]:
             yield _check_triton(setup, Check(title, f"{label} imports"))
         else:
             yield Check(title, f"{label} works with this torch")
+
+
+def _is_built_for_torch(module: str, package: str) -> bool:
+    """A missing part of torch, Triton or the package itself means that their versions do not fit."""
+    return module.startswith(("torch", "triton", package))
 
 
 def _fixes(setup: Setup, name: str) -> list[Fix]:

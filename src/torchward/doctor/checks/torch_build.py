@@ -87,7 +87,8 @@ def _without_devices(setup: Setup, trial: Trial) -> Check:
         fix = Fix("To use it, install a build for ROCm.", setup.install(setup.torch["version"], "auto"))
         check = Check("gpu", f"an AMD GPU, but {_build(setup)}", "ls /dev/kfd")
         return check.with_own_fixes("no-usable-gpu", MAY_FAIL, "This torch cannot use an AMD GPU.", [fix])
-    return skipped("gpu", "none found, so jobs run on the CPU")
+    said = f" (nvidia-smi: {driver.error.splitlines()[0][:100]})" if driver and driver.error else ""
+    return skipped("gpu", f"none found, so jobs run on the CPU{said}")
 
 
 def _unused_driver(setup: Setup, trial: Trial, driver: str, mask: str | None) -> Check:
@@ -106,7 +107,15 @@ def _unused_driver(setup: Setup, trial: Trial, driver: str, mask: str | None) ->
     if mask:
         fix = Fix("Name GPUs that `nvidia-smi -L` lists, or unset the variable.", "nvidia-smi -L")
         return Check("gpu", mask, "env").with_own_fixes("no-usable-gpu", FAILED, f"{mask} selects no GPU.", [fix])
-    return _no_gpu(setup, last_words(trial), AT_RISK, "nvidia-smi shows a GPU, but torch finds none.")
+    summary = "nvidia-smi shows a GPU, but torch finds none."
+    if "Found no NVIDIA driver" in trial.error:
+        fix = Fix(
+            "torch cannot load libcuda.so.1. Add its folder to LD_LIBRARY_PATH, or start the container with "
+            "NVIDIA_DRIVER_CAPABILITIES=compute,utility. This shows whether the loader knows it:",
+            "ldconfig -p | grep libcuda.so",
+        )
+        return Check("gpu", last_words(trial), "python").with_own_fixes("no-usable-gpu", AT_RISK, summary, [fix])
+    return _no_gpu(setup, last_words(trial), AT_RISK, summary)
 
 
 def _no_gpu(setup: Setup, said: str, grade: Grade, summary: str) -> Check:
