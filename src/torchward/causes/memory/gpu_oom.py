@@ -171,6 +171,7 @@ CAUSE = Cause(
             "RESOURCE_EXHAUSTED: * memory",
             "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
             "Tried to allocate * total capac",
+            unless=("AutoBatch: Using",),  # Ultralytics tries batch sizes until one fails.
         ),
         likely(
             "CUBLAS_STATUS_ALLOC_FAILED",
