@@ -4,6 +4,8 @@ import importlib.util
 
 import pytest
 
+from torchward.record import events
+
 LOOP = """
 for epoch in range(6):
     for x, y in DataLoader(data, 4, shuffle=True):
@@ -109,6 +111,34 @@ CASES = {
         "if epoch == 4:\n    handle.remove()",
         "",
     ),
+    "hooks that are registered before and after the stop": (
+        "",
+        "if epoch in (0, 4):\n    model.register_forward_hook(lambda module, inputs, output: output * 2)",
+        "",
+    ),
+    "a parameter's gradient hooks": (
+        "early = model[0].bias.register_hook(lambda gradient: seen.append(0))",
+        "if epoch == 0:\n    early.remove()\n"
+        "    mask = model[0].weight.register_hook(lambda gradient: gradient * (epoch != 4))\n"
+        "    model[0].weight.register_post_accumulate_grad_hook(lambda weight: seen.append(1))",
+        "",
+    ),
+    "a method that is replaced": (
+        "class Judge:\n    def score(self):\n        return 1",
+        "seen.append(Judge().score())\nif epoch == 0:\n    Judge.score = lambda self: 2",
+        "",
+    ),
+    "a logging handler's own attributes": (
+        "import logging\nclass Rows(logging.StreamHandler):\n    rows = ()\n    def emit(self, record):\n"
+        "        self.rows += (record.msg,)\nlog, rows = logging.getLogger('job'), Rows(); log.addHandler(rows)",
+        "log.warning(loss)",
+        "rows.rows",
+    ),
+    "finished futures": (
+        "from concurrent.futures import ThreadPoolExecutor\npool, futures = ThreadPoolExecutor(), []",
+        "futures.append(pool.submit(float, loss)); futures[-1].result()",
+        "[each.result() for each in futures]",
+    ),
     "a new optimizer and scheduler": (
         "schedule = None",
         "if epoch == 0:\n    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)\n"
@@ -186,3 +216,50 @@ def test_state_that_the_replay_does_not_exercise_is_restored(script, case):
             pytest.skip(f"needs {package}")
     body = "".join(f"    {line}\n" for line in each_epoch.splitlines())
     script(f"seen = []\n{set_up}\n{LOOP}{body}report(model, seen, {result})").assert_resumes_exactly(13, 12)
+
+
+LIBRARY = """
+import random
+history, level, _calls, _random = [], 0, 0, random.Random(0)
+
+class Noise:
+    source = random.Random(1)
+
+def draw():
+    return _random.random() + Noise.source.random()
+
+def count():
+    global _calls
+    _calls += 1
+"""
+
+
+def installed(script, source):
+    job = script(f"sys.path.append('../site-packages')\nimport kit\nseen = []\n{source}")
+    (job.root / "site-packages").mkdir()
+    (job.root / "site-packages" / "kit.py").write_text(LIBRARY)
+    return job
+
+
+def test_a_librarys_generators_and_the_globals_that_the_script_names_are_restored(script):
+    each_epoch = "    seen.append(kit.draw()); kit.history.append(loss); kit.level += 1\n"
+    job = installed(script, f"{LOOP}{each_epoch}report(model, seen, kit.history, kit.level)")
+    assert not job.assert_resumes_exactly(13, 12).all(events.Notice)
+
+
+def test_stores_that_a_snapshot_leaves_out_are_named_once(script):
+    set_up = "import tempfile\nrows, spare, errors = tempfile.TemporaryFile(), tempfile.TemporaryFile(), []\n"
+    each_step = "        kit.count(); rows.write(b'row'); errors.append(ValueError())\n"
+    notices = installed(script, f"{set_up}{LOOP}{each_step}").run(stop_at=13).all(events.Notice)
+    named = [each.text.removeprefix("Snapshots leave out ").partition(". After")[0] for each in notices]
+    assert sorted(named) == [
+        "each ValueError in errors",
+        "kit._calls (a library's variable)",
+        "rows (a _io.BufferedRandom)",
+    ]
+
+
+def test_a_figure_that_the_loop_draws_on_is_named(script):
+    pytest.importorskip("matplotlib")
+    job = script(f"import matplotlib.pyplot as plt\nplt.figure(){LOOP}    plt.scatter(epoch, loss)")
+    assert "a matplotlib figure" in job.run(stop_at=13, env={"MPLBACKEND": "agg"}).one(events.Notice).text

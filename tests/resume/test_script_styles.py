@@ -2,6 +2,8 @@
 
 import pytest
 
+from torchward.record import events
+
 LOADER_LOOP = """
 loader = DataLoader({})
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
@@ -355,3 +357,15 @@ def test_a_loop_inside_a_class_in_another_module(script):
         report(model, trainer.losses, engine.calls, trainer.total_steps, sorted(sys.modules["meters"].seen))
     """
     script(main, engine=engine, meters="seen = set()").assert_resumes_exactly(8, 9)
+
+
+def test_a_job_that_trains_inside_a_generator_is_told_that_a_resume_repeats_the_training(script):
+    source = """
+        def losses():
+            for _ in range(20):
+                yield step(model, optimizer, X, Y)
+        for loss in losses():
+            last = torch.tensor(loss)
+        report(model, last)
+    """
+    assert "repeat all of its backward passes" in script(source).run().one(events.Notice).text

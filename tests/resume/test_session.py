@@ -98,6 +98,24 @@ def test_a_second_ctrl_c_stops_at_once(script):
     assert "went on" not in launch.output
 
 
+@pytest.mark.parametrize("fault", ["signal.raise_signal(signal.SIGINT)", "1 / 0"])
+def test_a_traceback_from_between_two_steps_has_only_the_scripts_frames(script, fault):
+    source = f"""
+        import traceback
+        def batches():
+            for number in range(30):
+                if number == 10:
+                    {fault}
+                yield X, Y
+        try:
+            for x, y in batches():
+                step(model, optimizer, x, y)
+        except BaseException as error:
+            print("frames", {{os.path.basename(each.filename) for each in traceback.extract_tb(error.__traceback__)}})
+    """
+    assert "frames {'train.py'}" in script(source).run().output
+
+
 def test_after_a_kill_the_newest_snapshot_with_a_proof_is_used(script):
     job = script(PLAIN)
     job.run(stop_at=8)

@@ -1,8 +1,8 @@
-"""The training loops of `Trainer` and Lightning, which are followed like the loops of a script.
+"""The training loops of `Trainer`, Lightning and Stable-Baselines3, which are followed like the loops of a script.
 
 Their own checkpoints cannot give an exact resume. Lightning's have neither the random number generators nor the
 position in the epoch. Both leave out the running loss and most callbacks' state, and both load by unpickling.
-Tested with transformers 5.27 and Lightning 2.6.
+Tested with transformers 5.27, Lightning 2.6 and Stable-Baselines3 2.9.
 """
 
 import os
@@ -19,6 +19,8 @@ _LIGHTNING_LOOPS = r"_?(FitLoop|TrainingEpochLoop)\.run\.while"
 # By the end of a file's path, a pattern for the `LoopSource.key` of its training loops.
 _LOOPS = {
     "transformers/trainer.py": _TRAINER_LOOPS,
+    "stable_baselines3/common/on_policy_algorithm.py": r"OnPolicyAlgorithm\.learn\.while",
+    "stable_baselines3/common/off_policy_algorithm.py": r"OffPolicyAlgorithm\.learn\.while",
     **{
         f"{package}/loops/{name}.py": _LIGHTNING_LOOPS
         for package in ("lightning/pytorch", "pytorch_lightning")
@@ -45,7 +47,9 @@ def describe_position(frame: FrameType) -> str | None:
     """Return the position in the framework's own terms, if `frame` runs one of its loops."""
     if (trainer := _lightning_trainer(frame)) is not None:
         return f"epoch {trainer.current_epoch:,}, global step {trainer.global_step:,}"
-    if (trainer := _owner(frame)) is not None:
+    if hasattr(trainer := _owner(frame), "num_timesteps"):
+        return f"timestep {trainer.num_timesteps:,}"
+    if trainer is not None:
         return f"epoch {int(trainer.state.epoch or 0):,}, global step {trainer.state.global_step:,}"
     return None
 

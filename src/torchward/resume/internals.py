@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import dataloader
+from torch.utils.hooks import RemovableHandle
 
 from torchward.findings.debug import debug
 
@@ -75,6 +76,18 @@ def prefetch(iterator: Any, first_worker: int) -> None:
         next(iterator._worker_queue_idx_cycle)
     for _ in range(iterator._prefetch_factor * iterator._num_workers):
         iterator._try_put_index()
+
+
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+"""Attributes of a tensor. Each is None or a dict of hooks, and assigning a dict registers it."""
+
+
+def next_hook_id() -> int:
+    return RemovableHandle.next_id
+
+
+def skip_hook_ids(first_free: int) -> None:
+    RemovableHandle.next_id = max(RemovableHandle.next_id, first_free)
 
 
 def has_compiled_anything() -> bool:

@@ -30,7 +30,7 @@ from torchward.resume.saving import SnapshotInProgress, automatic_interval
 from torchward.resume.signals import StopSignals
 from torchward.resume.snapshots import SnapshotFolder
 from torchward.resume.startup import ResumeLaunch, inherited_seeds
-from torchward.resume.state import capture, foreign, generators, loaders, parallel, rates
+from torchward.resume.state import capture, foreign, generators, libraries, loaders, parallel, rates
 from torchward.resume.state.scan import Baseline, Roots
 
 _FIRST_SNAPSHOT_STEP = 3  # Early, so that state which cannot be saved is named at once.
@@ -108,6 +108,7 @@ class ResumeSession:
         self._ranks_at_baseline = world_size()
         with self.containing_errors("looking at the script's variables"):
             parallel.reshard()
+            libraries.GLOBALS.find()
             self.baseline = Baseline(roots, for_restore=self.is_catching_up, is_late=is_late)
         return self.baseline is not None
 
@@ -333,7 +334,10 @@ class ResumeSession:
             channel.send(events.UnsavedState(new))
         for name in (name for name in captured.unchecked[:5] if name not in self._named):
             messages.notice(f"Snapshots leave out {name}, which does not show its state. If it has any, that is lost.")
-        self._named.update(captured.unsaved, captured.unchecked)
+        left_out = [*captured.left_out, *libraries.GLOBALS.changed()]
+        for name in (name for name in left_out[:5] if name not in self._named):
+            messages.notice(f"Snapshots leave out {name}. After a resume it lacks what the loop had put into it.")
+        self._named.update(captured.unsaved, captured.unchecked, left_out)
 
     def _schedule(self) -> None:
         now = time.monotonic()

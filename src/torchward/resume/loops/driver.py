@@ -10,6 +10,7 @@ variables which it defines exist. A loop of the position skips to its iteration.
 import itertools
 import os
 import time
+import traceback
 from _thread import get_ident
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
@@ -20,7 +21,7 @@ from torchward.record import messages
 from torchward.resume import frames, frameworks
 from torchward.resume.loops import hooks, sources
 from torchward.resume.loops.hooks import LoopSite
-from torchward.resume.state import generators, loaders
+from torchward.resume.state import generators, libraries, loaders
 from torchward.resume.state.scan import Roots
 
 if TYPE_CHECKING:
@@ -103,6 +104,11 @@ class LoopDriver:
     def on_step(self) -> str | None:
         """Mark the active loops as training loops. Return where the innermost is, or None if there is none."""
         loop = top = self._top
+        if top is not None and not top.trains and top.outer is None and _is_fetching_item():
+            messages.notice(
+                f"To resume in the loop at {top.site.where}, the job has to repeat all of its backward passes, "
+                "because they are inside the generator that it reads. Move them into the loop's body."
+            )
         while loop is not None and not loop.trains:
             self._mark_as_training(loop)
             loop = loop.outer
@@ -215,6 +221,9 @@ class LoopDriver:
                     return
                 if loop.level is not None:
                     break  # The iteration has ended without reaching the next level.
+        except BaseException as error:
+            _hide_own_frames(error)
+            raise
         finally:
             self._leave(loop, time.monotonic() - began)
 
@@ -334,11 +343,24 @@ class LoopDriver:
 
 
 def _roots(frame: FrameType, loops: list[ActiveLoop]) -> Roots:
-    roots: Roots = {("environment",): os.environ}
+    roots: Roots = {("environment",): os.environ, ("libraries",): libraries.GLOBALS}
     for depth, each in enumerate(each for each in sources.users_frames(frame) if frames.is_function(each)):
         roots["frame", depth, each.f_code.co_name] = each
     roots |= {("module", *names): namespace for names, namespace in sources.namespaces.items()}
     return roots | {("loop", depth): loop for depth, loop in enumerate(loops) if not loop.site.is_while}
+
+
+def _is_fetching_item() -> bool:
+    return any(frame.f_code is LoopDriver._iterate.__code__ for frame, _ in traceback.walk_stack(None))
+
+
+def _hide_own_frames(error: BaseException) -> None:
+    """Have the traceback of Ctrl-C, of a signal handler or of a data set's bug read as it does without `--resume`."""
+    entry = error.__traceback__
+    while entry is not None and str(entry.tb_frame.f_globals.get("__name__")).startswith("torchward."):
+        entry = entry.tb_next
+    if entry is not None or isinstance(error, KeyboardInterrupt):  # Otherwise the fault may be torchward's.
+        error.__traceback__ = entry
 
 
 def _range_of(items: object) -> range | None:

@@ -38,6 +38,10 @@ class SourceFile:
     def strings(self) -> set[str]:
         return {each for code in code_objects(self.code) for each in code.co_consts if isinstance(each, str)}
 
+    @functools.cached_property
+    def names(self) -> set[str]:
+        return {each for code in code_objects(self.code) for each in code.co_names}
+
 
 files: dict[str, SourceFile] = {}
 """The files that have been compiled, by `co_filename`."""
@@ -67,6 +71,11 @@ def install(on_start: Callable[[SourceFile, dict[str, Any]], None], on_end: Call
 def module_name(name: object) -> str:
     """Return a module's name, with one name for the main script whether or not `multiprocessing` runs it."""
     return "__main__" if name == "__mp_main__" else str(name)
+
+
+def names() -> set[str]:
+    """Return the globals, attributes and imported modules that the user's source names."""
+    return {name for path, file in files.items() if not frameworks.training_loops(path) for name in file.names}
 
 
 def is_users_module(name: str) -> bool:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,7 @@ class CapturedObjects:
         watched: The models, optimizers and loose parameters that the replay compares, by name.
         unsaved: What has changed and cannot be saved, in words.
         unchecked: What cannot be saved, and does not show whether it changes.
+        left_out: The user's stores that a resumed job goes on without, such as a list of threads or of plotted images.
     """
 
     graph: dict[str, Any]
@@ -47,6 +49,7 @@ class CapturedObjects:
     watched: list[tuple[str, Any, list[str] | None]] = field(default_factory=list)
     unsaved: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
 
 def capture(roots: Roots, baseline: Baseline) -> CapturedObjects:
@@ -147,6 +150,8 @@ class _Capture:
 
     def _save(self, visit: Visit) -> None:
         before, kind = self._anchor(visit), visit.kind
+        if kind.name == "External":
+            self._note_if_left_out(visit, before)
         if before is not None and (id(visit.value) in self._unchanged_containers):
             self._checks.append((self._path(before), None))
         elif before is None or before.slots is None or kind.name == "Packed":
@@ -156,6 +161,22 @@ class _Capture:
             self._add_payload(visit, saved, before)
         elif kind.is_mutable:
             self._save_changes(visit, before, before.slots)
+
+    def _note_if_left_out(self, visit: Visit, before: BaselineObject | None) -> None:
+        """Look only at the user's own variables and lists. A framework's objects hold many such things."""
+        held = visit
+        while before is None and held.parent is not None and type(held.parent.value) in (list, tuple, deque):
+            held = held.parent
+        owner = held.parent
+        if owner is None or (owner.parent and not sources.is_users_module(objects.type_name(type(owner.value))[0])):
+            return
+        if before is not None and before.fingerprint != scan.fingerprint(visit):
+            words = _in_words(visit)
+        elif held is not visit and self._anchor(held):
+            words = f"each {type(visit.value).__name__} in {scan.describe(held)}"
+        else:
+            return
+        self.result.left_out += [words] * (words not in self.result.left_out)
 
     def _save_changes(self, visit: Visit, before: BaselineObject, earlier: dict[Any, Any]) -> None:
         changed = self._changed_keys(visit, before)

@@ -4,6 +4,7 @@ import contextvars
 import enum
 import functools
 import io
+import logging
 import queue
 import sys
 import threading
@@ -17,33 +18,9 @@ import torch
 from torchward.checkpoint.state import rng, values
 from torchward.resume import frameworks, internals
 from torchward.resume.loops import sources
-from torchward.resume.state import foreign, iterators, loaders, objects, packing, parallel, process, tensors
+from torchward.resume.state import foreign, iterators, libraries, loaders, objects, packing, parallel, process, tensors
 from torchward.resume.state.kind import ObjectKind
 
-# Objects of these packages report on training or connect it to the machine. They are not its state.
-_EXTERNAL_PACKAGES = (
-    *("torchward", "wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "visdom"),
-    *("trackio", "swanlab", "dvclive", "loguru", "structlog", "absl", "rich", "matplotlib", "seaborn", "plotly"),
-    *("IPython", "click", "typer", "fsspec", "botocore", "boto3", "requests", "urllib3", "httpx", "psutil", "pyarrow"),
-    *(
-        "h5py",
-        "filelock",
-        "triton",
-        "cv2",
-        "imageio",
-        "pygame",
-        "tokenizers",
-        "sentencepiece",
-        "tiktoken",
-        "regex",
-        "jinja2",
-    ),
-    *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._C", "torch.fx", "torch.autograd"),
-    *("torch.profiler", "torch.utils.tensorboard", "torch.cuda.streams", "torch.cuda.graphs", "torch.futures"),
-    *("torch.distributed.distributed_c10d", "torch.distributed.device_mesh", "torch.multiprocessing"),
-    *("torch.distributed.fsdp._fully_shard", "torch.distributed._composable", "torch.distributed.tensor"),
-    "torch.distributed._tensor",
-)
 _STANDARD_LIBRARY_STATE = frozenset(
     {"builtins", "collections", "types", "functools", "itertools", "array", "datetime", "decimal", "fractions"}
     | {"pathlib", "uuid", "re", "dataclasses", "random", "statistics", "queue", "configparser", "zlib"}
@@ -54,7 +31,7 @@ _COUNTED_ITERATORS = ("dict_", "odict_", "set_", "_deque_")
 
 ALL_KINDS: dict[str, ObjectKind] = {
     kind.name: kind
-    for module in (objects, tensors, iterators, foreign, packing, parallel, process)
+    for module in (objects, tensors, iterators, foreign, libraries, packing, parallel, process)
     for kind in (each() for each in vars(module).values() if isinstance(each, type) and issubclass(each, ObjectKind))
 }
 
@@ -102,6 +79,10 @@ def _name_by_type(kind: type) -> Any:
         return "Metric"
     if any(objects.type_name(each) == ("PIL.Image", "Image") for each in kind.__mro__):
         return "Image"
+    if (module, name) == ("concurrent.futures._base", "Future"):
+        return lambda value: "Future" if process.has_result(value) else "External"
+    if issubclass(kind, logging.Filterer) and sources.is_users_module(module):
+        return "UserLogger"
     if kind is threading.Event:
         return "Event"
     if issubclass(kind, threading.local):
@@ -123,7 +104,7 @@ def may_be_created(kind: type) -> bool:
 def _default_kind(kind: type, module: str, name: str) -> str:
     package, base = module.partition(".")[0], objects.builtin_base(kind)
     is_users = sources.is_users_module(module)
-    is_external = any(module == each or module.startswith(each + ".") for each in _EXTERNAL_PACKAGES)
+    is_external = any(module == each or module.startswith(each + ".") for each in libraries.EXTERNAL_PACKAGES)
     if package in sys.stdlib_module_names and module != "__main__":
         is_external = not {package, module} & _STANDARD_LIBRARY_STATE and (module, name) != ("argparse", "Namespace")
     if is_users:  # A user's subclass of a logger or a thread holds its base class's connections.

@@ -4,6 +4,7 @@ import copyreg
 import importlib
 import io
 import pickle
+import queue
 import sys
 import threading
 import weakref
@@ -164,6 +165,20 @@ class ValueKind(ObjectKind):
 
 class ExternalKind(ObjectKind):
     """A file, a logger, a thread or the like. It is no part of the training state, so the resumed job keeps its own."""
+
+    def fingerprint(self, value: Any) -> Any:
+        """Return a size for those that a script might use as a store, so that a change can be reported."""
+        kind = type(value)  # `isinstance` raises for a dead proxy.
+        if issubclass(kind, weakref.WeakKeyDictionary | weakref.WeakValueDictionary | weakref.WeakSet):
+            return len(value)
+        if kind is queue.SimpleQueue:
+            return value.qsize()
+        with suppress(OSError, ValueError):
+            if kind.__module__ == "tempfile" and hasattr(value, "tell"):
+                return value.tell()
+            if kind in (io.TextIOWrapper, io.BufferedRandom) and type(value.name) is int and value.readable():
+                return value.tell()  # A `TemporaryFile` has no name.
+        return None
 
     def create(self, materials: Materials) -> Any:
         return MISSING

@@ -72,7 +72,7 @@ def _members(kind: type) -> dict[str, Any]:
     return {name: one for each in owners for name, one in vars(each).items() if isinstance(one, MemberDescriptorType)}
 
 
-def _own_dict(value: Any) -> dict[str, Any]:
+def own_dict(value: Any) -> dict[str, Any]:
     try:
         attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -81,7 +81,7 @@ def _own_dict(value: Any) -> dict[str, Any]:
 
 
 def attributes_of(value: Any) -> Slots:
-    attributes = {name: each for name, each in _own_dict(value).items() if type(name) is str}
+    attributes = {name: each for name, each in own_dict(value).items() if type(name) is str}
     for name, member in _members(type(value)).items():  # type: ignore[arg-type]
         with suppress(AttributeError):
             attributes[name] = member.__get__(value)
@@ -90,7 +90,7 @@ def attributes_of(value: Any) -> Slots:
 
 def set_attributes(value: Any, slots: Slots) -> None:
     """This passes by `__setattr__`, so that frozen dataclasses and modules get exactly what they had."""
-    own, members = _own_dict(value), _members(type(value))  # type: ignore[arg-type]
+    own, members = own_dict(value), _members(type(value))  # type: ignore[arg-type]
     for name in [name for name in own if type(name) is str and name not in slots]:
         del own[name]
     for name, each in slots.items():
@@ -284,8 +284,9 @@ class UserClassKind(ObjectKind):
     def fill(self, value: Any, slots: Slots) -> None:
         now = self.slots(value)
         for name, each in slots.items():
-            is_code = hasattr(type(vars(value).get(name)), "__get__") or type(name) is int
-            if not is_code and now.get(name, MISSING) is not each:
+            kind = type(vars(value).get(name))
+            is_descriptor = hasattr(kind, "__get__") and kind is not FunctionType
+            if not (is_descriptor or type(name) is int) and now.get(name, MISSING) is not each:
                 type.__setattr__(value, name, each)
 
 

@@ -2,12 +2,15 @@
 
 import functools
 import gc
+import logging
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from torchward.resume import internals
 from torchward.resume.loops import sources
 from torchward.resume.state.kind import MISSING, Materials, ObjectKind, Slots
 
@@ -22,6 +25,8 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
     "threads": (torch.get_num_threads, torch.set_num_threads),
+    "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "next hook id": (internals.next_hook_id, internals.skip_hook_ids),  # Or a new hook would replace a restored one.
     **{name: _attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "allow_tf32")},
 }
 
@@ -75,6 +80,34 @@ class EventKind(ThreadLocalKind):
 
     def fill(self, value: Any, slots: Slots) -> None:
         (value.set if slots["is_set"] else value.clear)()
+
+
+class UserLoggerKind(ThreadLocalKind):
+    """A user's subclass of a logger or a handler. The attributes that `logging` gives it belong to this process."""
+
+    def slots(self, value: Any) -> Slots:
+        bases = [each for each in type(value).__mro__ if not sources.is_users_module(each.__module__)]
+        methods = [method for base in (*bases, logging.Manager) for method in vars(base).values()]
+        inherited = {name for each in methods if hasattr(each, "__code__") for name in each.__code__.co_names}
+        return {name: each for name, each in vars(value).items() if name not in inherited}
+
+
+def has_result(future: Future[Any]) -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None
+
+
+class FutureKind(ObjectKind):
+    """A future that has its result, such as that of a save in the background."""
+
+    is_mutable = False
+
+    def slots(self, value: Any) -> Slots:
+        return {"result": value.result()}
+
+    def create(self, materials: Materials) -> Any:
+        future: Future[Any] = Future()
+        future.set_result(None if (result := materials.slots()["result"]) is MISSING else result)
+        return future
 
 
 class CachedFunctionKind(ThreadLocalKind):

@@ -16,9 +16,9 @@ from torchward.resume.state.kind import MISSING, ObjectKind, Slots, is_scalar, s
 from torchward.serialization.gc_pause import collector_paused
 
 Roots = dict[tuple[Any, ...], Any]
-"""Keys are `("frame", depth, function)`, `("module", file, name)`, `("loop", depth)`, `("environment",)`."""
+"""Keys are `("frame", depth, function)`, `("module", file, name)`, `("loop", depth)`, or a name in `_ROOT_KINDS`."""
 
-_ROOT_KINDS = {"loop": "Loop", "environment": "Environment"}
+_ROOT_KINDS = {"loop": "Loop", "environment": "Environment", "libraries": "Libraries"}
 _LONG_CONTAINER = 256
 _SHORTEST_SHARED_STRING = 8
 

@@ -11,6 +11,8 @@ import torch
 
 from torchward.checkpoint.state import values
 from torchward.formats.zip.crc import crc32
+from torchward.resume import internals
+from torchward.resume.loops import sources
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, ObjectKind, SavedObject, Slots
 
 _CHUNK_BYTES = 64 << 20
@@ -71,6 +73,18 @@ def _attributes(value: Any) -> Slots:
     return dict(getattr(value, "__dict__", ()))
 
 
+def _users_hooks(tensor: torch.Tensor) -> Slots:
+    """Return the gradient hooks, such as a pruning mask's. A library's hooks are left to the library."""
+    slots: Slots = {}
+    for name in internals.TENSOR_HOOKS:
+        if (hooks := getattr(tensor, name)) is not None:
+            modules = {getattr(getattr(each, "func", each), "__module__", None) for each in hooks.values()}
+            slots |= (
+                {name: hooks} if all(sources.is_users_module(sources.module_name(each)) for each in modules) else {}
+            )
+    return slots
+
+
 class StorageKind(ObjectKind):
     is_data = True
 
@@ -113,7 +127,7 @@ class TensorKind(ObjectKind):
         layout = (str(value.dtype), value.storage_offset(), tuple(value.shape), value.stride())
         slots = {"": value.untyped_storage(), "()": repr(layout), **_attributes(value)}
         if value.is_leaf and (value.requires_grad or isinstance(value, torch.nn.Parameter)):
-            slots |= {"requires_grad": value.requires_grad, "grad": value.grad}
+            slots |= {"requires_grad": value.requires_grad, "grad": value.grad} | _users_hooks(value)
         return slots
 
     def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
@@ -129,6 +143,9 @@ class TensorKind(ObjectKind):
         storage, layout = attributes.pop(""), attributes.pop("()")
         requires_grad, gradient = attributes.pop("requires_grad", False), attributes.pop("grad", None)
         now = self.slots(value)
+        for name in attributes.keys() & internals.TENSOR_HOOKS:
+            if (hooks := attributes.pop(name)) is not now.get(name):
+                setattr(value, name, hooks)
         if storage is not now[""] or layout != now["()"]:
             dtype, *view = _parse_layout(layout)
             value.data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
