@@ -26,9 +26,17 @@ def last_good(context: RunContext, seen: Observations, *, hurry: bool = False) -
     """
     if mismatched_pair(seen):
         return None
-    for path in [fault.path for fault in seen.failed_saves[-1:] if fault.path and not fault.outlived]:
-        if not is_url(path) and has_copy(path) and _is_in_the_series(path, seen):
-            return f"Then resume from {path}, once it is moved back."
+    choices = [
+        f"{fault.path}, once it is moved back"
+        for fault in seen.failed_saves[-1:]
+        if fault.path and not fault.outlived and _is_rescued_checkpoint(fault.path, seen)
+    ]
+    if in_place := _newest_in_place(context, seen, hurry):
+        return f"Then resume from {', or else from '.join([*choices, in_place])}"
+    return f"Then resume from {choices[0]}." if choices else None
+
+
+def _newest_in_place(context: RunContext, seen: Observations, hurry: bool) -> str | None:
     if not hurry and (folder := context.options.checkpoint_dir) is not None and (good := context.search(folder).good):
         return _verified(good.path)
     failed = [fault.path for fault in seen.failed_saves[-1:] if fault.path] + seen.interrupted[-1:]
@@ -36,7 +44,7 @@ def last_good(context: RunContext, seen: Observations, *, hurry: bool = False) -
     largest = _LARGEST_VERIFIED_IN_A_HURRY if hurry else LARGEST_VERIFIED
     for path in sizes if hurry else (*sizes, *failed):
         if path in sizes and (is_url(path) or (sizes[path] > largest and os.path.exists(path))):
-            return f"Then resume from the last checkpoint that was saved completely: {path}"
+            return f"the last checkpoint that was saved completely: {path}"
         if (
             os.path.exists(path)
             and (result := formats.verify(path)).verdict == "ok"
@@ -49,9 +57,9 @@ def last_good(context: RunContext, seen: Observations, *, hurry: bool = False) -
     return None
 
 
-def _is_in_the_series(path: str, seen: Observations) -> bool:
-    """Whether each of the job's checkpoints is one file or folder, named like `path`. Else `path` is only a part."""
-    return {series_of(save.path) for save in seen.finished} == {series_of(path)}
+def _is_rescued_checkpoint(path: str, seen: Observations) -> bool:
+    """Whether `path` has a rescue copy, and is a whole checkpoint: one that is named like all the job's saves."""
+    return not is_url(path) and has_copy(path) and {series_of(save.path) for save in seen.finished} == {series_of(path)}
 
 
 def mismatched_pair(seen: Observations) -> str | None:
@@ -94,4 +102,4 @@ def _are_parts(one: str, other: str, saved_together: bool) -> bool:
 
 
 def _verified(path: str) -> str:
-    return f"Then resume from the last good checkpoint, which verifies: {path}"
+    return f"the last good checkpoint, which verifies: {path}"
