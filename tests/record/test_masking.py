@@ -64,7 +64,7 @@ def test_a_secret_is_masked_however_it_is_written(template):
     "text",
     [
         "--tokenizer gpt2 --max-tokens 512 --label-key label --token-file secrets.txt",
-        "eos_token_id=2 pad_token='<pad>' use_auth_token=True token=None",
+        "eos_token_id=2 pad_token='<pad>' use_auth_token=True token=None, or pass `token=True`.",
         "time per token: 12 ms, forward pass: 3 ms",
         "KeyError: 'model.fc.weight'",
         'Missing key(s) in state_dict: "module.conv1.weight"',

@@ -70,7 +70,7 @@ _ORDINARY_KEY = _RULES[2][0]
 
 # A placeholder, a constant, or source code that fetches the secret from elsewhere.
 _NO_VALUE = lazy_compile(
-    r"(?i:true|false|none|null|nil|yes|no|on|off|str|bool|<?(?:redacted|hidden|not set|unset)>?)|\W{0,3}|\*+"
+    r"(?i:true|false|none|null|nil|yes|no|on|off|str|bool|<?(?:redacted|hidden|not set|unset)>?)(?:`\W*)?|\W{0,3}|\*+"
     r"|\w*[(\[{]\*\*\*(?:[)\]}].*)?"
     r"|\$\{[\w.:]+\}?|\$[A-Z]+_[A-Z_]+|\$\([a-z]+(?: .*)?|(?:Optional|Union)\[.*"
     r"|(?:self|args|cfg|config|os|kwargs|settings|getpass)(?:\.[a-z_]+|(?=\[))[A-Za-z_.]*(?:[(\[].*)?"
