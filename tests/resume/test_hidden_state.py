@@ -139,6 +139,11 @@ CASES = {
         "futures.append(pool.submit(float, loss)); futures[-1].result()",
         "[each.result() for each in futures]",
     ),
+    "the order of a set that has shrunk": (
+        "pool = set(range(3000))",
+        "seen.append(list(pool))\nfor each in random.sample(sorted(pool), len(pool) * 9 // 10):\n    pool.remove(each)",
+        "",
+    ),
     "a new optimizer and scheduler": (
         "schedule = None",
         "if epoch == 0:\n    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)\n"
@@ -216,6 +221,48 @@ def test_state_that_the_replay_does_not_exercise_is_restored(script, case):
             pytest.skip(f"needs {package}")
     body = "".join(f"    {line}\n" for line in each_epoch.splitlines())
     script(f"seen = []\n{set_up}\n{LOOP}{body}report(model, seen, {result})").assert_resumes_exactly(13, 12)
+
+
+def test_the_open_with_blocks_around_the_loop_are_restored(script):
+    source = """
+        import contextlib
+        seen = []
+        class Drift:
+            def __enter__(self):
+                self.before = model[0].weight.detach().clone()
+            def __exit__(self, *error):
+                seen.append(model[0].weight.detach() - self.before)
+        @contextlib.contextmanager
+        def drift():
+            before = model[0].bias.detach().clone()
+            yield
+            seen.append(model[0].bias.detach() - before)
+        def train():
+            with drift(), torch.random.fork_rng():
+                for x, y in DataLoader(data, 3, shuffle=True):
+                    step(model, optimizer, x, y)
+        with drift():
+            for epoch in range(4):
+                with Drift():
+                    train()
+                seen.append(torch.rand(1))
+        report(model, seen, [name for name in globals() if "_with_" in name])
+    """
+    script(source).assert_resumes_exactly(10, 9)
+
+
+def test_a_backward_pass_that_needs_a_graph_from_before_the_snapshot_is_reported(script):
+    source = """
+        scale, terms, total = nn.Parameter(torch.ones(1)), [], 0
+        for number in range(20):
+            step(model, optimizer, X, Y)
+            terms.append(scale * number)
+            total += terms[-1]
+        torch.cat(terms).sum().backward()
+    """
+    job = script(source)
+    assert not job.run(stop_at=10).all(events.Notice)
+    assert "computed before the snapshot" in job.run().one(events.Notice).text
 
 
 LIBRARY = """

@@ -15,10 +15,13 @@ from typing import Any
 
 START_HOOK = "__torchward_start__"
 END_HOOK = "__torchward_end__"
+MANAGER_PREFIX = "_torchward_with_"
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _COMPILER = re.compile(r"jit|script|compile|vectorize|kernel|cfunc|stencil")
 _TRAINING_CALL = re.compile(r"backward|grad|step|train|update|fit|learn|optimi|epoch", re.IGNORECASE)
+_TRAINING_RUN = re.compile(r"train|fit|learn|epoch", re.IGNORECASE)
+_STATELESS_MANAGER = re.compile(r"open|tqdm|grad|autocast|inference|accumulate|sync|profile|record_function|sdpa?_")
 _NEVER_TRAINS = re.compile(r"forward|__(?!init__|call__)\w+__")
 _HARMLESS_FUNCTIONS = frozenset(dir(builtins)) - {"exec", "eval", "map"}
 _HARMLESS_METHODS = frozenset(name for kind in (list, dict, set, str, int) for name in dir(kind)) - {"update"}
@@ -99,6 +102,8 @@ class _LoopRewriter:
                 inner_scope, inner_may_train = f"{scope}{node.name}.", self._may_train(node)
             elif may_train and isinstance(node, ast.For | ast.While) and (calls := self._calls_in(node)):
                 block[index] = node = self._rewrite_loop(node, scope, calls)
+            elif may_train and isinstance(node, ast.With) and not self._only:
+                block[index] = self._name_managers(node, scope)
             blocks = list(_blocks(node))
             last_line = blocks[0][0].lineno - 1 if blocks else node.end_lineno or 0
             self.result.statement_lines.update(dict.fromkeys(range(node.lineno + 1, last_line + 1), node.lineno))
@@ -136,6 +141,24 @@ class _LoopRewriter:
                 found.add(name)
         return found
 
+    def _name_managers(self, block: ast.With, scope: str) -> ast.stmt:
+        """Keep a context manager around training in a variable, since a snapshot cannot see Python's stack."""
+        items = [each for each in block.items if _may_have_state(each.context_expr)]
+        nodes = list(ast.walk(block)) if items else []
+        training = _TRAINING_CALL if any(isinstance(each, ast.For | ast.While) for each in nodes) else _TRAINING_RUN
+        lists_variables = any(getattr(each, "id", "") in ("locals", "globals", "vars") for each in nodes)
+        if not items or lists_variables or not any(map(training.search, self._calls_in(block))):
+            return block
+        names = []
+        for item in items:
+            self._key_counts[scope] += 1
+            names.append(f"{MANAGER_PREFIX}{self._key_counts[scope]}")
+            named = ast.NamedExpr(ast.Name(names[-1], ast.Store()), item.context_expr)
+            item.context_expr = ast.copy_location(named, item.context_expr)
+        assign = ast.Assign([ast.Name(name, ast.Store()) for name in names], ast.Constant(None))  # It may be unbound.
+        delete = ast.Delete([ast.Name(name, ast.Del()) for name in names])
+        return ast.copy_location(ast.Try([block], [], [], [assign, delete]), block)
+
     def _rewrite_loop(self, loop: ast.For | ast.While, scope: str, calls: set[str]) -> ast.stmt:
         hook = f"__torchward_loop_{len(self.result.loops)}__"
         names = [each.id for each in ast.walk(getattr(loop, "target", ast.Pass())) if isinstance(each, ast.Name)]
@@ -159,6 +182,11 @@ class _LoopRewriter:
             LoopSource(hook, f"{key} #{self._key_counts[key]}", loop.lineno, variable, probably_trains)
         )
         return loop
+
+
+def _may_have_state(manager: ast.expr) -> bool:
+    """torch's usual blocks are left as they are, for `torch.compile` to trace."""
+    return isinstance(manager, ast.Call) and not _STATELESS_MANAGER.search(_called_name(manager))
 
 
 def _combines_with_call(node: ast.AST) -> bool:

@@ -9,6 +9,7 @@ from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
+    GeneratorType,
     MemberDescriptorType,
     MethodType,
     SimpleNamespace,
@@ -21,6 +22,7 @@ import torch
 from torchward.checkpoint.state import rng
 from torchward.resume import frames
 from torchward.resume.loops import sources
+from torchward.resume.loops.rewrite import MANAGER_PREFIX
 from torchward.resume.state import generators
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, ObjectKind, SavedObject, Slots, is_scalar
 
@@ -160,12 +162,24 @@ class MetricKind(InstanceKind):
 
 
 def set_items(value: Any, base: Any, items: Any) -> None:
+    if base is set and _edit_set(value, items := list(items)):
+        return
     base.clear(value)
     if issubclass(base, dict):
         for key, each in items:
             base.__setitem__(value, key, each)
     else:
         (base.update if base is set else base.extend)(value, items)
+
+
+def _edit_set(value: set[Any], items: list[Any]) -> bool:
+    """A set's order depends on its past size. Return whether editing the live one has given the saved order."""
+    if not all(map(is_scalar, items)):
+        return False
+    for each in set.difference(value, items):
+        set.discard(value, each)
+    set.update(value, items)
+    return list(set.__iter__(value)) == items
 
 
 class TupleKind(InstanceKind):
@@ -213,7 +227,8 @@ class VariablesKind(ObjectKind):
 
     def slots(self, value: Any) -> Slots:
         variables = value if isinstance(value, dict) else frames.read(value)
-        return {name: each for name, each in variables.items() if not _is_definition(name, each)}
+        slots = {name: each for name, each in variables.items() if not _is_definition(name, each)}
+        return slots | {name: _state_of_manager(slots[name]) for name in slots if name.startswith(MANAGER_PREFIX)}
 
     def fill(self, value: Any, slots: Slots) -> None:
         if isinstance(value, dict):
@@ -222,6 +237,14 @@ class VariablesKind(ObjectKind):
             value.update(slots)
         else:
             frames.write(value, slots)
+
+
+def _state_of_manager(manager: Any) -> Any:
+    """Return what holds the state of an open `with` block. Libraries' blocks are left as catching up enters them."""
+    held = own_dict(manager).get("gen", manager) if type(manager).__module__ == "contextlib" else manager
+    if type(held) is GeneratorType:
+        return held if held.gi_code.co_filename in sources.files or held.gi_code.co_name == "fork_rng" else None
+    return held if sources.is_users_module(type_name(type(held))[0]) else None
 
 
 def _is_definition(name: object, value: object) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from torchward.checkpoint.state import values
 from torchward.formats.zip.crc import crc32
+from torchward.record import messages
 from torchward.resume import internals
 from torchward.resume.loops import sources
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, ObjectKind, SavedObject, Slots
@@ -128,7 +129,7 @@ class TensorKind(ObjectKind):
         slots = {"": value.untyped_storage(), "()": repr(layout), **_attributes(value)}
         if value.is_leaf and (value.requires_grad or isinstance(value, torch.nn.Parameter)):
             slots |= {"requires_grad": value.requires_grad, "grad": value.grad} | _users_hooks(value)
-        return slots
+        return slots | ({} if value.is_leaf else {"grad_fn": True})
 
     def can_reuse(self, live: Any, saved: SavedObject, is_fixed: bool) -> bool:
         return bool(live.is_leaf and (is_fixed or ("grad" in saved.slots and live.requires_grad)))
@@ -142,7 +143,7 @@ class TensorKind(ObjectKind):
         attributes = dict(slots)
         storage, layout = attributes.pop(""), attributes.pop("()")
         requires_grad, gradient = attributes.pop("requires_grad", False), attributes.pop("grad", None)
-        now = self.slots(value)
+        has_history, now = attributes.pop("grad_fn", False), self.slots(value)
         for name in attributes.keys() & internals.TENSOR_HOOKS:
             if (hooks := attributes.pop(name)) is not now.get(name):
                 setattr(value, name, hooks)
@@ -154,6 +155,27 @@ class TensorKind(ObjectKind):
             value.requires_grad_(requires_grad)
             if gradient is not now.get("grad"):
                 value.grad = gradient
+            if has_history:
+                with torch.enable_grad():
+                    _LostHistory.apply(value, torch.empty(0, requires_grad=True))  # type: ignore[no-untyped-call]
+
+
+class _LostHistory(torch.autograd.Function):
+    """Stands in for a restored tensor's autograd history. Only a later backward pass shows whether that was needed."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, *_: torch.Tensor) -> tuple[None, None]:
+        messages.notice(
+            "This backward pass reaches a tensor that was computed before the snapshot, which holds no autograd graph. "
+            "That part of the gradient is missing, so from here on the job differs from an unbroken run.",
+            "lost autograd graph",
+        )
+        return None, None
 
 
 def _parse_layout(text: str) -> tuple[Any, ...]:
