@@ -68,3 +68,8 @@ def test_only_the_holder_of_the_token_is_heard():
         assert len(list(listener.poll(0))) == (2 + len(lines) if greets else 0)
 
     check()
+
+
+def test_an_event_in_the_middle_of_a_stack_line_spoils_neither():
+    messages = heard("os.write(descriptor(), b'  File '); send(Notice('a')); os.write(descriptor(), b'job.py\\n')")
+    assert [event for _, event in messages][1:3] == [events.Notice("a"), events.StackLine("  File job.py")]

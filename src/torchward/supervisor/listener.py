@@ -21,6 +21,7 @@ class Peer:
     pid: int = 0
     rank: int | None = None
     unread: bytes = field(default=b"", repr=False)
+    unfinished_stack_line: bytes = field(default=b"", repr=False)
 
 
 Message = tuple[Peer, events.JobEvent]
@@ -85,6 +86,7 @@ class Listener:
             data = b""
         *lines, peer.unread = (peer.unread + data).split(b"\n")
         for line in lines:
+            line = _untangle(peer, line)
             event = events.decode(line)
             if peer.pid:
                 if event is not None:
@@ -100,3 +102,15 @@ class Listener:
             link.close()
             if peer.pid:
                 yield peer, events.Disconnected()
+
+
+def _untangle(peer: Peer, line: bytes) -> bytes:
+    """faulthandler writes a line in many pieces, so another thread's event may land in the middle of it."""
+    if line.startswith(b"{"):
+        return line
+    start, brace, rest = line.partition(b'{"event": ')
+    peer.unfinished_stack_line = (peer.unfinished_stack_line + start)[:LONGEST_LINE]
+    if brace:
+        return brace + rest
+    line, peer.unfinished_stack_line = peer.unfinished_stack_line, b""
+    return line
