@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -165,6 +166,22 @@ def test_a_stream_that_repeats_is_read_again(tmp_path, capfd):
     protect()
     assert samples(Stream(once(tmp_path, {52}))) == expected
     assert len(warnings_in(capfd)) == 1
+
+
+@forked
+def test_a_loader_that_cannot_be_hashed_is_protected_and_freed_after_a_failure():
+    class Comparable(DataLoader):
+        __hash__ = None
+
+    protect()
+    gc.disable()
+    batches = iter(Comparable(Numbers(lambda index: index == 5 and kill_self()), num_workers=1))
+    with pytest.raises(RuntimeError) as raised:
+        list(batches)
+    assert "dataset[5]" in printed(raised.value)
+    reference = weakref.ref(batches)
+    del batches, raised
+    assert reference() is None
 
 
 @forked

@@ -58,7 +58,10 @@ def _receive(original: Callable[[Any], Any], iterator: Any) -> Any:
 
             failure = recover(pool, iterator, error)
         if failure is not None:  # Outside the handler, so that a log shows one error and not a chain of them.
-            raise failure
+            try:
+                raise failure
+            finally:
+                del failure  # Or a cycle keeps the iterator alive, and workers that are forked later collect it.
 
 
 def _poll(original: Callable[..., tuple[bool, Any]], iterator: Any, timeout: float = 5.0) -> tuple[bool, Any]:

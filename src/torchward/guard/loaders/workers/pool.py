@@ -32,7 +32,13 @@ class History:
     kills: int = 0
 
 
-_histories: "weakref.WeakKeyDictionary[Any, History]" = weakref.WeakKeyDictionary()
+_histories: dict[int, History] = {}  # By `id`, since a loader that is a dataclass cannot be hashed.
+
+
+def _history_of(loader: Any) -> History:
+    if id(loader) not in _histories:
+        weakref.finalize(loader, _histories.pop, id(loader), None)
+    return _histories.setdefault(id(loader), History())
 
 
 @dataclass
@@ -81,7 +87,7 @@ class Pool:
     """The workers of one iterator. It does not refer to the iterator, whose `__del__` has to stop them on time."""
 
     def __init__(self, loader: Any) -> None:
-        self.history = _histories.setdefault(loader, History())
+        self.history = _history_of(loader)
         self.context = internals.context_of(loader)
         self.orders = Orders(self.history)
         self.queues: list[WorkerQueue] = []
