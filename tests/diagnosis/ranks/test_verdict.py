@@ -19,6 +19,9 @@ def inside(function):
     return [Frame("t.py", 1, "main"), Frame("torch/distributed/distributed_c10d.py", 1, function)]
 
 
+ABORTED = rank(2, None, "killed", 2, status=-signal.SIGABRT)
+
+
 @pytest.mark.parametrize(
     ("states", "start"),
     [
@@ -35,6 +38,8 @@ def inside(function):
         ([rank(0, 6, pending=True), rank(1, 5, "silent")], "Nothing is heard any more from rank 1"),
         # Without a flight recorder.
         ([rank(0, None, "failed", 2, count=6), rank(1, None, "finished", 1, count=5)], "Rank 1 finished"),
+        # One survivor aborted before the other had reported its error.
+        ([rank(0, None, "failed", 3, count=6), rank(1, None, "finished", 1, count=5), ABORTED], "Rank 1 finished"),
         ([rank(0, frames=inside("barrier")), rank(1, frames=inside("gather"))], "Rank 0 called barrier, but rank 1"),
     ],
 )

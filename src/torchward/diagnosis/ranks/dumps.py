@@ -106,7 +106,8 @@ def _unpickle(data: bytes) -> Any:
             if isinstance(value, Node) and value.kind == "dict":
                 built[id(value)] = {key: build(item, depth + 1) for key, item in as_dict(value).items()}
             else:
-                built[id(value)] = [build(item, depth + 1) for item in getattr(value, "items", value)]
+                items = value.items if isinstance(value, Node) else value
+                built[id(value)] = [build(item, depth + 1) for item in items]
         return built[id(value)]
 
     return build(read_pickle(Source(io.BytesIO(data)), keep=True).root, 0)

@@ -91,6 +91,7 @@ class _Judge:
             for each in state.collectives or ():
                 self._groups.setdefault((each.group, each.backend), {}).setdefault(state.rank, {})[each.number] = each
         ends = [(s.ended_at - _head_start(s), s.rank) for s in ranks.values() if s.ended_at and s.ending != "finished"]
+        self._first_to_fail: int | None
         self._first_failure, self._first_to_fail = min(ends, default=(float("inf"), None))
 
     def verdict(self) -> Verdict | None:
@@ -192,12 +193,12 @@ class _Judge:
     def _describe_absence(self, blocked: _Blocked, absent: list[int]) -> Verdict | None:
         title, first = _title(blocked.collective), self._ranks.get(absent[0])
         waits = f"{self._name(blocked.entered)} waited in {title}{self._at(blocked.entered, blocked.collective)}"
-        if self._first_to_fail in absent or (first and first.ending == "stopped"):
-            return None
         if finished := [rank for rank in absent if self._has_finished(rank)]:
             state = self._ranks[finished[0]]
             after = f" after step {state.step:,}" if state.step else ""
             return Verdict("collective-mismatch", f"{self._name(finished)} finished{after}, while {waits}", finished)
+        if self._first_to_fail in absent or (first and first.ending == "stopped"):
+            return None
         if first is None:
             lack = "dump" if self._ranks[blocked.entered[0]].pid is None else "report"
             return Verdict("hang", f"{waits}; there is no {lack} of {rank_list(absent)}", absent, "likely")
