@@ -1,11 +1,11 @@
-"""Three gloo ranks that train with DDP. They are forked from one process, so that torch is imported once."""
+"""Three gloo ranks that train together. They are forked from one process, so that torch is imported once."""
 
 import textwrap
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 _SCRIPT = """
-import datetime, threading, torch, torch.distributed as dist
+import threading, torch, torch.distributed as dist
 
 class Samples(torch.utils.data.Dataset):
     def __len__(self):
@@ -17,26 +17,31 @@ class Samples(torch.utils.data.Dataset):
         return torch.ones(8)
 
 def train(rank):
-    timeout = datetime.timedelta(seconds={timeout})
-    dist.init_process_group("gloo", "file://" + os.path.abspath("store"), timeout, world_size=3, rank=rank)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+    dist.init_process_group("gloo", "file://" + os.path.abspath("store"), world_size=3, rank=rank)
+    model = torch.nn.Linear(8, 1)
+    if {ddp}:
+        model = torch.nn.parallel.DistributedDataParallel(model)
     for step, batch in enumerate(torch.utils.data.DataLoader(Samples())):
 {body}
         model(batch).sum().backward()
+        if not {ddp}:
+            dist.all_reduce(model.weight.grad)
 
 if __name__ == "__main__":
-    import torch._dynamo
-    if "RANK" in os.environ:
-        train(int(os.environ["RANK"]))
-    else:
-        torch.multiprocessing.start_processes(train, nprocs=3, start_method="fork")
+    if {ddp}:
+        import torch._dynamo
+    first, count = map(int, os.environ.get("LOCAL_RANKS", "0 3").split())
+    torch.multiprocessing.start_processes(lambda index: train(first + index), nprocs=count, start_method="fork")
 """
 
 
-def training(body="pass", *, loading="pass", steps=60, timeout=1800):
-    """Return a script in which `body` comes before each step, and `loading` before each sample."""
+def training(body="pass", *, loading="pass", steps=60, ddp=False):
+    """Return a script in which `body` comes before each step, and `loading` before each sample.
+
+    With `ddp`, it takes twice as long to start, because DDP imports dynamo.
+    """
     body = textwrap.indent(textwrap.dedent(body).strip("\n"), " " * 8)
-    return _SCRIPT.format(body=body, loading=loading, steps=steps, timeout=timeout)
+    return _SCRIPT.format(body=body, loading=loading, steps=steps, ddp=ddp)
 
 
 def place_of(jobs, text):

@@ -118,6 +118,9 @@ def test_slow_or_busy_work_that_the_main_thread_waits_for_is_no_hang(jobs):
         thread = threading.Thread(target=compute, args=(time.monotonic() + 5,))
         thread.start()
         thread.join()
+        for _ in range(16):
+            torch.ones(1).sum()
+            time.sleep(0.3)
         subprocess.run("for n in $(seq 16); do echo >> slow.txt; sleep 0.3; done", shell=True)
     """
     assert jobs.run(job, "--hang-timeout", "3s").returncode == 0

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+import textwrap
 
 import pytest
 
@@ -46,9 +47,15 @@ def test_ranks_in_different_collectives_are_a_mismatch(jobs):
 
 
 def test_a_rank_that_finishes_early_is_a_mismatch_and_is_not_restarted(jobs):
-    result = jobs.run(training("if (rank, step) == (1, 9): return"), "--restarts", 2)
+    result = jobs.run(training("if (rank, step) == (1, 9): return", ddp=True), "--restarts", 2)
     assert "a restart does not cure collective-mismatch" in result.stderr
     assert summary(jobs).startswith("Rank 1 finished after step 9, while rank")
+
+
+def test_a_rank_that_never_joins_its_own_node_is_a_hang(jobs):
+    job = training().replace("def train(rank):", "def train(rank):\n    time.sleep(600 * (rank == 1))")
+    result = jobs.run(job, "--hang-timeout", "4s", "--grace", "1s")
+    assert jobs.answer == ("hang", "certain", "error") and "other nodes" not in result.stderr
 
 
 def test_a_killed_rank_is_named(jobs):
@@ -88,15 +95,24 @@ def test_with_no_option_a_stall_is_told_once_and_a_long_validation_is_not(jobs):
 
 @pytest.mark.parametrize(("where", "what"), [("body", "compute"), ("loading", "loading data")])
 def test_a_straggler_is_named_with_what_its_time_goes_to(jobs, where, what):
-    assert jobs.run(training(**{where: "time.sleep(0.05 * (rank == 2))"}, steps=100)).returncode == 0
+    """The job ends once the warning has come, since a loaded machine spoils many samples."""
+    until_warned = """
+        if step % 10 == 9:
+            dist.all_reduce(warned := torch.tensor(int(os.path.exists("notified"))))
+            if warned: break
+    """
+    parts = {"body": textwrap.dedent(until_warned), "loading": ""}
+    parts[where] += "time.sleep(0.12 * (rank == 2))"
+    job = training(parts["body"], loading=parts["loading"], steps=1000, ddp=where == "loading")
+    assert jobs.run(job, "--notify", "cat > notified").returncode == 0
     assert jobs.answer == ("straggler", "likely", "warning")
-    pattern = rf"Rank 2 on \S+ keeps the others waiting for \d+%.* goes to {what}, mostly at {place_of(jobs, '0.05')}."
+    pattern = rf"Rank 2 on \S+ keeps the others waiting for \d+%.* goes to {what}, mostly at {place_of(jobs, '0.12')}."
     assert re.fullmatch(pattern, summary(jobs))
 
 
 def test_a_healthy_job_in_which_one_rank_saves_now_and_then_gets_no_finding(jobs):
     body = "torch.ones(200, 200) @ torch.ones(200, 200); time.sleep(0.5 * (rank == 0 and step % 100 == 50))"
-    result = jobs.run(training(body, steps=300), "--hang-timeout", "20s")
+    result = jobs.run(training(body, steps=300, ddp=True), "--hang-timeout", "20s")
     assert (result.returncode, jobs.report["findings"]) == (0, [])
 
 
@@ -127,10 +143,16 @@ TWO_NODES = """
 mount -t tmpfs tmpfs /run && ip netns add b && ip link add a0 type veth peer name b0 netns b || exit 77
 ip address add 10.0.0.1/24 dev a0 && ip link set a0 up && ip link set lo up
 ip -n b address add 10.0.0.2/24 dev b0 && ip -n b link set b0 up && ip -n b link set lo up
-GLOO_SOCKET_IFNAME=b0 ip netns exec b unshare -u sh -c 'hostname node-b; RANK=2 "$@"' sh {run} "$@" 2> b.log &
+touch a.log
+GLOO_SOCKET_IFNAME=b0 LOCAL_RANKS="2 1" ip netns exec b unshare -u sh -c 'hostname node-b; "$@"' sh {run} "$@" 2>b.log &
 hostname node-a
-GLOO_SOCKET_IFNAME=a0 {run} sh -c 'RANK=1 "$@" & RANK=0 "$@"' sh "$@" 2> a.log
+GLOO_SOCKET_IFNAME=a0 LOCAL_RANKS="0 2" {run} "$@" 2> a.log
 wait
+"""
+LATE_START = """
+while os.environ["LOCAL_RANKS"] == "2 1" and "torchward" not in open("a.log").read():
+    print("preparing", flush=True)
+    time.sleep(0.2)
 """
 
 
@@ -143,7 +165,7 @@ wait
     ids=["hang", "mismatch"],
 )
 def test_the_runs_of_two_nodes_name_the_node_and_the_rank(jobs, fault, verdict):
-    """Each node is a network namespace. While rank 2 computes, the other node must not take its own wait for a hang."""
+    """Each node is a network namespace. Waiting for rank 2 to start or to compute is no hang of the other node."""
     body = f"""
         end = time.monotonic() + {9 * (fault != "return")} * ((rank, step) == (2, 3))
         while time.monotonic() < end: pass
@@ -152,10 +174,11 @@ def test_the_runs_of_two_nodes_name_the_node_and_the_rank(jobs, fault, verdict):
     if run("unshare", "-Urnmu", "ip", "link").returncode:
         pytest.skip("needs user and network namespaces, and iproute2")
     line = shlex.join(jobs.command([], "--hang-timeout", "6s"))
-    job = jobs.script(training(body))
+    job = jobs.script(LATE_START * (fault != "return") + training(body))
     result = run("unshare", "-Urnmu", "sh", "-c", TWO_NODES.format(run=line), "sh", *job, cwd=jobs.folder)
     if result.returncode == 77:
         pytest.skip("needs veth devices")
     assert re.search(verdict, (jobs.folder / "a.log").read_text())
+    assert fault == "return" or "waits for ranks on other nodes" in (jobs.folder / "a.log").read_text()
     assert fault == "return" or re.search(verdict, (jobs.folder / "b.log").read_text())
     assert not list((jobs.folder / "record").glob("live-*"))

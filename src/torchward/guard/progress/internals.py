@@ -32,6 +32,17 @@ def on_default_group(c10d: Any, action: Callable[[Any], None]) -> None:
     c10d._update_default_pg = update
 
 
+def on_rendezvous(c10d: Any, action: Callable[[], None]) -> None:
+    """Call `action` before `init_process_group` waits for the other ranks, unless it is given a store."""
+    original = c10d.rendezvous
+
+    def rendezvous(*args: Any, **kwargs: Any) -> Any:
+        action()
+        return original(*args, **kwargs)
+
+    c10d.rendezvous = rendezvous
+
+
 def process_groups() -> list[tuple[Any, str]]:
     """Return this rank's process groups, each with its name."""
     return list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_names.items())

@@ -134,6 +134,14 @@ def install(torch: ModuleType) -> None:
 def watch_ranks(c10d: ModuleType) -> None:
     if channel.descriptor() is not None:
         internals.on_default_group(c10d, lambda group: _reporter.on_default_group(group))
+        if _hang_timeout():
+            internals.on_rendezvous(c10d, _start_before_joining)
+
+
+def _start_before_joining() -> None:
+    """A forked rank has no thread yet, and `run` has to see that it waits for the others."""
+    with contained(_PROTECTS):
+        _reporter.start()
 
 
 def _hang_timeout() -> float | None:

@@ -61,12 +61,12 @@ _UNUSED = ProcessUsage(0, "", 0.0, {}, 0, 0)
 
 
 class Activity:
-    """Counts how long a job has been idle. With `counts_slow_loops`, a `for` loop that mostly sleeps is not idle."""
+    """Counts how long a job has been idle. With `counts_open_loops`, a slow loop that may never end is not idle."""
 
-    def __init__(self, interval: float, *, counts_slow_loops: bool) -> None:
+    def __init__(self, interval: float, *, counts_open_loops: bool) -> None:
         self.idle_seconds = 0.0
         self.measured_at = time.monotonic()
-        self._interval, self._counts_slow_loops = interval, counts_slow_loops
+        self._interval, self._counts_open_loops = interval, counts_open_loops
         self._usage: dict[int, ProcessUsage] = {}
         self._places: set[tuple[int, tuple[Frame, ...]]] = set()
         self._stdout = _stdout_state()
@@ -94,13 +94,23 @@ class Activity:
             self.idle_seconds += min(seconds, self._interval + 1)
         self.measured_at, self._usage, self._stdout = now, usage, stdout
 
+    def is_joining_other_nodes(self, threads: Mapping[int, MainThread]) -> bool:
+        """Whether this node's launcher, or each of its ranks, waits for the rest of the job to start."""
+        joining = {pid for pid in threads.keys() & self._usage.keys() if waits.is_joining(threads[pid].frames)}
+        launchers = joining | {self._usage[pid].parent for pid in joining}  # With Lightning, rank 0 starts the others.
+        commands = set(map(_command_of, joining))  # A forked rank does not report before it joins.
+        others = (pid for pid, usage in self._usage.items() if usage.parent in launchers and pid not in joining)
+        if any(pid in threads or _command_of(pid) in commands for pid in others):
+            return False
+        return any(map(_may_have_other_nodes, joining))
+
     def _has_moved_on(self, threads: Mapping[int, MainThread]) -> bool:
         """Whether a main thread is at a place where it has not been since the job last worked."""
         places = {(pid, waits.place_in(thread.frames)) for pid, thread in threads.items()}
         is_new = bool(self._places) and not places <= self._places
         self._places |= places
-        running = [thread for thread in threads.values() if not thread.is_blocked and self._counts_slow_loops]
-        return is_new or any(waits.is_in_slow_loop(thread.frames) for thread in running)
+        loops = {waits.slow_loop_at(thread.frames) for thread in threads.values() if not thread.is_blocked}
+        return is_new or "works" in loops or (self._counts_open_loops and "may work" in loops)
 
     def _has_worked(self, usage: Mapping[int, ProcessUsage], threads: Mapping[int, MainThread], seconds: float) -> bool:
         if any(_is_awaited(pid, self._usage, threads) for pid in self._usage.keys() - usage.keys()):
@@ -142,13 +152,26 @@ def _is_awaited(pid: int, usage: Mapping[int, ProcessUsage], threads: Mapping[in
     return True
 
 
+def _command_of(pid: int) -> str:
+    return read_text(f"/proc/{pid}/cmdline")
+
+
+def _may_have_other_nodes(pid: int) -> bool:
+    """Only torchrun's ranks are told how many of them are on their own node."""
+    with suppress(psutil.Error, KeyError):
+        environment = psutil.Process(pid).environ()
+        return bool(environment["LOCAL_WORLD_SIZE"] != environment["WORLD_SIZE"])
+    return True
+
+
 def _usage_of(processes: Iterable[psutil.Process], threads: Mapping[int, MainThread]) -> dict[int, ProcessUsage]:
     usage = {}
     for process in processes:
         with suppress(psutil.Error):
             pid, name, cpu = process.pid, process.name(), process.cpu_times()
             watched = threads[pid].other_threads if pid in threads else ()
-            by_thread = {t.id: t.user_time + t.system_time for t in (watched and process.threads()) if t.id in watched}
+            listed = process.threads() if watched else []
+            by_thread = {each.id: each.user_time + each.system_time for each in listed if each.id in watched}
             total = _io_bytes(f"/proc/{pid}")
             is_python = pid in threads or name.lower().startswith(("python", "pt_", "torchrun"))
             own = _io_bytes(f"/proc/{pid}/task/{pid}") if is_python else total

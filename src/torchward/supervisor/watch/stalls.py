@@ -29,6 +29,7 @@ _IDLE_SECONDS_OF_A_STALL = 240.0
 _LONGEST_INTERVAL_SECONDS, _MEASUREMENTS_PER_TIMEOUT = 10.0, 4
 _STRAGGLERS_CORE_SHARE, _STRAGGLERS_SECONDS = 0.005, 1.0
 _OTHER_NODES_SECONDS = 4.0
+_LONGEST_START_SECONDS = 1800.0  # torch's own default timeout. Until the nodes have met, they cannot see each other.
 _JOINING_SECONDS = 1.0  # For this node's other ranks to report, before the job is taken to have more nodes.
 
 
@@ -39,13 +40,13 @@ class StallWatch:
         self._context, self._seen, self._output = context, seen, output
         self._timeout = context.options.hang_timeout
         interval = min((self._timeout or float("inf")) / _MEASUREMENTS_PER_TIMEOUT, _LONGEST_INTERVAL_SECONDS)
-        self._activity = Activity(interval, counts_slow_loops=not self._timeout)
+        self._activity = Activity(interval, counts_open_loops=not self._timeout)
         self._ranks = LocalRanks()
         self._nodes: Nodes | None = None
         self._positions: dict[Peer, events.Position] = {}
         self._progressed_at: float | None = None
         self._longest_pause = 0.0
-        self._is_stalled = self._has_warned_of_loss = self._has_new_samples = False
+        self._is_stalled = self._has_warned_of_loss = self._has_new_samples = self._has_waited_for_nodes = False
         self._stragglers: set[int] = set()
         self._stragglers_pace, self._compared_at = Pace(_STRAGGLERS_CORE_SHARE), 0.0
         self._hang: Finding | None = None
@@ -56,6 +57,8 @@ class StallWatch:
         match event:
             case events.Position():
                 self._positions[peer] = event
+            case events.Joined():
+                self._activity.reset()
             case events.Disconnected():
                 self._positions.pop(peer, None)
             case events.Steps():
@@ -75,10 +78,13 @@ class StallWatch:
         if not self._activity.due() or not (self._timeout or self._progressed_at):
             return False
         printed = self._output.active_since(self._activity.measured_at)
-        self._activity.measure(self._context.processes.members(), self._main_threads(), printed=printed)
+        threads = self._main_threads()
+        self._activity.measure(self._context.processes.members(), threads, printed=printed)
         idle = min([self._idle_seconds(), *(node.idle_seconds for node in self._others() if not node.is_over)])
         if self._timeout and idle >= self._timeout:
-            return True
+            if idle >= _LONGEST_START_SECONDS or not self._activity.is_joining_other_nodes(threads):
+                return True
+            self._say_that_it_waits_for_nodes()
         pause = now - (self._progressed_at or now)
         is_long = pause >= max(SHORTEST_STALL_SECONDS, TIMES_THE_LONGEST_PAUSE * self._longest_pause)
         if is_long and idle >= _IDLE_SECONDS_OF_A_STALL and not self._is_stalled:
@@ -195,6 +201,11 @@ class StallWatch:
         self._context.warn([finding], notify=all(own < rank for rank in others))
 
     # Other nodes
+
+    def _say_that_it_waits_for_nodes(self) -> None:
+        if not self._has_waited_for_nodes:
+            self._has_waited_for_nodes, longest = True, format_time(_LONGEST_START_SECONDS)
+            self._context.console.say(f"the job waits for ranks on other nodes to start, and is given {longest} for it")
 
     def _others(self) -> list[NodeView]:
         return self._nodes.others if self._nodes else []

@@ -67,8 +67,8 @@ def find(
 
 def _compare(samples: Mapping[int, Sequence[Sample]], states: Mapping[int, RankState]) -> dict[int, list[_Moment]]:
     by_tick: dict[int, dict[int, Sample]] = {}
-    for rank, own in samples.items():
-        for sample in own:
+    for rank, taken in samples.items():
+        for sample in taken:
             if sample.round > _WARM_UP_STEPS and rank in states:
                 by_tick.setdefault(sample.tick, {})[rank] = sample
     moments: dict[int, list[_Moment]] = {}

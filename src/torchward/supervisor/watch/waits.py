@@ -17,17 +17,26 @@ _PROBE = re.compile(
     r"l?exists|is_?(?:file|dir)|listdir|r?glob|stat|get(?:size|mtime)|open|read_(?:text|bytes)|query|is_set"
     r"|(?:\w+_)?(?:ready|done|finished|completed?|exists)"
 )
-_WRITE = re.compile(r"write\w*|save\w*|dump|send\w*|put|upload\w*|download\w*|copy\w*")
 _PAUSE = re.compile(r"sleep|wait")
 # What a loop may call, apart from its probe, and still do nothing but poll.
 _TRIVIAL = re.compile(r"sleep|wait|sched_yield|print|time|monotonic|perf_counter|join|Path|read\w*|strip|len|int|range")
+# What a loop that sleeps between its probes may also call, to read the answer or to say that it is still waiting.
+_INCIDENTAL = re.compile(
+    r"debug|info|warn(?:ing)?|log|flush|format|strftime|now|total_seconds|\w*(?:Error|Exception)|uniform|random"
+    r"|str|float|round|min|max|any|all|list|sorted|loads?|close"
+)
+_ENDLESS = re.compile(r"(?:itertools\.)?(?:count|cycle|repeat|iter)\(")
+_JOINS = ("init_process_group", "_rendezvous", "get_rendezvous_handler")  # The last two are torchrun's.
 _SYNCHRONISES = re.compile(r"synchroniz|barrier|all_reduce")
 _DEVICE_WAIT = re.compile(r"synchronize\(|\.(?:item|cpu|cuda|tolist|numpy|to|backward|wait)\(|\b(?:float|int|bool)\(")
 _CHILD_WAIT_FILE = re.compile(r"subprocess\.py|multiprocessing|concurrent|joblib|dataloader\.py|asyncio|[/\\]elastic")
 _CHILD_WAIT_LINE = re.compile(r"\b(?:system|popen|waitpid|wait|poll|is_alive|communicate|stdout|stderr)\b")
 
-Loop = Literal["spins", "polls", "works"]
-"""A loop that `polls` sleeps until something has changed. One that `spins` does nothing else, asleep or not."""
+Loop = Literal["spins", "polls", "may work", "works"]
+"""A loop that `polls` sleeps until something has changed. One that `spins` does nothing else, asleep or not.
+
+A `for` loop that `works` goes through all of its items. One that `may work` could be retrying something for ever.
+"""
 
 _AnyLoop = ast.While | ast.For
 
@@ -40,9 +49,9 @@ def loop_around(frames: Sequence[Frame]) -> Loop | None:
     return None
 
 
-def is_in_slow_loop(frames: Sequence[Frame]) -> bool:
-    """Whether the thread is on a line of the user's own in a `for` loop that does more than sleep."""
-    return bool(user_frame(frames[-1:])) and loop_around(frames) == "works"
+def slow_loop_at(frames: Sequence[Frame]) -> Loop | None:
+    """Like `loop_around`, but only if the thread is on a line of the user's own, as it is while the loop sleeps."""
+    return loop_around(frames) if user_frame(frames[-1:]) else None
 
 
 def place_in(frames: Sequence[Frame]) -> tuple[Frame, ...]:
@@ -80,6 +89,11 @@ def is_waiting_for_child(frames: Sequence[Frame]) -> bool:
     return bool(is_in_test or (own and own is frames[-1] and _CHILD_WAIT_LINE.search(_line(own))))
 
 
+def is_joining(frames: Sequence[Frame]) -> bool:
+    """Whether the thread waits for the rest of a distributed job to start."""
+    return any(frame.function in _JOINS and not user_frame([frame]) for frame in frames)
+
+
 def _own_frames(frames: Sequence[Frame], most: int = 2) -> list[Frame]:
     """Return the user's innermost frames. A loop may sleep or poll through one function of its own."""
     return [frame for frame in reversed(frames) if user_frame([frame])][:most]
@@ -96,11 +110,25 @@ def _classify(loop: _AnyLoop, function: str) -> Loop | None:
         if isinstance(node, ast.Call) and _PROBE.fullmatch(_name(node)) and changing.isdisjoint(_names_in(node))
     ]
     others = [name for name, node in calls if node not in probes and not _TRIVIAL.fullmatch(name)]
-    if not others and (probes or _SYNCHRONISES.search(function)):
-        return "spins"
-    if probes and any(_PAUSE.fullmatch(name) for name, _ in calls) and not any(map(_WRITE.fullmatch, others)):
-        return "polls"
-    return "works" if others and isinstance(loop, ast.For) else None
+    if isinstance(loop, ast.While) or re.match(r"(?:itertools\.)?(?:range|count)\(", ast.unparse(loop.iter)):
+        if not others and not any(map(_computes, ast.walk(loop))) and (probes or _SYNCHRONISES.search(function)):
+            return "spins"
+        if probes and any(_PAUSE.fullmatch(name) for name, _ in calls) and all(map(_INCIDENTAL.fullmatch, others)):
+            return "polls"
+    body = {node for statement in loop.body for node in ast.walk(statement)}
+    if not any(node in body and name in others and not _INCIDENTAL.fullmatch(name) for name, node in calls):
+        return None
+    is_bounded = isinstance(loop, ast.For) and not can_leave and not _ENDLESS.match(ast.unparse(loop.iter))
+    return "works" if is_bounded else "may work"
+
+
+def _computes(node: ast.AST) -> bool:
+    """Whether a statement may do work without a call, as `x = x @ w` does. Counting attempts is none."""
+    if isinstance(node, ast.AugAssign):
+        return not isinstance(node.value, ast.Constant)
+    if isinstance(node, ast.Assign | ast.Expr):
+        return isinstance(node.value, ast.BinOp | ast.Subscript | ast.Yield | ast.ListComp)
+    return False
 
 
 def _name(call: ast.Call) -> str:
