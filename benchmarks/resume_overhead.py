@@ -42,16 +42,16 @@ def tokenize(count):
     return total
 
 weight = torch.ones(4, requires_grad=True)
-seconds = 0.0
+seconds = []
 for step in range(60):
     started = time.perf_counter()
     tokenize(50_000)
     total = 0
     for number in range(100_000):
         total += number
-    seconds += (time.perf_counter() - started) * (step >= 10)
+    seconds.append(time.perf_counter() - started)
     weight.sum().backward()
-print(seconds)
+print(sorted(seconds)[30])  # The median step, which a busy neighbour does not move.
 """
 LORA = """
 import torch
