@@ -264,4 +264,6 @@ torchward.save(2, "b.pt", _use_new_zipfile_serialization=False)
 print(torchward.load("a.pt"), torchward.load("b.pt"))
 """
     result = run(sys.executable, "-c", script, cwd=tmp_path)
-    assert result.stdout.split() == ["save-started", "save-finished"] * 2 + ["1", "2"], result.stderr
+    assert result.stdout.split() == ["save-started", "save-finished"] * 2 + ["load-finished"] * 2 + ["1", "2"], (
+        result.stderr
+    )

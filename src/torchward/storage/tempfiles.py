@@ -40,10 +40,10 @@ def is_from_this_machine(name: str) -> bool:
     return name.startswith(f".torchward-{_machine()}-")
 
 
-def sweep(folder: str) -> None:
-    """Delete the temporary files in `folder` whose writers are dead."""
+def sweep(folder: str, *, now: bool = False) -> None:
+    """Delete the temporary files in `folder` whose writers are dead. Without `now`, a folder just swept is skipped."""
     started = time.monotonic()
-    if started < _next_sweep.get(folder, 0):
+    if not now and started < _next_sweep.get(folder, 0):
         return
     with suppress(OSError):
         for name in os.listdir(folder):

@@ -178,7 +178,7 @@ def link_or_copy(source: str, path: str) -> None:
 
 def sweep_temporary(folder: str) -> None:
     """Delete the temporary files of dead writers, and the private folder `NAME~` that such a file `NAME` may have."""
-    tempfiles.sweep(folder)
+    tempfiles.sweep(folder, now=True)
     with suppress(OSError):
         for name in os.listdir(folder):
             owner = os.path.join(folder, name[:-1])
