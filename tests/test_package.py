@@ -19,9 +19,7 @@ def test_import_and_the_light_functions_bring_no_torch():
 
 def test_help_lists_every_command():
     listed = [line.split()[0] for line in command("--help").stdout.partition("Commands:\n")[2].splitlines()]
-    assert sorted(listed) == [
-        *("causes", "check", "doctor", "drill", "explain", "latest", "repair", "report", "run", "runs")
-    ]
+    assert " ".join(sorted(listed)) == "causes check doctor drill explain latest repair report run runs"
 
 
 @pytest.mark.parametrize("arguments", [["no-such"], ["--no-such"], ["check"], ["explain", "no\nsuch\x1b.log"]])

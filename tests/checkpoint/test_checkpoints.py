@@ -41,6 +41,7 @@ def test_a_run_stopped_after_every_step_ends_on_the_same_weights(tmp_path, backg
     assert weights == expected
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_on_the_same_weights(tmp_path):
     assert [same for _, same in kill_and_resume(tmp_path, 1, 4, {"workers": 1})] == [True] * 4
 

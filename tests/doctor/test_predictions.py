@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.processes import TORCHWARD, run
 
+pytestmark = pytest.mark.slow
+
 JOB = [sys.executable, Path(__file__).with_name("job.py")]
 MIB = 1 << 20
 ONE_THREAD = {"OMP_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1}

@@ -45,6 +45,7 @@ def test_two_ranks_resume_exactly(tmp_path, job, background):
     assert listing(tmp_path / "stopped" / "step-00000012") == [".metadata", "__0_0.distcp", "__1_0.distcp"]
 
 
+@pytest.mark.slow
 def test_two_ranks_killed_at_random_moments_end_on_the_same_weights(tmp_path):
     assert [same for _, same in kill_and_resume(tmp_path, 2, 3, DDP)] == [True] * 3
 
