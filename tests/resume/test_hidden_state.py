@@ -19,6 +19,12 @@ CASES = {
         "plateau.step(1.0 + epoch)",
         "plateau.state_dict()",
     ),
+    "the working folder and numpy's error mode": (
+        "os.makedirs('a/a/a/a/a/a', exist_ok=True); top = os.getcwd()",
+        "os.chdir('a'); seen.append((os.path.relpath('.', top), np.seterr(over=('ignore', 'warn')[epoch % 2])))\n"
+        "if epoch == 5: os.chdir(top)",
+        "",
+    ),
     "a value that starts as None": ("best = None", "best = best or (loss, copy.deepcopy(model))", "best"),
     "a counter that is back at its first value": ("bad = 0", "bad = (bad + 1) % 2; seen.append(bad)", "bad"),
     "a state_dict that shares the model's memory": ("kept = {}", "kept = kept or model.state_dict()", "kept"),
@@ -304,6 +310,14 @@ def test_stores_that_a_snapshot_leaves_out_are_named_once(script):
         "kit._calls (a library's variable)",
         "rows (a _io.BufferedRandom)",
     ]
+
+
+def test_a_managers_values_that_the_loop_changes_are_named(script):
+    set_up = (
+        "import multiprocessing\nmanager = multiprocessing.Manager()\nrows, spare = manager.list(), manager.dict()\n"
+    )
+    each_step = "        rows.append(loss)\nmanager.shutdown()"
+    assert "leave out rows" in script(f"{set_up}{LOOP}{each_step}").run().one(events.Notice).text
 
 
 def test_a_figure_that_the_loop_draws_on_is_named(script):

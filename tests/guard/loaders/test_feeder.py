@@ -1,15 +1,18 @@
+import contextlib
 import gc
 import os
 import resource
 import tempfile
 import threading
+import time
 import weakref
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.guard.jobs import forked, protect
+from tests.guard.jobs import dies_in_child, forked, kill_self, protect
 
 
 def loader_classes():
@@ -66,3 +69,21 @@ def test_a_finished_loaders_queues_are_still_freed():
     del batches
     gc.collect()
     assert [queue() for queue in queues] == [None, None]
+
+
+@forked
+def test_a_worker_with_a_full_pipe_ends_when_its_parent_is_killed(tmp_path):
+    def job():
+        protect()
+        torch.utils.data._utils.worker.MP_STATUS_CHECK_INTERVAL = 0.1
+        batches = iter(torch.utils.data.DataLoader([bytes(1 << 20)] * 9, num_workers=1))
+        next(batches)
+        (tmp_path / "pid").write_text(str(batches._workers[0].pid))
+        kill_self()
+
+    dies_in_child(job)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        worker, deadline = psutil.Process(int((tmp_path / "pid").read_text())), time.monotonic() + 60
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)

@@ -5,6 +5,7 @@ then waits for the lost batch for ever.
 """
 
 import functools
+import os
 import traceback
 import weakref
 from collections.abc import Callable
@@ -56,7 +57,10 @@ class _GuardedWorkerLoop:
         with contained(_PROTECTS):
             where = "while sending a batch from a DataLoader worker"
             _report_errors(batches, batches, where, with_state=self._module.startswith("torchdata."))
+        parent = os.getppid()
         self._original(kind, dataset, indices, batches, *args, **options)
+        if os.getppid() != parent:  # Or the worker waits for ever to put its last batches into a full pipe.
+            batches.cancel_join_thread()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore_worker_loop, (self._module,)

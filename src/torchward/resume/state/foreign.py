@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -173,7 +173,13 @@ class ExternalKind(ObjectKind):
             return len(value)
         if kind is queue.SimpleQueue:
             return value.qsize()
-        with suppress(OSError, ValueError):
+        if kind is ExitStack:
+            return len(value._exit_callbacks)
+        with suppress(OSError, ValueError, EOFError):
+            if kind.__module__ == "multiprocessing.managers" and kind.__name__.endswith("Proxy"):
+                return (
+                    len(value) if hasattr(kind, "__len__") else repr(value.get()) if "Value" in kind.__name__ else None
+                )
             if kind.__module__ == "tempfile" and hasattr(value, "tell"):
                 return value.tell()
             if kind in (io.TextIOWrapper, io.BufferedRandom) and type(value.name) is int and value.readable():

@@ -3,6 +3,8 @@
 import functools
 import gc
 import logging
+import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -19,6 +21,10 @@ def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any]
     return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
 
 
+def _numpy_errors() -> tuple[tuple[str, str], ...]:
+    return tuple(sys.modules["numpy"].geterr().items()) if "numpy" in sys.modules else ()
+
+
 _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
@@ -26,13 +32,15 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "working folder": (os.getcwd, os.chdir),
+    "numpy errors": (_numpy_errors, lambda modes: sys.modules["numpy"].seterr(**dict(modes))),
     "next hook id": (internals.next_hook_id, internals.skip_hook_ids),  # Or a new hook would replace a restored one.
     **{name: _attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "allow_tf32")},
 }
 
 
 class EnvironmentKind(ObjectKind):
-    """torch's switches, and the environment variables that the user's source names.
+    """The process's switches, and the environment variables that the user's source names.
 
     Libraries set other variables, which belong to one process.
     """
@@ -41,7 +49,7 @@ class EnvironmentKind(ObjectKind):
         files = sources.files.values()
         slots: Slots = {name: each for name, each in value.items() if any(name in file.strings for file in files)}
         for name, (read, _) in _SWITCHES.items():
-            with suppress(RuntimeError):  # torch 2.9 and later refuse to tell if a job mixes two APIs for TF32.
+            with suppress(RuntimeError, OSError):  # Since 2.9, torch refuses to tell if a job mixes two APIs for TF32.
                 slots[name,] = read()
         return slots
 
