@@ -83,6 +83,8 @@ def test_with_no_option_a_stall_is_told_once_and_a_long_validation_is_not(jobs):
             while not os.path.exists("notified"): time.sleep(0.1)
         end = time.monotonic() + 7 * ((rank, step) == (0, 15))
         while time.monotonic() < end: torch.ones(99).sum()
+        end = time.monotonic() + 7 * ((rank, step) == (0, 17))
+        while time.monotonic() < end: torch.ones(99).sum(); time.sleep(0.3)
     """
     job = "import torch, torchward.guard.progress.rank as rank; rank._QUIET_SECONDS /= 60" + training(body, steps=20)
     arguments = jobs.command(job, "--notify", "cat >> notified")[len(TORCHWARD) :]

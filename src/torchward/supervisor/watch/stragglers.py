@@ -20,7 +20,7 @@ WINDOW = 800
 """The number of samples that are kept of each rank."""
 
 _LEAST_COST = 0.2
-_MORE_COMPUTE = 1.5
+_MORE_COMPUTE, _MORE_STEPS = 1.5, 5
 _STANDARD_ERRORS = 4.0
 _WARM_UP_STEPS, _FEWEST_STEPS, _FEWEST_SAMPLES = 5, 30, 40
 _WINDOWS = (WINDOW, 400, 200, 100, 50)  # The short ones find a rank that has only just become slow.
@@ -106,6 +106,9 @@ def _is_straggler(moments: Sequence[_Moment]) -> bool:
     if len(moments) < _FEWEST_SAMPLES or len({moment.own.round for moment in moments}) < _FEWEST_STEPS:
         return False
     own, other = [moment.own for moment in moments], [moment.other for moment in moments]
+    steps, other_steps = (len({sample.step for sample in side[-len(side) // 3 :]}) for side in (own, other))
+    if steps > _MORE_STEPS * other_steps:  # The others have run out of data, as in DDP's `join`, or do not train.
+        return False
     running, other_running = (statistics.fmean(sample.running for sample in side) for side in (own, other))
     delayed, other_delayed = (statistics.fmean(sample.delayed for sample in side) for side in (own, other))
     computes_more = running > _MORE_COMPUTE * other_running > 0
