@@ -16,7 +16,7 @@ import time
 import psutil
 from timing import print_ratios, race
 
-from torchward.record.reader import find_journal, read_run
+from torchward.record.reading.reader import find_journal, read_run
 from torchward.record.writer import RecordWriter
 from torchward.supervisor.watch.monitor import Monitor
 

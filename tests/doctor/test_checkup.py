@@ -14,13 +14,13 @@ from torchward.doctor.facts.job import Job
 from torchward.doctor.facts.machine import MachineFacts
 from torchward.findings import as_text
 from torchward.host.cgroups import CgroupMemory
+from torchward.host.disks.mounts import Mount, Space
+from torchward.host.disks.quota import Quota, QuotaLimit
 from torchward.host.gpus import Gpu
 from torchward.host.interpreter import Interpreter
 from torchward.host.limits import Limit
 from torchward.host.memory import Memory
-from torchward.host.mounts import Mount, Space
 from torchward.host.packages import Environment
-from torchward.host.quota import Quota, QuotaLimit
 from torchward.host.tasks import TaskLimit
 
 GB = 10**9

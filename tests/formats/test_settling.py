@@ -4,7 +4,7 @@ import sys
 from tests.formats import samples
 from torchward import formats
 from torchward.formats.discovery import in_progress
-from torchward.host.writers import writing
+from torchward.host.disks.writers import writing
 
 GOOD = samples.zip_bytes(samples.training_state())
 HOLD = "import sys; file = open(sys.argv[1], sys.argv[2]); print(flush=True); sys.stdin.read()"

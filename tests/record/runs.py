@@ -4,8 +4,8 @@ import json
 import os
 
 from torchward.findings import Evidence, Finding, Fix
-from torchward.record.lookup import find_job
-from torchward.render.job import join
+from torchward.record.reading.lookup import find_job
+from torchward.render.report.job import join
 
 START = 1_700_000_000.0
 DISK_FULL = Finding(

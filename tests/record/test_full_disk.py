@@ -7,7 +7,7 @@ import pytest
 
 from tests.record.runs import DISK_FULL
 from tests.support.processes import ROOT
-from torchward.record.reader import find_journal, read_run
+from torchward.record.reading.reader import find_journal, read_run
 
 PRELUDE = """
 import contextlib, itertools, os, sys

@@ -10,8 +10,8 @@ import pytest
 from tests.record.runs import DISK_FULL, report_of
 from tests.support.processes import run
 from torchward.record import folders
-from torchward.record.lookup import find_job
-from torchward.record.reader import find_journal, read_run
+from torchward.record.reading.lookup import find_job
+from torchward.record.reading.reader import find_journal, read_run
 from torchward.record.writer import RecordWriter
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.supervisor.jobs import alive
-from torchward.supervisor.watch.stacks import Stack, as_text
+from torchward.supervisor.watch.progress.stacks import Stack, as_text
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 

@@ -69,7 +69,7 @@ def test_a_bug_on_one_rank_stays_a_bug(jobs):
 
 
 IN_SECONDS_FOR_MINUTES = """
-import torchward.cli, torchward.supervisor.watch.stalls as stalls
+import torchward.cli, torchward.supervisor.watch.progress.stalls as stalls
 stalls.SHORTEST_STALL_SECONDS /= 60
 stalls._IDLE_SECONDS_OF_A_STALL /= 60
 stalls._LONGEST_INTERVAL_SECONDS, stalls.TIMES_THE_LONGEST_PAUSE = 1, 0

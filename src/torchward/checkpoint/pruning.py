@@ -11,7 +11,7 @@ from torchward.checkpoint.distributed.ranks import RankGroup
 from torchward.checkpoint.layout import StoredStep
 from torchward.checkpoint.notices import notify
 from torchward.findings import DamagedCheckpoint, Finding
-from torchward.host.file_systems import file_system_of
+from torchward.host.disks.file_systems import file_system_of
 from torchward.storage import buckets, folders, locations
 
 

@@ -16,7 +16,7 @@ from torchward.render.terminal import progress
 
 if TYPE_CHECKING:
     from torchward.diagnosis.reader import Diagnosis, Log
-    from torchward.render.job import Job
+    from torchward.render.report.job import Job
 
 _STDIN = "-"
 _END_BYTES = 48_000
@@ -46,7 +46,7 @@ def command(logs: tuple[str, ...], inspect: bool, as_json: bool) -> None:
         if read or diagnosis.findings:
             print_diagnosis(diagnosis)
         if job:
-            from torchward.render.run import print_pointer
+            from torchward.render.report.run import print_pointer
 
             print_pointer(job)
     sys.exit(0 if root_cause(diagnosis.findings) else 1)
@@ -69,11 +69,11 @@ def _recorded_job(ends: dict[str, bytes]) -> "Job | None":
     with suppress(OSError):
         recent = index.all_journals(_RECENT_RUNS) + (index.journals_under(record) if record else [])
         if ends and (journals := index.journals_mentioning(ends, recent)):
-            from torchward.record.logs import journal_of_log
+            from torchward.record.reading.logs import journal_of_log
 
             if journal := journal_of_log(ends, journals):
-                from torchward.record.lookup import find_job
-                from torchward.render.job import join
+                from torchward.record.reading.lookup import find_job
+                from torchward.render.report.job import join
 
                 return join(find_job(journal))
     return None

@@ -6,10 +6,10 @@ import click
 
 from torchward.cli.options import json_option, record_option
 from torchward.findings import printable
-from torchward.record.lookup import find_job
-from torchward.record.reader import UnreadableRecord
-from torchward.render.job import Job, join
-from torchward.render.run import print_run, print_run_json
+from torchward.record.reading.lookup import find_job
+from torchward.record.reading.reader import UnreadableRecord
+from torchward.render.report.job import Job, join
+from torchward.render.report.run import print_run, print_run_json
 
 
 @click.command("report")
@@ -37,7 +37,7 @@ def command(name: str | None, output: str | None, record: str | None, as_json: b
 
 
 def _write_page(run: Job, output: str) -> None:
-    from torchward.render.html import run_as_html
+    from torchward.render.report.html import run_as_html
     from torchward.storage.files.commit import commit
 
     if os.path.isfile(output) and not output.lower().endswith((".html", ".htm")) and os.path.getsize(output):

@@ -4,10 +4,10 @@ import click
 
 from torchward.cli.options import json_option, record_option
 from torchward.findings import printable
-from torchward.record.history import read_jobs
-from torchward.record.lookup import known_journals, no_runs
-from torchward.render.job import join
-from torchward.render.runs import print_runs, print_runs_json
+from torchward.record.reading.history import read_jobs
+from torchward.record.reading.lookup import known_journals, no_runs
+from torchward.render.report.job import join
+from torchward.render.report.runs import print_runs, print_runs_json
 
 _ROWS = 20
 

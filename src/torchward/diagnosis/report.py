@@ -123,7 +123,7 @@ def _situation(event: FailureEvent, setting: Situation, related: Sequence[Failur
     situation = replace(setting, path=path, message=" ".join(event.text.split()), context=context, trace=trace)
     is_write = event.has(Trait.FAILED_WRITE | Trait.REFUSED_WRITE)
     if is_write and situation.is_here:
-        from torchward.host.room import with_disk_facts
+        from torchward.host.disks.room import with_disk_facts
 
         return with_disk_facts(situation)
     return situation

@@ -13,11 +13,11 @@ from torchward.diagnosis.reader import Diagnosis, Log, diagnose, with_confirmed,
 from torchward.findings import Finding, root_cause
 from torchward.findings.units import format_size
 from torchward.host.cgroups import cgroup_memory, find_cgroup
+from torchward.host.disks.mounts import SHM, mount_at, nearest_existing, space_at
+from torchward.host.disks.quota import read_quotas
 from torchward.host.limits import rlimit
 from torchward.host.memory import machine_memory, machine_oom_kills
-from torchward.host.mounts import SHM, mount_at, nearest_existing, space_at
 from torchward.host.platforms import current_platforms
-from torchward.host.quota import read_quotas
 
 # A failed save's own file has often been deleted by now, so a disk with this fraction free counts as full.
 _FULL_SHARE = 0.02

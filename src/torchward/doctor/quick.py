@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypeGuard
 
 from torchward.findings import Finding
+from torchward.host.disks.mounts import SHM, nearest_existing, space_at
 from torchward.host.limits import Limit, rlimit
-from torchward.host.mounts import SHM, nearest_existing, space_at
 
 if TYPE_CHECKING:
     from torchward.doctor.check import Check

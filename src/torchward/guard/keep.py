@@ -16,7 +16,7 @@ from typing import Any
 
 from torchward.guard.imports import when_imported
 from torchward.guard.safety import contained
-from torchward.host.mounts import is_within
+from torchward.host.disks.mounts import is_within
 from torchward.record import channel, events
 from torchward.record.messages import notice
 

@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple
 
 from torchward.findings.debug import debug
 from torchward.findings.text import shell_path
-from torchward.host.mounts import is_within
-from torchward.host.writers import any_open_for_writing
+from torchward.host.disks.mounts import is_within
+from torchward.host.disks.writers import any_open_for_writing
 from torchward.storage import journal, quarantine
 from torchward.storage.files import backup
 from torchward.storage.files.commit import COPY_IN

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from torchward.host.mounts import is_within, read_mounts
+from torchward.host.disks.mounts import is_within, read_mounts
 from torchward.host.procfs import read_number, read_table, read_text
 
 # v1 writes "no limit" as the largest multiple of the page size that fits in 63 bits.

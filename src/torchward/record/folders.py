@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from torchward.host.cgroups import find_cgroup, killed_as_a_whole
-from torchward.host.mounts import Mount, is_within, mount_at, mount_holding, nearest_existing, read_mounts
+from torchward.host.disks.mounts import Mount, is_within, mount_at, mount_holding, nearest_existing, read_mounts
 from torchward.host.platforms import current_platforms
 from torchward.storage import syscalls, tempfiles
 from torchward.storage.claims import claim

@@ -15,8 +15,9 @@ from torchward.resume import distributed, files, proof, refusal
 from torchward.resume.loops import sources
 from torchward.resume.snapshots import LoadedSnapshot, SnapshotFolder
 from torchward.resume.startup import ResumeLaunch
-from torchward.resume.state import generators, parallel, rates
-from torchward.resume.state.iterators import RangeIteratorKind
+from torchward.resume.state import generators, rates
+from torchward.resume.state.kinds import parallel
+from torchward.resume.state.kinds.iterators import RangeIteratorKind
 from torchward.resume.state.restore import StateRestore
 from torchward.resume.state.scan import Baseline, Roots
 

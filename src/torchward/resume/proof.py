@@ -11,7 +11,8 @@ import torch
 from torchward.checkpoint.distributed.ranks import world_size
 from torchward.checkpoint.state import values
 from torchward.resume import internals
-from torchward.resume.state import generators, tensors
+from torchward.resume.state import generators
+from torchward.resume.state.kinds import tensors
 from torchward.serialization import checksums
 
 STEPS = 3

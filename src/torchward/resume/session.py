@@ -30,7 +30,8 @@ from torchward.resume.saving import SnapshotInProgress, automatic_interval
 from torchward.resume.signals import StopSignals
 from torchward.resume.snapshots import SnapshotFolder
 from torchward.resume.startup import ResumeLaunch, inherited_seeds
-from torchward.resume.state import capture, foreign, generators, libraries, loaders, parallel, rates
+from torchward.resume.state import capture, generators, loaders, rates
+from torchward.resume.state.kinds import foreign, libraries, parallel
 from torchward.resume.state.scan import Baseline, Roots
 
 _FIRST_SNAPSHOT_STEP = 3  # Early, so that state which cannot be saved is named at once.

@@ -22,8 +22,9 @@ from torchward.findings.debug import debug
 from torchward.record.save_report import SaveReport
 from torchward.resume import notes as notes_file
 from torchward.resume.notes import SnapshotNotes
-from torchward.resume.state import pickling, tensors
+from torchward.resume.state import pickling
 from torchward.resume.state.capture import CapturedObjects
+from torchward.resume.state.kinds import tensors
 from torchward.storage import buckets, folders, locations
 from torchward.storage.save import save_stream
 

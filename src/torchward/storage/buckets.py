@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from torchward.findings.debug import debug
-from torchward.host.file_systems import file_system_of
-from torchward.host.mounts import nearest_existing
+from torchward.host.disks.file_systems import file_system_of
+from torchward.host.disks.mounts import nearest_existing
 from torchward.storage import syscalls, tempfiles
 
 PROBE_NAME = ".torchward-probe"

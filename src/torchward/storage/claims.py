@@ -5,7 +5,7 @@ import os
 import struct
 import sys
 
-from torchward.host.file_systems import file_system_of
+from torchward.host.disks.file_systems import file_system_of
 
 # On Windows and SMB a lock is mandatory: another descriptor can neither read nor write the bytes that it covers. There
 # it covers one byte that no file reaches. FUSE may be passing a lock on to SMB.

@@ -8,10 +8,10 @@ from dataclasses import replace
 from torchward import causes
 from torchward.findings import Evidence, Finding, Fix, SaveError
 from torchward.findings.units import format_size
+from torchward.host.disks.mounts import space_at
+from torchward.host.disks.room import with_disk_facts
 from torchward.host.limits import rlimit
-from torchward.host.mounts import space_at
 from torchward.host.platforms import current_platforms
-from torchward.host.room import with_disk_facts
 
 NO_SPACE = frozenset({errno.ENOSPC, errno.EDQUOT})
 

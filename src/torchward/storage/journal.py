@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
 from torchward.findings.debug import debug
-from torchward.host.file_systems import file_system_of
+from torchward.host.disks.file_systems import file_system_of
 from torchward.storage import places, syscalls, tempfiles
 from torchward.storage.sync import sync_file, sync_folder, write_all
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from torchward.findings import printable
 from torchward.findings.debug import debug
-from torchward.host.file_systems import file_system_of
+from torchward.host.disks.file_systems import file_system_of
 from torchward.storage import locations, remote, syscalls
 from torchward.storage.claims import claim
 

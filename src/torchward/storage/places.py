@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from torchward.findings.debug import debug
 from torchward.host.cgroups import cgroup_memory, find_cgroup
+from torchward.host.disks.mounts import SHM, Mount, mount_at, nearest_existing, space_at
 from torchward.host.memory import machine_memory
-from torchward.host.mounts import SHM, Mount, mount_at, nearest_existing, space_at
 from torchward.host.platforms import current_platforms
 from torchward.storage import syscalls
 

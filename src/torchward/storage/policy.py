@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from torchward.findings.units import parse_time
-from torchward.host.mounts import is_within
+from torchward.host.disks.mounts import is_within
 
 
 @dataclass(frozen=True)

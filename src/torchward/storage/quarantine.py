@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from torchward.host.file_systems import file_system_of
-from torchward.host.mounts import space_at
+from torchward.host.disks.file_systems import file_system_of
+from torchward.host.disks.mounts import space_at
 from torchward.storage import buckets, places, syscalls
 from torchward.storage.files.commit import copy_file
 from torchward.storage.files.target import Target, find_target

@@ -8,7 +8,7 @@ import time
 import zlib
 from contextlib import suppress
 
-from torchward.host.file_systems import file_system_of
+from torchward.host.disks.file_systems import file_system_of
 from torchward.storage import syscalls
 from torchward.storage.claims import claim as claim
 

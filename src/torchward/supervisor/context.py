@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torchward.formats import Search
     from torchward.record.masking import Masker
     from torchward.record.writer import RecordWriter
-    from torchward.supervisor.earlier_work import EarlierWork
+    from torchward.supervisor.checkpoints.earlier_work import EarlierWork
     from torchward.supervisor.resume.resumable import ResumableRun
     from torchward.supervisor.watch.monitor import Monitor
 

@@ -87,7 +87,7 @@ class Notifier:
 def as_message(document: Mapping[str, Any]) -> dict[str, str]:
     """Word a notification for a person. Returns the arguments of `Apprise.notify`."""
     from torchward.causes import Trait
-    from torchward.record.reader import has_trait
+    from torchward.record.reading.reader import has_trait
 
     findings = [Finding.from_dict(finding) for finding in document["findings"]]
     exit_code, stopped = document.get("exit_code"), document.get("stopped") or {}

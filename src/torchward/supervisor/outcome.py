@@ -105,7 +105,7 @@ def add_resume_step(attempt: Attempt, context: RunContext, outcome: AttemptOutco
     if not root_cause(outcome.findings) or (context.resume and context.resume.newest()):
         return
     with context.console.optional("looking for the last good checkpoint"):
-        from torchward.supervisor.last_good import last_good
+        from torchward.supervisor.checkpoints.last_good import last_good
 
         try:
             sentence = last_good(context, attempt.seen, hurry=outcome.stopped)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torchward.findings import Finding
 from torchward.findings.shell import shell_path
-from torchward.record.history import previous_run
+from torchward.record.reading.history import previous_run
 from torchward.record.writer import RecordWriter
 
 

@@ -15,9 +15,9 @@ from torchward.findings.text import shell_path
 from torchward.findings.units import format_time
 from torchward.guard.launch import unprotected
 from torchward.record import SCHEMA, events
+from torchward.supervisor.checkpoints.interrupted_writes import job_folders, recover_files
 from torchward.supervisor.context import RunContext, Signalled
 from torchward.supervisor.display import Display
-from torchward.supervisor.interrupted_writes import job_folders, recover_files
 from torchward.supervisor.options import OWN_FAILURE, CannotStart, RunOptions
 from torchward.supervisor.process.attempt import Attempt
 from torchward.supervisor.process.output import lost_output
@@ -27,7 +27,7 @@ from torchward.supervisor.schedulers import Scheduler, scheduler_for
 from torchward.supervisor.stopping import stop_of
 
 if TYPE_CHECKING:
-    from torchward.supervisor.checkpoint_dir import CheckpointFolder
+    from torchward.supervisor.checkpoints.checkpoint_dir import CheckpointFolder
     from torchward.supervisor.outcome import AttemptOutcome
 
 
@@ -112,7 +112,7 @@ class _Run:
         """Returns what tells the newest checkpoint from any later one."""
         if self._options.checkpoint_dir is None:
             return None
-        from torchward.supervisor.checkpoint_dir import CheckpointFolder
+        from torchward.supervisor.checkpoints.checkpoint_dir import CheckpointFolder
 
         self._folder = self._folder or CheckpointFolder(self._options.checkpoint_dir, self._context)
         return self._folder.prepare()
@@ -146,7 +146,7 @@ class _Run:
 
     def _warn_of_mismatch(self, attempt: Attempt, outcome: AttemptOutcome) -> None:
         with self._console.optional("comparing the last saves"):
-            from torchward.supervisor.last_good import mismatched_pair
+            from torchward.supervisor.checkpoints.last_good import mismatched_pair
 
             if (sentence := mismatched_pair(attempt.seen)) and outcome.findings:
                 outcome.findings[0] = replace(outcome.findings[0], details=(*outcome.findings[0].details, sentence))
@@ -161,7 +161,7 @@ class _Run:
             context.earlier_work, context.environment[EARLIER_VARIABLE] = None, ""
             return
         with self._console.optional("keeping the earlier attempt's checkpoints"):
-            from torchward.supervisor.earlier_work import EarlierWork
+            from torchward.supervisor.checkpoints.earlier_work import EarlierWork
 
             folders = [folder for folder, _ in job_folders(self._options, guess=True)]
             context.earlier_work = EarlierWork(self._saved, folders, self._outcomes[0].started, self._console)
@@ -272,7 +272,7 @@ class _Run:
                 self._console.say(outcome.findings[0].summary)
             return
         if attempt.stacks is not None:
-            from torchward.supervisor.watch import stacks
+            from torchward.supervisor.watch.progress import stacks
 
             self._console.print(stacks.as_text(attempt.stacks))
         root = root_cause(outcome.findings)

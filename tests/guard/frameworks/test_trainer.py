@@ -12,7 +12,7 @@ import torch
 from tests.guard.frameworks.kills import kill_points, launch, recover, rescue_command, visible_files
 from tests.guard.frameworks.models import Trainer, callback, new_model, new_trainer, train, transformers, warm_up
 from tests.guard.jobs import Listener, files_in, fill, forked, kill_self, printed, protect, tmpfs
-from torchward.host.writers import is_marked
+from torchward.host.disks.writers import is_marked
 
 get_last_checkpoint = transformers.trainer_utils.get_last_checkpoint
 

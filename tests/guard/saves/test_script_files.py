@@ -34,7 +34,7 @@ from tests.guard.jobs import (
 from tests.storage.faults import held_open
 from torchward.guard import recovery
 from torchward.guard.saves.guarded_file import GuardedFile
-from torchward.host import file_systems
+from torchward.host.disks import file_systems
 from torchward.storage import journal, syscalls
 from torchward.storage.files import backup
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.supervisor.jobs import finish, has_noted, wait_until
 from tests.support.processes import run
-from torchward.record.reader import find_journal, read_run
+from torchward.record.reading.reader import find_journal, read_run
 from torchward.supervisor.process.relay_process import BUFFER_BYTES
 
 ALTERNATES = "for n in range(3000): os.write(1 + n % 2, b'%d\\n' % n)"

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from torchward.diagnosis.rank.cut_off import cut_off_findings
-from torchward.record.reader import find_journal, read_run
+from torchward.record.reading.reader import find_journal, read_run
 from torchward.record.writer import RecordWriter
 from torchward.supervisor.watch.group_kill import GroupKillWatch
 

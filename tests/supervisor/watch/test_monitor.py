@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.processes import TORCHWARD, torchward
-from torchward.record.reader import find_journal, read_run
+from torchward.record.reading.reader import find_journal, read_run
 from torchward.record.writer import RecordWriter
 from torchward.supervisor.watch import disks, pace
 from torchward.supervisor.watch.forecasts import Forecaster

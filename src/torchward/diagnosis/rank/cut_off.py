@@ -14,7 +14,7 @@ from torchward.host.platforms import current_platforms
 from torchward.record import gauges
 from torchward.record.gauges import Reading
 from torchward.record.limits import Entry
-from torchward.record.reader import RecordedRun
+from torchward.record.reading.reader import RecordedRun
 
 _LAST_SECONDS = 60.0  # The end of a record that tells how memory stood.
 _SOON_SECONDS = 300.0  # For this long after the end, kills that were counted since are unlikely to be another job's.

@@ -27,7 +27,7 @@ from torchward.findings.units import format_size
 from torchward.host.limits import Limit
 
 if TYPE_CHECKING:
-    from torchward.host.quota import Quota
+    from torchward.host.disks.quota import Quota
 
 # When the checkpoint size is unknown, a lower limit gets a warning.
 LOW_FILE_SIZE = 20_000_000_000

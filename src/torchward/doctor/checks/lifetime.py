@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchward.doctor.check import AT_RISK, Check
 from torchward.doctor.facts.folder import FolderFacts, situation_at
 from torchward.doctor.facts.job import Job
-from torchward.host.mounts import Mount, is_within
+from torchward.host.disks.mounts import Mount, is_within
 
 _LAYERED = frozenset({"overlay", "aufs", "fuse-overlayfs", "fuse.fuse-overlayfs"})
 # Container roots under other storage drivers and sandboxes. Outside a container these are ordinary disks.

@@ -9,8 +9,8 @@ from torchward.doctor.facts.folder import FolderFacts
 from torchward.doctor.facts.job import Job
 from torchward.findings import Fix
 from torchward.findings.units import count, format_size
+from torchward.host.disks.mounts import SHM
 from torchward.host.limits import Limit
-from torchward.host.mounts import SHM
 
 
 def check_shared_memory(job: Job, shm: FolderFacts | None, file_size: Limit) -> Check:

@@ -23,7 +23,7 @@ from torchward.doctor.facts.job import Job
 from torchward.findings.units import count, format_size
 
 if TYPE_CHECKING:
-    from torchward.host.quota import Quota
+    from torchward.host.disks.quota import Quota
 
 # When the checkpoint size is unknown, less free space gets a warning.
 LOW_SPACE = 1_000_000_000

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torchward.causes import Situation
 from torchward.doctor.facts.job import Job
-from torchward.host.file_systems import FileSystem
-from torchward.host.mounts import Mount, Space, mount_at, nearest_existing, space_at
+from torchward.host.disks.file_systems import FileSystem
+from torchward.host.disks.mounts import Mount, Space, mount_at, nearest_existing, space_at
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from torchward.doctor.facts.folder import FolderFacts, read_folder
 from torchward.doctor.facts.job import Job
 from torchward.doctor.facts.write_test import try_saving_in, try_writing_in
 from torchward.host.cgroups import CgroupMemory, cgroup_memory, find_cgroup
+from torchward.host.disks.mounts import SHM, Space, nearest_existing
+from torchward.host.disks.quota import Quota, read_quotas
 from torchward.host.gpus import Gpu, read_gpus, visible_gpus
 from torchward.host.interpreter import Interpreter
 from torchward.host.limits import Limit, rlimit
 from torchward.host.memory import Memory, machine_memory
-from torchward.host.mounts import SHM, Space, nearest_existing
 from torchward.host.procfs import read_number
-from torchward.host.quota import Quota, read_quotas
 from torchward.host.tasks import TaskLimit, tightest_task_limit
 from torchward.storage.locations import is_url
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 import psutil
 
 from torchward.doctor.facts.folder import Abilities, FolderFacts, read_folder
+from torchward.host.disks.mounts import nearest_existing
 from torchward.host.limits import rlimit
-from torchward.host.mounts import nearest_existing
 from torchward.storage import buckets, syscalls, tempfiles
 from torchward.storage.claims import claim
 from torchward.storage.files.commit import scratch_file

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from torchward.formats.result import CheckResult, in_progress
-from torchward.host import writers
+from torchward.host.disks import writers
 from torchward.storage import locations
 
 # How long a checkpoint must have been unchanged before it is called damaged.

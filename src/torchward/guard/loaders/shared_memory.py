@@ -18,7 +18,7 @@ from torchward.findings.debug import debug
 from torchward.guard import internals
 from torchward.guard.memory_files import has_memory_files, memory_file
 from torchward.guard.safety import contained, require_parameters
-from torchward.host.mounts import SHM
+from torchward.host.disks.mounts import SHM
 from torchward.record.messages import notice
 
 _PROTECTS = "tensors in a small /dev/shm"

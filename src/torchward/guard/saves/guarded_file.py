@@ -14,7 +14,7 @@ from typing import Any
 from torchward.guard import open_hook, recovery
 from torchward.guard.safety import contained
 from torchward.guard.saves import faults
-from torchward.host.file_systems import file_system_of
+from torchward.host.disks.file_systems import file_system_of
 from torchward.record.messages import notice
 from torchward.record.save_report import SaveReport
 from torchward.storage import places, syscalls

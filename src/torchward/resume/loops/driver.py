@@ -21,7 +21,8 @@ from torchward.record import messages
 from torchward.resume import frames, frameworks
 from torchward.resume.loops import hooks, sources
 from torchward.resume.loops.hooks import LoopSite
-from torchward.resume.state import generators, libraries, loaders
+from torchward.resume.state import generators, loaders
+from torchward.resume.state.kinds import libraries
 from torchward.resume.state.scan import Roots
 
 if TYPE_CHECKING:

@@ -13,9 +13,10 @@ from torchward.checkpoint.state import values
 from torchward.record.masking.names import is_secret, kind_of_name
 from torchward.resume import frames, internals
 from torchward.resume.loops import sources
-from torchward.resume.state import liveness, objects, packing, scan
+from torchward.resume.state import liveness, packing, scan
 from torchward.resume.state.classify import ALL_KINDS
 from torchward.resume.state.kind import MISSING, SavedObject, is_scalar, same_scalar
+from torchward.resume.state.kinds import objects
 from torchward.resume.state.scan import Baseline, BaselineObject, Roots, Visit
 from torchward.serialization.gc_pause import collector_paused
 

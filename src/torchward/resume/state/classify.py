@@ -18,8 +18,9 @@ import torch
 from torchward.checkpoint.state import rng, values
 from torchward.resume import frameworks, internals
 from torchward.resume.loops import sources
-from torchward.resume.state import foreign, iterators, libraries, loaders, objects, packing, parallel, process, tensors
+from torchward.resume.state import loaders, packing
 from torchward.resume.state.kind import ObjectKind
+from torchward.resume.state.kinds import foreign, iterators, libraries, objects, parallel, process, tensors
 
 _STANDARD_LIBRARY_STATE = frozenset(
     {"builtins", "collections", "types", "functools", "itertools", "array", "datetime", "decimal", "fractions"}

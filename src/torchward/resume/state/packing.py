@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from torchward.resume.state import objects, pickling, tensors
+from torchward.resume.state import pickling
 from torchward.resume.state.kind import MISSING, Materials, SavedObject, Slots
+from torchward.resume.state.kinds import objects, tensors
 
 _LARGEST_PACKED_BYTES = 1 << 20
 _ITEMS_PER_OTHER_OBJECT = 10

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from torchward.resume.state import loaders, objects, scan
+from torchward.resume.state import loaders, scan
 from torchward.resume.state.classify import ALL_KINDS, kind_of, may_be_created
 from torchward.resume.state.kind import MISSING, CannotRestore, Materials, SavedObject, Slots, is_scalar
+from torchward.resume.state.kinds import objects
 from torchward.resume.state.scan import Baseline, BaselineObject, Roots
 from torchward.serialization.gc_pause import collector_paused
 

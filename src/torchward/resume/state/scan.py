@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from torchward.findings.debug import debug
-from torchward.resume.state import pickling, tensors
+from torchward.resume.state import pickling
 from torchward.resume.state.classify import ALL_KINDS, kind_of
 from torchward.resume.state.kind import MISSING, ObjectKind, Slots, is_scalar, same_scalar
+from torchward.resume.state.kinds import tensors
 from torchward.serialization.gc_pause import collector_paused
 
 Roots = dict[tuple[Any, ...], Any]

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from torchward.findings.debug import debug
-from torchward.host import writers
-from torchward.host.file_systems import file_system_of
-from torchward.host.mounts import space_at
+from torchward.host.disks import writers
+from torchward.host.disks.file_systems import file_system_of
+from torchward.host.disks.mounts import space_at
 from torchward.storage import buckets, journal, places, syscalls, tempfiles
 from torchward.storage.files.commit import COPY_IN, copy_file
 from torchward.storage.files.target import Target, copy_attributes, find_target

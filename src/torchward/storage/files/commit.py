@@ -14,7 +14,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import BinaryIO
 
 from torchward.findings.debug import debug
-from torchward.host.file_systems import file_system_of
+from torchward.host.disks.file_systems import file_system_of
 from torchward.storage import buckets, journal, places, syscalls, tempfiles
 from torchward.storage.files.target import Target, copy_attributes, find_target
 from torchward.storage.sync import COPY_CHUNK, copy_into, reserve, sync_file, sync_folder, write_all

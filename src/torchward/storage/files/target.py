@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
-from torchward.host.mappings import is_mapped
+from torchward.host.disks.mappings import is_mapped
 from torchward.storage import syscalls
 
 _WINDOWS_DESCRIPTORS = 512

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from torchward.findings.debug import debug
-from torchward.host.file_systems import file_system_of
+from torchward.host.disks.file_systems import file_system_of
 from torchward.storage import buckets, locations, quarantine, remote, syscalls, tempfiles
 from torchward.storage.files.commit import commit, copy_file
 from torchward.storage.files.target import Target, find_target

@@ -25,7 +25,7 @@ from urllib.parse import quote, unquote
 
 from torchward.findings.debug import debug
 from torchward.findings.text import shell_path
-from torchward.host.mounts import is_within
+from torchward.host.disks.mounts import is_within
 from torchward.storage import journal, places, syscalls, tempfiles
 from torchward.storage.folders import copy_to, delete_tree, files_under, move_file, sweep_temporary
 from torchward.storage.full_disk import spill

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
-from torchward.host.mounts import is_within
+from torchward.host.disks.mounts import is_within
 from torchward.storage import places, syscalls
 from torchward.storage.folders import copy_to, delete_tree, files_under, link_or_copy, move_file
 from torchward.storage.full_disk import rescue

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from torchward.findings.debug import debug
-from torchward.host.mounts import is_within
+from torchward.host.disks.mounts import is_within
 from torchward.storage import places, syscalls
 from torchward.storage.files.target import copy_attributes, find_target
 from torchward.storage.folders import files_under, move_file

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from torchward.findings.debug import debug
-from torchward.host.mounts import is_within, nearest_existing, real_path
-from torchward.host.writers import writing
+from torchward.host.disks.mounts import is_within, nearest_existing, real_path
+from torchward.host.disks.writers import writing
 from torchward.storage import buckets, journal, places, syscalls, tempfiles
 from torchward.storage.failure import WriteError
 from torchward.storage.folders import copy_to, files_under, link_or_copy, make_folder, move_file, recovery

@@ -13,7 +13,7 @@ from torchward.findings import Finding
 from torchward.findings.debug import debug
 from torchward.findings.interruptions import is_interruption
 from torchward.findings.units import format_time
-from torchward.host.mounts import in_memory, is_within, space_at
+from torchward.host.disks.mounts import in_memory, is_within, space_at
 from torchward.storage import policy, syscalls
 from torchward.storage.failure import NO_SPACE, JobError, WriteError
 from torchward.storage.full_disk import rescue, spill

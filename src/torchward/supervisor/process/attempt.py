@@ -21,8 +21,8 @@ from torchward.supervisor.process.start import start_job
 
 if TYPE_CHECKING:
     from torchward.supervisor.process.ranks import RankFinder
-    from torchward.supervisor.watch.stacks import Stack
-    from torchward.supervisor.watch.stalls import StallWatch
+    from torchward.supervisor.watch.progress.stacks import Stack
+    from torchward.supervisor.watch.progress.stalls import StallWatch
 
 HANG_GRACE_SECONDS = 30.0
 """The time between SIGTERM and SIGKILL for a hung job, unless `--grace` is given."""
@@ -199,13 +199,15 @@ class Attempt:
 
     def _stall_watch(self) -> "StallWatch":
         if self._stalls is None:
-            from torchward.supervisor.watch.stalls import StallWatch  # A job that never imports torch needs none.
+            from torchward.supervisor.watch.progress.stalls import (
+                StallWatch,  # A job that never imports torch needs none.
+            )
 
             self._stalls = StallWatch(self._context, self.seen, self._output)
         return self._stalls
 
     def _end_as_hung(self) -> None:
-        from torchward.supervisor.watch import stacks
+        from torchward.supervisor.watch.progress import stacks
 
         processes = self._context.processes.members()
         self.seen.stacks = stacks.request(processes, self.seen.stack_signals)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from torchward.findings import Finding, as_text, printable, root_cause
-from torchward.host.mounts import read_mounts
+from torchward.host.disks.mounts import read_mounts
 from torchward.supervisor.process.launch import shell_that_keeps_signals
 from torchward.supervisor.schedulers.scheduler import Scheduler
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from torchward.host.mounts import Space, nearest_existing, space_at
+from torchward.host.disks.mounts import Space, nearest_existing, space_at
 from torchward.record.gauges import DISK, INODES, Reading
 
 _MAX_DISKS = 6

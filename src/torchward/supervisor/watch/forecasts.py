@@ -9,9 +9,9 @@ from torchward import causes
 from torchward.causes.storage import keep_fewer, largest_files, spill
 from torchward.findings import Finding, Fix
 from torchward.findings.units import count, format_size, format_time
-from torchward.host.mounts import Space, space_at
+from torchward.host.disks.mounts import Space, space_at
+from torchward.host.disks.room import with_disk_facts
 from torchward.host.platforms import current_platforms
-from torchward.host.room import with_disk_facts
 from torchward.record import gauges
 from torchward.record.gauges import Reading, format_amount, split_name
 from torchward.supervisor.watch.sampler import Sample

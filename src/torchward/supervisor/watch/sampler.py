@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from torchward.host import mounts
 from torchward.host.cgroups import CgroupMemory, cgroup_memory, find_cgroup
+from torchward.host.disks import mounts
 from torchward.host.gpus import read_gpus, visible_gpus
 from torchward.host.memory import machine_memory, machine_oom_kills
 from torchward.host.oom_counters import OomCounters

@@ -1,0 +1,1 @@
+"""File systems: mounts, free space, quotas, and who is writing or mapping a file."""

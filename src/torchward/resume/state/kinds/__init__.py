@@ -1,0 +1,1 @@
+"""How each kind of object is walked, saved and restored."""
