@@ -110,10 +110,12 @@ def launch(folder, source, *options, arguments=(), plain=False, check=True, **en
 
 
 def compare(title, source, rounds):
+    """All get one hash seed. It decides which of a script's globals collide, and moves a hot loop by 10%."""
+
     def contender(*options, plain=False):
         def measure():
             with tempfile.TemporaryDirectory() as folder:
-                return float(launch(folder, source, *options, plain=plain)[-1])
+                return float(launch(folder, source, *options, plain=plain, PYTHONHASHSEED="1")[-1])
 
         return measure
 
