@@ -67,7 +67,7 @@ def test_a_url_that_cannot_work_is_refused_before_the_job_starts(jobs, installed
     environment = {} if installed else {"PYTHONPATH": jobs.folder}
     result = jobs.run("print('started')", "--notify", f"nowhere://{TOKEN}", env=environment)
     assert (result.returncode, result.stdout) == (125, "") and TOKEN not in result.stderr
-    assert ("does not accept" if installed else "torchward[notify]") in result.stderr
+    assert ("does not accept" if installed else "pip install apprise") in result.stderr
 
 
 def test_a_job_that_was_stopped_is_not_said_to_have_failed():

@@ -24,7 +24,7 @@ TIMEOUT_SECONDS = 60
 
 _SENDER = (sys.executable, apprise_sender.__file__)
 _URL_PROBLEMS = {
-    apprise_sender.NOT_INSTALLED: "a URL needs Apprise: pip install 'torchward[notify]'",
+    apprise_sender.NOT_INSTALLED: "a URL needs Apprise: pip install apprise",
     apprise_sender.BAD_URL: "Apprise does not accept this URL. A plain webhook is written json://HOST/PATH or jsons://",
 }
 
