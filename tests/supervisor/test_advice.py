@@ -77,3 +77,16 @@ def test_the_checkpoint_is_named_after_a_stop_but_not_before_a_restart_that_will
     before, after = jobs.run(SAVES_AND_DIES, "--restarts", 1).stderr.split("restart 1 of 1")
     assert "storage-io-error" in before and "resume from" not in before
     assert f"resume from the last good checkpoint, which verifies: {jobs.folder}/last.pt" in after
+
+
+@pytest.mark.slow
+def test_a_job_that_loads_a_cut_checkpoint_is_told_of_checkpoint_dir(jobs):
+    jobs.run("""
+        import torch
+        os.mkdir("ckpt")
+        for step in (1, 2):
+            torch.save(torch.zeros(9999), f"ckpt/step_{step}.pt")
+        os.truncate("ckpt/step_2.pt", 999)
+        torch.load("ckpt/step_2.pt")
+    """)
+    assert "torchward run --record" in advice(jobs) and "--checkpoint-dir ckpt -- " in advice(jobs)

@@ -137,7 +137,7 @@ class Situation:
             values: Further words. Like the paths, they are quoted here, and None means not known.
         """
         names = [name for _, name, _, _ in Formatter().parse(template) if name]
-        facts = {name: values[name] if name in values else self._path(name) for name in names}
+        facts = {name: values[name] if name in values else self.path_of(name) for name in names}
         if None in facts.values():
             return None
         return self._to_paste(template.format_map({name: self.quoted(str(fact)) for name, fact in facts.items()}))
@@ -194,7 +194,8 @@ class Situation:
     def _to_paste(self, command: str) -> str:
         return f"!{command}" if self.on("notebook") else command
 
-    def _path(self, name: str) -> str | None:
+    def path_of(self, name: str) -> str | None:
+        """Return one of the paths that `shell` knows, unquoted, or None if it is not known."""
         path = self.path
         if name == "checkpoints" and (inside := _IN_A_CHECKPOINT.match(path or "")):
             path = inside[0]

@@ -57,6 +57,7 @@ class Checkpoints:
         OSError: On entering the block, with `EBUSY`, if another job has locked the folder.
 
     Example:
+        >>> loader = torchdata.stateful_dataloader.StatefulDataLoader(dataset, batch_size=64, shuffle=True)
         >>> state = {"model": model, "optim": optim, "loader": loader}
         >>> with torchward.Checkpoints("ckpt", keep=3) as checkpoints:
         ...     for step in checkpoints.steps(state, total=10_000, every=500):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from torchward.causes import Situation
+from torchward.causes.checkpoint import resume_from_older
 from torchward.findings import Finding, Fix
 from torchward.findings.text import shell_path
 from torchward.findings.units import count
@@ -49,17 +50,15 @@ def partial_copy(path: str, format: Format, verified: Verified, loader: str, los
 
 def _resume_earlier(path: str) -> list[Fix]:
     """Return the advice to go back to an earlier checkpoint, unless the folder holds no other."""
-    text = "If a job wrote it, resume from an earlier checkpoint: `torchward latest` finds it."
     if is_url(path) or not os.path.isfile(path):
-        return [Fix(text)]
+        return list(resume_from_older(Situation()))
     situation = Situation(current_platforms(), path)
-    command = situation.shell("torchward latest {checkpoints}")
-    if command == situation.shell("torchward latest {folder}"):  # It is not one file of a checkpoint folder.
+    if situation.path_of("checkpoints") == situation.path_of("folder"):  # It is not one file of a checkpoint folder.
         folder, name = os.path.split(path)
         with suppress(OSError), os.scandir(folder or os.curdir) as entries:
             if not any(entry.name != name and (entry.is_dir() or may_be_checkpoint(entry.name)) for entry in entries):
                 return []
-    return [Fix(text, command)]
+    return list(resume_from_older(situation))
 
 
 def repair_fix(path: str, *, partial: bool) -> Fix | None:

@@ -30,9 +30,12 @@ def check_file(situation: Situation) -> Fix:
     return Fix("Find out what the file really is, with `torchward check`.", situation.shell("torchward check {file}"))
 
 
-def resume_from_older(situation: Situation) -> Fix:
-    return Fix(
-        "If your job wrote it, resume from an earlier checkpoint: `torchward latest` finds the newest intact one.",
+def resume_from_older(situation: Situation) -> Iterator[Fix]:
+    if situation.under_run and (folder := situation.path_of("checkpoints")):
+        why = "To have damaged checkpoints set aside before the script looks for its newest"
+        yield from situation.add_option(why, "--checkpoint-dir", folder)
+    yield Fix(
+        "If a job wrote it, resume from an earlier checkpoint: `torchward latest` finds it.",
         situation.shell("torchward latest {checkpoints}"),
     )
 
@@ -41,7 +44,7 @@ def replace_or_salvage(situation: Situation) -> Iterator[Fix]:
     fetch = Fix("If it was downloaded or copied, delete it and fetch it again. Compare its size with the source's.")
     # Most damaged files are downloads, unless the path or the traceback shows a job that resumes.
     is_own = re.search(r"(?i)last|best|epoch|step|iter|resum|checkpoint[-_]\d", f"{situation.path} {situation.trace}")
-    yield from (resume_from_older(situation), fetch) if is_own else (fetch, resume_from_older(situation))
+    yield from (*resume_from_older(situation), fetch) if is_own else (fetch, *resume_from_older(situation))
     yield Fix(
         "If it is the only copy, recover the tensors that are left with `torchward repair`.",
         situation.shell("torchward repair {file} -o rescued.pt --partial"),

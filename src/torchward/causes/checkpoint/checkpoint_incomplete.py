@@ -26,7 +26,7 @@ _PARTS = (
 
 
 def _fixes(situation: Situation) -> Iterator[Fix]:
-    yield resume_from_older(situation)
+    yield from resume_from_older(situation)
     yield Fix("If it was downloaded or copied, copy all of it again, including hidden files.")
     yield Fix("If each node saved to its own disk, gather every node's files in one folder.")
 

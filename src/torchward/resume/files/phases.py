@@ -161,6 +161,7 @@ def capture() -> Captured:
             "journal": mark,
             "scratch": scratch.capture(_launch.journal, _launch.loop_began) if mark else {},
             "time": time.time(),
+            "logs": _log_files(),
             "open": {scope.portable(file.path): file.capture() for file in files},
             "archives": archives,
             "wandb": wandb_runs.capture(),
@@ -296,7 +297,7 @@ def _make_real(overlay: Overlay, captured: Captured) -> None:
     for path in reversed(overlay.new):
         if path in replayed and (os.path.isdir(path) or sources[path] != path):  # It is made again below, if at all.
             delete(path)
-    others = _changed_by_others(history, captured["time"], overlay.new)
+    others = _changed_by_others(history, captured, overlay.new)
     disk = RealFiles(os.path.join(journal.folder, "rolled-back", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
     left = roll_back(disk, journal, history.recent, since)
     journal.mark_snapshot()
@@ -408,12 +409,9 @@ def refuse() -> None:
                     notice(f"Changed while the job caught up, but not through Python's file API: {_listed(others)}.")
 
 
-def _changed_by_others(history: FileHistory, since: float, known: Collection[str]) -> list[str]:
+def _changed_by_others(history: FileHistory, captured: Captured, known: Collection[str]) -> list[str]:
     """Return the files near the job's own that a C library, a subprocess or another job has changed."""
-    streams = []
-    for descriptor in itertools.product((os.getpid(), os.getppid()), (1, 2)):
-        with suppress(OSError):
-            streams.append(os.stat("/proc/{}/fd/{}".format(*descriptor)))
+    since, logs = captured["time"], {*captured.get("logs", ()), *_log_files()}
     pending = [os.getcwd(), *{os.path.dirname(path) for path in history.outputs}]
     seen, checked = set(pending), 0
     changed: list[str] = []
@@ -429,10 +427,20 @@ def _changed_by_others(history: FileHistory, since: float, known: Collection[str
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(path)
                 elif entry.is_file(follow_symlinks=False) and (info := entry.stat()).st_mtime > since:
-                    is_stream = any(os.path.samestat(info, stream) for stream in streams)
-                    if not (is_stream or path in history.recent or path in known or path.endswith(".py")):
+                    is_log = info.st_ino in logs
+                    if not (is_log or path in history.recent or path in known or path.endswith(".py")):
                         changed.append(path)
     return changed
+
+
+def _log_files() -> list[int]:
+    """Return the inode numbers of the files that take the output of this process and of `run`."""
+    inodes = []
+    for descriptor in itertools.product((os.getpid(), os.getppid()), (1, 2)):
+        with suppress(OSError):
+            if os.path.isfile(path := "/proc/{}/fd/{}".format(*descriptor)):
+                inodes.append(os.stat(path).st_ino)
+    return inodes
 
 
 def _at_exit() -> None:
