@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.guard.frameworks.kills import kill_points, launch, recover
-from tests.guard.jobs import files_in, fill, forked, kill_self, tmpfs
+from tests.guard.jobs import dies_in_child, files_in, fill, forked, kill_self, tmpfs
 from torchward.record.save_report import SaveReport
 from torchward.storage import syscalls
 from torchward.storage.failure import WriteError
@@ -107,3 +107,17 @@ def test_a_disk_too_full_for_a_new_folder_spills_or_rescues(tmp_path, spills):
         with pytest.raises(WriteError) as caught:
             save(disk / "step", staged=True)
         assert (os.listdir(disk), files_in(caught.value.rescued)) == (["filler"], NEW)
+
+
+@forked
+def test_a_slower_rank_that_writes_the_same_file_is_not_taken_for_a_later_save(tmp_path):
+    def first_rank(name):
+        if name == "model.bin":
+            time.sleep(0.05)  # File times advance in steps of a few milliseconds.
+            dies_in_child(lambda: save(tmp_path / "step", staged=False, after_each=kill_self))
+            kill_self()
+
+    write(tmp_path / "step", OLD)
+    assert launch(lambda: save(tmp_path / "step", staged=False, after_each=first_rank))
+    recover(tmp_path)
+    assert (os.listdir(tmp_path), files_in(tmp_path / "step")) == (["step"], OLD)

@@ -9,6 +9,7 @@ folder for each rank. Its markers are empty files, which even a full disk accept
     added-NAME      a new file is being written in place
     replaced-NAME   a file is being overwritten in place
     old-NAME        the previous contents of that file
+    shared-NAME     this rank also writes a file that another rank will undo
     threads         several files are being written in place at once
     moved-NAME      the old file was copied to another disk to make room
     removed-NAME    the library deleted this old file
@@ -163,8 +164,10 @@ class WorkFolder:
         begun = sorted(
             (_modified(self.marker(kind, name)), name) for kind in ("added", "replaced") for name in self.marked(kind)
         )
-        if len(begun) > 1 and not self.has("threads"):  # The first file was complete before the last one was begun.
-            return _modified(self.in_target(begun[0][1])) > begun[-1][0]
+        # The first file that only this rank writes was complete before its last one was begun.
+        shared = {name for work in self._other_ranks() for name in work.marked("added", "replaced", "shared")}
+        if (own := [name for _, name in begun[:-1] if name not in shared]) and not self.has("threads"):
+            return _modified(self.in_target(own[0])) > begun[-1][0]
         since = max([_modified(self.marker("created")), *(moment for moment, _ in begun)])
         unmarked = self.unmarked_files() if since else ()
         return any(name.endswith(TENSOR_SUFFIXES) and _modified(self.in_target(name)) > since for name in unmarked)

@@ -174,7 +174,7 @@ class FolderTransaction:
                     if work.has(kind, name):
                         work.mark(kind, name)
             elif work.is_claimed_by_others(name):
-                return
+                work.mark("shared", name)
             elif not exists:
                 work.mark("added", name)
             elif spill.copy_behind(path) or (_is_plain_file(path) and os.access(path, os.W_OK)):
