@@ -146,9 +146,9 @@ mount -t tmpfs tmpfs /run && ip netns add b && ip link add a0 type veth peer nam
 ip address add 10.0.0.1/24 dev a0 && ip link set a0 up && ip link set lo up
 ip -n b address add 10.0.0.2/24 dev b0 && ip -n b link set b0 up && ip -n b link set lo up
 touch a.log
-GLOO_SOCKET_IFNAME=b0 LOCAL_RANKS="2 1" ip netns exec b unshare -u sh -c 'hostname node-b; "$@"' sh {run} "$@" 2>b.log &
+GLOO_SOCKET_IFNAME=b0 LOCAL_RANKS="2 1" ip netns exec b unshare -u sh -c 'hostname node-b; "$@"' sh {b} "$@" 2>b.log &
 hostname node-a
-GLOO_SOCKET_IFNAME=a0 LOCAL_RANKS="0 2" {run} "$@" 2> a.log
+GLOO_SOCKET_IFNAME=a0 LOCAL_RANKS="0 2" {a} "$@" 2> a.log
 wait
 """
 LATE_START = """
@@ -175,9 +175,9 @@ def test_the_runs_of_two_nodes_name_the_node_and_the_rank(jobs, fault, verdict):
     """
     if run("unshare", "-Urnmu", "ip", "link").returncode:
         pytest.skip("needs user and network namespaces, and iproute2")
-    line = shlex.join(jobs.command([], "--hang-timeout", "6s"))
+    a, b = (shlex.join(jobs.command([], "--hang-timeout", limit)) for limit in ("8s", "6s"))  # b ends the job first.
     job = jobs.script(LATE_START * (fault != "return") + training(body))
-    result = run("unshare", "-Urnmu", "sh", "-c", TWO_NODES.format(run=line), "sh", *job, cwd=jobs.folder)
+    result = run("unshare", "-Urnmu", "sh", "-c", TWO_NODES.format(a=a, b=b), "sh", *job, cwd=jobs.folder)
     if result.returncode == 77:
         pytest.skip("needs veth devices")
     assert re.search(verdict, (jobs.folder / "a.log").read_text())

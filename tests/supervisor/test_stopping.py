@@ -14,6 +14,9 @@ TRAIN = """
 import torch
 
 {handlers}
+arrived, wakeup = os.pipe2(os.O_NONBLOCK)
+signal.set_wakeup_fd(wakeup)
+os.set_blocking(arrived, True)
 weight = torch.zeros(1, requires_grad=True)
 for step in {steps}:
     (weight - 1).square().sum().backward()
@@ -21,6 +24,7 @@ for step in {steps}:
         print(os.getpid(), flush=True)
         while not os.path.exists("signalled"):
             time.sleep(0.05)
+        os.read(arrived, 1)  # `run` may not have passed the signal on yet.
         time.sleep({seconds})
 print("finished")
 """

@@ -41,7 +41,7 @@ class Attempt:
         received: The signals that asked `run` to stop the job.
         stopped_by: The signal that ended the job, if `run` got one.
         stacks: The job's stacks, if it was ended as hung.
-        hang: The finding for that.
+        hang: The finding for that, or for a hang for which another node's `run` ended the job.
         verdict: What the ranks show of a job that failed by itself.
         killed: Whether `run` killed the job because it did not stop in time.
     """
@@ -115,6 +115,7 @@ class Attempt:
             with self._console.optional("comparing the job's ranks"):
                 is_stopped = bool(self.stopped_by or self.killed) and self.hang is None
                 self.verdict = self._stalls.finish(failed=bool(self.exit_code), stopped=is_stopped)
+                self.hang = self._stalls.hang
 
     def _watch(self, on_poll: Callable[[], None]) -> None:
         if not self._exited.is_set() or self._process.returncode:

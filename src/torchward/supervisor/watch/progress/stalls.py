@@ -34,7 +34,11 @@ _JOINING_SECONDS = 1.0  # For this node's other ranks to report, before the job 
 
 
 class StallWatch:
-    """Give it each event, call `check` several times a second, and call `finish` once the job has ended."""
+    """Give it each event, call `check` several times a second, and call `finish` once the job has ended.
+
+    Attributes:
+        hang: The finding for which this `run`, or that of another node, has ended the job.
+    """
 
     def __init__(self, context: RunContext, seen: Observations, output: JobOutput) -> None:
         self._context, self._seen, self._output = context, seen, output
@@ -49,7 +53,7 @@ class StallWatch:
         self._is_stalled = self._has_warned_of_loss = self._has_new_samples = self._has_waited_for_nodes = False
         self._stragglers: set[int] = set()
         self._stragglers_pace, self._compared_at = Pace(_STRAGGLERS_CORE_SHARE), 0.0
-        self._hang: Finding | None = None
+        self.hang: Finding | None = None
 
     def take(self, peer: Peer, event: events.JobEvent) -> None:
         has_progressed = self._ranks.take(peer, event)
@@ -95,9 +99,9 @@ class StallWatch:
         """Return the finding for a job that is about to be ended as hung, and pass it to the other nodes."""
         self._exchange(now=True)
         ended = f"The job made no progress for {format_time(self._timeout or 0)}, so it was ended."
-        self._hang = self._hang_of_other_node() or self._finding(dumped, ended)
+        self.hang = self._hang_of_other_node() or self._finding(dumped, ended)
         self._exchange(now=True)
-        return self._hang
+        return self.hang
 
     def finish(self, *, failed: bool, stopped: bool) -> Finding | None:
         """Return what the ranks show of a job that has `failed`, unless it was `stopped` from outside."""
@@ -109,13 +113,14 @@ class StallWatch:
             self._find_stragglers()
         self._exchange(now=True)
         deadline = time.monotonic() + _OTHER_NODES_SECONDS
-        while failed and not stopped and not self._hang and self._awaits_other_nodes() and time.monotonic() < deadline:
+        while failed and not stopped and not self.hang and self._awaits_other_nodes() and time.monotonic() < deadline:
             time.sleep(0.2)
             self._exchange(now=True)
         self._exchange(now=True, is_over=True)
-        if not failed or stopped or self._hang or not self._ranks.states:
+        if not failed or stopped or not self._ranks.states:
             return None
-        return self._hang_of_other_node() or self._verdict()
+        self.hang = self.hang or self._hang_of_other_node()  # Ending that node's ranks has made these fail.
+        return None if self.hang else self._verdict()
 
     # Progress
 
@@ -230,7 +235,7 @@ class StallWatch:
             self._nodes = Nodes(record.common_folder, job, record.run)
             record.note("group", key=job)
         if now or self._nodes.due():
-            view = NodeView(self._ranks.states, self._ranks.samples, self._idle_seconds(), self._hang, is_over)
+            view = NodeView(self._ranks.states, self._ranks.samples, self._idle_seconds(), self.hang, is_over)
             self._nodes.exchange(view, _OTHER_NODES_SECONDS if now else 0)
 
 
