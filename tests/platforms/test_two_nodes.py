@@ -18,29 +18,14 @@ for total in (2, 4):
     with torchward.Checkpoints("ckpt") as checkpoints:
         for step in checkpoints.steps(state, total):
             state["total"] += step
-print("result", state["total"], os.environ.get("GLOO_SOCKET_IFNAME"))
+print(f"result {state['total']} {os.environ.get('GLOO_SOCKET_IFNAME')}")  # One write, since the ranks share a log.
 """
 
 
 @pytest.mark.parametrize(("network", "master"), [("10.9.0.{}/24", "node1"), ("fd09::{}/64 nodad", "fd09::1")])
 def test_checkpoints_reach_the_other_node_by_the_way_to_master_addr(tmp_path, network, master):
     with Namespaces() as first, Namespaces() as second:
-        call(
-            "ip",
-            "link",
-            "add",
-            "name",
-            "wire",
-            "netns",
-            first.pid,
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "wire",
-            "netns",
-            second.pid,
-        )
+        call(*f"ip link add name wire netns {first.pid} type veth peer name wire netns {second.pid}".split())
         ranks = []
         for number, node in enumerate((first, second), start=1):
             hosts = f"127.0.0.1 localhost\n127.0.1.1 node{number}\n" + "10.9.0.1 node1\n" * (node is second)

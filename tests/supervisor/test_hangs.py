@@ -6,6 +6,8 @@ import pytest
 from tests.supervisor.jobs import alive
 from torchward.supervisor.watch.progress.stacks import Stack, as_text
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
@@ -92,7 +94,6 @@ def test_a_heartbeat_does_not_hide_a_deadlock(jobs):
     assert jobs.run(job, "--hang-timeout", "1s").returncode == 143
 
 
-@pytest.mark.slow
 def test_a_loop_that_polls_a_file_is_a_hang_beside_a_heartbeat_process(jobs):
     job = """
         import torch
@@ -105,7 +106,6 @@ def test_a_loop_that_polls_a_file_is_a_hang_beside_a_heartbeat_process(jobs):
     assert re.fullmatch(r".* was ended\. It is at job\.py:[567]\.", jobs.report["findings"][0]["summary"])
 
 
-@pytest.mark.slow
 def test_slow_or_busy_work_that_the_main_thread_waits_for_is_no_hang(jobs):
     job = """
         import threading, torch

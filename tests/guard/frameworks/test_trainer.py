@@ -88,6 +88,7 @@ def test_an_upload_finds_the_whole_checkpoint_at_its_real_path(tmp_path):
     [(1, Trainer, False), (1, Trainer, True), (2, Trainer, False), (1, WithChecksum, True), (2, WithChecksum, False)],
     ids=["new", "over an old one", "two ranks", "a subclass over an old one", "a subclass on two ranks"],
 )
+@pytest.mark.slow
 @forked
 def test_every_kill_point_leaves_whole_checkpoints_that_resume_to_the_same_weights(tmp_path, ranks, trainer, existing):
     def stop_at(step):
