@@ -39,7 +39,7 @@ def main():
             "quick checks": quick_checks(""),
             "quick checks, with --checkpoint-dir": quick_checks(folder),
         }
-        print_ratios("Preflight", race(contenders, rounds=9), "python -c 'import torch'")
+        print_ratios("Preflight", race(contenders, rounds=5), "python -c 'import torch'")
 
 
 if __name__ == "__main__":
