@@ -297,7 +297,7 @@ def _make_real(overlay: Overlay, captured: Captured) -> None:
     for path in reversed(overlay.new):
         if path in replayed and (os.path.isdir(path) or sources[path] != path):  # It is made again below, if at all.
             delete(path)
-    others = _changed_by_others(history, captured, overlay.new)
+    others = _changed_by_others(history, captured["time"], overlay.new, captured.get("logs", ()))
     disk = RealFiles(os.path.join(journal.folder, "rolled-back", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
     left = roll_back(disk, journal, history.recent, since)
     journal.mark_snapshot()
@@ -409,9 +409,11 @@ def refuse() -> None:
                     notice(f"Changed while the job caught up, but not through Python's file API: {_listed(others)}.")
 
 
-def _changed_by_others(history: FileHistory, captured: Captured, known: Collection[str]) -> list[str]:
+def _changed_by_others(
+    history: FileHistory, since: float, known: Collection[str], earlier_logs: Collection[int] = ()
+) -> list[str]:
     """Return the files near the job's own that a C library, a subprocess or another job has changed."""
-    since, logs = captured["time"], {*captured.get("logs", ()), *_log_files()}
+    logs = {*earlier_logs, *_log_files()}
     pending = [os.getcwd(), *{os.path.dirname(path) for path in history.outputs}]
     seen, checked = set(pending), 0
     changed: list[str] = []
