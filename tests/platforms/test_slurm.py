@@ -63,7 +63,7 @@ class Job:
         def is_requeued():
             time.sleep(1)
             state, count = self.slurm.field(self.id, "State,RestartCnt").split()
-            assert state in ("PENDING", "RUNNING", "COMPLETING"), self.output
+            assert state in ("PENDING", "RUNNING", "SIGNALING", "COMPLETING"), self.output
             return count == "1" and state != "COMPLETING"
 
         wait_for(is_requeued, f"a requeue in {self.folder}", PATIENCE_SECONDS)
