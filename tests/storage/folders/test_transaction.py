@@ -9,6 +9,7 @@ from tests.guard.jobs import dies_in_child, files_in, fill, forked, kill_self, t
 from torchward.record.save_report import SaveReport
 from torchward.storage import syscalls
 from torchward.storage.failure import WriteError
+from torchward.storage.folders.recovery import WorkFolder
 from torchward.storage.folders.transaction import FolderTransaction
 from torchward.storage.policy import SavePolicy
 from torchward.storage.save import FileContent, save_file
@@ -121,3 +122,27 @@ def test_a_slower_rank_that_writes_the_same_file_is_not_taken_for_a_later_save(t
     assert launch(lambda: save(tmp_path / "step", staged=False, after_each=first_rank))
     recover(tmp_path)
     assert (os.listdir(tmp_path), files_in(tmp_path / "step")) == (["step"], OLD)
+
+
+@forked
+def test_a_file_is_undone_that_one_rank_wrote_just_as_another_moved_the_old_one(tmp_path):
+    def second_rank():
+        WorkFolder.mark = mark
+        transaction = FolderTransaction(str(step), SaveReport(str(step)), staged=False, dedicated=True)
+        with transaction.receiving_files():
+            transaction.make()
+            transaction.before_write(str(step / "config.json"))
+            (step / "config.json").write_bytes(b"new")
+            kill_self()
+
+    def mark_late(work, kind, name=None):
+        if kind == "replaced":
+            dies_in_child(second_rank)
+            kill_self()
+        mark(work, kind, name)
+
+    write(step := tmp_path / "step", OLD)
+    mark, WorkFolder.mark = WorkFolder.mark, mark_late
+    assert launch(lambda: save(step, staged=False))
+    recover(tmp_path)
+    assert (os.listdir(tmp_path), files_in(step)) == (["step"], OLD)

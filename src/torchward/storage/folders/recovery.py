@@ -180,6 +180,12 @@ class WorkFolder:
         """Whether another rank has begun to write the same file, and so is the one to undo it."""
         return any(work.has(kind, name) for work in self._other_ranks() for kind in ("old", "added"))
 
+    def mark_replaced_for_others(self, name: str) -> None:
+        """A rank that has moved the old file away may be killed before it says so, while this one writes the new."""
+        for work in self._other_ranks():
+            if work.has("old", name) and not work.has("replaced", name):
+                work.mark("replaced", name)
+
     def _holds_another_ranks_file(self, name: str) -> bool:
         """Two ranks that write one file can both keep what they find there. Only the earlier one has the old file."""
         kept = _modified(self.marker("old", name))

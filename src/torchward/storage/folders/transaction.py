@@ -185,6 +185,9 @@ class FolderTransaction:
                     syscalls.unlink(path)
         except OSError as error:
             debug("the save of %s cannot be undone: %s", path, error)
+        with suppress(OSError):
+            if is_first:
+                work.mark_replaced_for_others(name)
 
     @contextmanager
     def tracking_removal(self, paths: Iterable[str]) -> Iterator[None]:
